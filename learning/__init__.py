@@ -1,0 +1,1 @@
+"""Studies, features, models, strategies and metrics. No I/O."""

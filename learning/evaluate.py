@@ -1,0 +1,104 @@
+"""Scoring the final model, and the champion on the same held-out rows."""
+
+import numpy as np
+
+from .columns import ROW, exactly
+from .count import has_test
+from .method import Predictor, merged
+from .outcome import Outcome
+from .phase import Arrays, Phase, Rows, nested, under
+
+_LOWER_IS_BETTER = ("loss", "rmse", "mae", "brier", "deviance", "perplexity")
+
+
+def gain(metric: str, new: float, old: float) -> float:
+    """By how much `new` is the better score."""
+    return old - new if metric.removesuffix("_silo_mean") in _LOWER_IS_BETTER else new - old
+
+
+def prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
+    return {f"{prefix}_{name}": value for name, value in metrics.items()}
+
+
+def seen_at_silo(method: Predictor, state: Arrays, local: Arrays) -> Arrays:
+    return method.model(state) | nested("local", local)
+
+
+class Evaluate(Phase):
+    """Leaves the totals of `Predictor.score` under "_train" and "_test"."""
+
+    name = "evaluate"
+    reveals = "the final model's summed errors, and its scores counted on a public grid"
+
+    def __init__(self, method: Predictor, *, exact: bool = False) -> None:
+        self.method, self.exact = method, exact
+
+    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+        model = seen_at_silo(self.method, state, local)
+        sums = nested("_train", self.method.score(model, rows.train))
+        if has_test(state, self.method.terms):
+            sums |= nested("_test", self.method.score(model, rows.test))
+        return sums, local
+
+    def advance(self, state: Arrays, total: Arrays) -> Arrays:
+        return state | {name: sums for name, sums in total.items() if name != "silos"}
+
+
+class Compare(Phase):
+    """Leaves "_compared": the study's metric for the new model and for the champion.
+
+    The first sum asks whether that is safe: if the champion could score all but a few of the
+    held-out rows, the difference from `Evaluate` would be those few.
+    """
+
+    name = "compare"
+    steps = steps_per_round = 2
+    reveals = "the same for the champion, if there is one, on the held-out rows"
+
+    def __init__(self, method: Predictor, *, exact: bool = False) -> None:
+        self.method, self.exact = method, exact
+
+    def finished(self, state: Arrays) -> bool:
+        if self.method.rival is None or not has_test(state, self.method.terms):
+            return True
+        return bool(state["step"] == 1 and not state["_comparable"])
+
+    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+        shared = 0 if rows.rival is None else rows.rival.height
+        if state["step"] == 0:
+            cap = self.method.terms.min_cell
+            flags = [rows.rival is None, shared == 0, min(rows.test.height - shared, cap)]
+            return {"flags": np.array([*flags, min(shared, cap)], np.int64)}, local
+        assert self.method.rival is not None and rows.rival is not None
+        champion, arrays = self.method.rival
+        same = rows.test.filter(exactly(ROW).is_in(rows.rival[ROW].implode()))
+        new = self.method.score(seen_at_silo(self.method, state, local), same)
+        return nested("new", new) | nested("old", champion.score(arrays, rows.rival)), local
+
+    def advance(self, state: Arrays, total: Arrays) -> Arrays:
+        method = self.method
+        if state["step"] == 0:
+            unable, without, lost, shared = total["flags"]
+            safe = method.terms.fewest() - without >= method.terms.min_silos
+            few = method.terms.small(lost) or method.terms.small(shared)
+            return state | {"_comparable": np.array(safe and not unable and not few)}
+        assert method.rival is not None
+        new = method.metrics(under("new", total)).get(method.metric)
+        old = method.rival[0].metrics(under("old", total)).get(method.metric)
+        return state if new is None or old is None else state | {"_compared": np.array([new, old])}
+
+
+def evaluation(method: Predictor, state: Arrays) -> Outcome:
+    """The part of an outcome that `Count` and `Evaluate` give."""
+    train, test = under("_train", state), under("_test", state)
+    metrics = prefixed("train", method.metrics(train))
+    notes = []
+    if test:
+        metrics |= prefixed("test", method.metrics(test))
+    elif state["_holds_test"]:
+        notes.append(
+            "Held-out metrics are left out: too few silos (min_silos) or too few rows of an "
+            "outcome class (min_cell) are held out."
+        )
+    counted = Outcome(int(state["rows"]), int(state["_dropped"]), metrics=metrics, notes=notes)
+    return merged(counted, method.score_outcome(test or train))

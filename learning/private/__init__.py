@@ -1,0 +1,1 @@
+"""Phases under differential privacy."""

@@ -1,0 +1,1 @@
+"""Fixed point, masks, shares, identities, noise and accounting. No I/O."""

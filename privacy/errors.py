@@ -1,0 +1,22 @@
+"""The errors that users are meant to read."""
+
+NOT_FINITE = (
+    "A silo computed a value that is not finite (NaN or infinite) or too large, so the run has "
+    "ended and no model was saved. Lower learning_rate, or look for extreme values in the tables."
+)
+
+
+class CosiloError(Exception):
+    """A failure whose text names the cause and the remedy. It never holds a cell value."""
+
+
+class DataError(CosiloError):
+    """A fault in a silo's table.
+
+    The text may travel to the coordinator, so it names only the column and the kind of fault.
+    `detail` adds the file, line and value, for the silo's operator alone.
+    """
+
+    def __init__(self, text: str, detail: str = "") -> None:
+        super().__init__(text)
+        self.detail = detail

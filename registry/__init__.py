@@ -1,0 +1,1 @@
+"""MLflow: runs, plots, reports, packaged models and promotion."""

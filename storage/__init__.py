@@ -1,0 +1,1 @@
+"""Files that both silos and the coordinator read and write."""

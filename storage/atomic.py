@@ -1,0 +1,26 @@
+"""Writing files so that a crash leaves the old or the new, readable by its owner alone."""
+
+import os
+import tempfile
+from pathlib import Path
+
+
+def private_folder(folder: Path) -> Path:
+    if not folder.is_dir():
+        private_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
+def write_atomically(file: Path, content: bytes) -> None:
+    descriptor, partial = tempfile.mkstemp(dir=private_folder(file.parent), prefix=".partial-")
+    with os.fdopen(descriptor, "wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(descriptor)
+    Path(partial).replace(file)
+    folder = os.open(file.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
