@@ -2,9 +2,21 @@
 
 from ...privacy.errors import CosiloError
 from ..learner import Learner
+from ..study import Training
 from .fedavg import FedAvg
+from .fedavgm import FedAvgM
+from .fedopt import FedAdam, FedYogi
+from .fedprox import FedProx
+from .scaffold import Scaffold
 
-STRATEGIES: dict[str, type[FedAvg]] = {"fedavg": FedAvg}
+STRATEGIES: dict[str, type[FedAvg]] = {
+    "fedavg": FedAvg,
+    "fedprox": FedProx,
+    "scaffold": Scaffold,
+    "fedavgm": FedAvgM,
+    "fedadam": FedAdam,
+    "fedyogi": FedYogi,
+}
 
 
 def strategy_for(learner: Learner) -> FedAvg:
@@ -14,4 +26,12 @@ def strategy_for(learner: Learner) -> FedAvg:
             f"Kind {learner.analysis.model.kind!r} cannot be trained by {name!r}. "
             f"Set strategy to one of: {', '.join(STRATEGIES)}."
         )
+    for key in ("mu", "momentum"):
+        changed = getattr(learner.training, key) != Training.model_fields[key].default
+        if changed and key not in STRATEGIES[name].keys:
+            users = [other for other, strategy in STRATEGIES.items() if key in strategy.keys]
+            raise CosiloError(
+                f"Strategy {name!r} has no use for {key}. "
+                f"Remove it, or set strategy to one of: {', '.join(users)}."
+            )
     return STRATEGIES[name](learner)

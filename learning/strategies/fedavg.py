@@ -21,6 +21,7 @@ class FedAvg(Phase):
     trains = True
     reveals = "the silos' weighted changes to the model, their rows, and the model's summed errors"
     default_server_learning_rate = 1.0
+    keys: tuple[str, ...] = ()  # those of `[training]` that only some strategies read
 
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
