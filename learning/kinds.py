@@ -23,10 +23,22 @@ KINDS = {
     "custom": "custom:Custom",
 }
 
+# What a study with [privacy] gets instead. Any other kind refuses it, unless `has_private_form`.
+PRIVATE_KINDS = {
+    "linear": "glm:PrivateLinear",
+    "logistic": "glm:PrivateLogistic",
+    "poisson": "glm:PrivatePoisson",
+    "describe": "describe:PrivateDescribe",
+    "mlp": "mlp:PrivateMlp",
+}
 
-def method_class(kind: str) -> type["Method"]:
+
+def method_class(kind: str, private: bool = False) -> type["Method"]:
     if kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}; {suggestion(kind, KINDS)}")
-    module, name = KINDS[kind].split(":")
-    found: type[Method] = getattr(import_module(f".models.{module}", __package__), name)
+    folder, kinds = (
+        ("private", PRIVATE_KINDS) if private and kind in PRIVATE_KINDS else ("models", KINDS)
+    )
+    module, name = kinds[kind].split(":")
+    found: type[Method] = getattr(import_module(f".{folder}.{module}", __package__), name)
     return found

@@ -114,7 +114,7 @@ class Predictor(Method):
 
 
 def method_for(analysis: study.Analysis, terms: Terms = ALONE) -> Method:
-    return method_class(analysis.model.kind)(analysis, terms)
+    return method_class(analysis.model.kind, analysis.privacy is not None)(analysis, terms)
 
 
 def merged(first: Outcome, second: Outcome) -> Outcome:

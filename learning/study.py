@@ -80,10 +80,18 @@ class Training(Settings):
 class Privacy(Settings):
     """`[privacy]`: differential privacy for one whole run."""
 
-    epsilon: float = Field(gt=0, le=1000, description="The cost of one run, evaluation included.")
-    delta: float = Field(gt=0, lt=1, description="The chance that the guarantee fails.")
+    epsilon: float = Field(
+        ge=1e-6, le=1000, description="The cost of one run, evaluation included."
+    )
+    delta: float = Field(
+        ge=1e-15,
+        le=0.1,
+        description="The chance that the guarantee fails. Keep it well under 1 / patients.",
+    )
     bounds: dict[str, tuple[float, float]] = Field(
-        {}, description="Public lower and upper limits of each numeric column."
+        {},
+        description="Public lower and upper limits of each numeric column, such as "
+        "`{ age = [0, 110] }`. A value outside counts as the nearer limit.",
     )
     trust: Literal["shared", "none"] = Field(
         "shared", description="Each silo adds a share of the noise, or with `none` all of it."
@@ -91,7 +99,21 @@ class Privacy(Settings):
     protect: Literal["patient", "silo"] = Field(
         "patient", description="Whose presence is hidden: one patient, or one whole silo."
     )
-    clip: float | None = Field(None, gt=0, description="The largest norm of one update.")
+    clip: float | None = Field(
+        None,
+        gt=0,
+        description="The largest norm of one patient's gradient, or of one silo's update.",
+    )
+
+    @model_validator(mode="after")
+    def _ordered_bounds(self) -> Self:
+        for column, (low, high) in self.bounds.items():
+            if not -1e30 <= low < high <= 1e30:
+                raise ValueError(
+                    f"bounds of {column!r}: write [lower, upper], with lower below upper and "
+                    "both within 1e30 of zero"
+                )
+        return self
 
 
 class Schedule(Settings):
