@@ -1,9 +1,11 @@
 """Pooled statistics that prepare features: what to impute, and each term's mean and spread."""
 
+from itertools import repeat
+
 import numpy as np
 
 from .design import Design
-from .phase import Arrays, Phase, Rows
+from .phase import Array, Arrays, Phase, Rows
 
 # What these phases leave in the state, and a model must keep.
 SCALING = ("fill", "center", "scale", "target_center", "target_scale")
@@ -48,27 +50,40 @@ class Scale(Phase):
     """Leaves `center` and `scale`, and the same for `target` if one is named.
 
     Squares are summed about the pooled mean, in a second sum, so a large offset costs no accuracy.
+    Without `centered`, as for a model with no intercept, they are summed about zero.
     """
 
     name = "scale"
     steps = steps_per_round = 2
     reveals = "each term's sum and sum of squares"
 
-    def __init__(self, design: Design, target: str | None = None, *, exact: bool = False) -> None:
-        self.design, self.target, self.exact = design, target, exact
+    def __init__(
+        self,
+        design: Design,
+        target: str | None = None,
+        *,
+        exact: bool = False,
+        centered: bool = True,
+    ) -> None:
+        self.design, self.target, self.exact, self.centered = design, target, exact, centered
 
     def finished(self, state: Arrays) -> bool:
         return "scale" in state
 
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        values = {"terms": self.design.matrix(state, rows.train)}
+        def summed(values: Array, center: Array | None) -> float:
+            if center is None:
+                return float(values.sum())
+            deviations = values - center
+            return float(deviations @ deviations)
+
+        centers = state["center"] if state["step"] else repeat(None)
+        terms = map(summed, self.design.terms(state, rows.train), centers)
+        sums = {"terms": np.fromiter(terms, np.float64), "rows": np.array(rows.train.height)}
         if self.target is not None:
-            values["target"] = rows.train[self.target].to_numpy() - state.get("target_center", 0)
-        sums = {
-            name: np.einsum("i...,i...->...", x, x) if state["step"] else x.sum(axis=0)
-            for name, x in values.items()
-        }
-        return sums | {"rows": np.array(rows.train.height)}, local
+            target = rows.train[self.target].to_numpy()
+            sums["target"] = np.array(summed(target, state.get("target_center")))
+        return sums, local
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
         found = {}
@@ -76,7 +91,7 @@ class Scale(Phase):
             if name in total:
                 mean = np.asarray(total[name] / total["rows"])
                 if state["step"] == 0:
-                    found[f"{prefix}center"] = mean
+                    found[f"{prefix}center"] = mean if self.centered else np.zeros_like(mean)
                 else:
                     varies = np.sqrt(mean) > 1e-13 * np.abs(state[f"{prefix}center"])
                     found[f"{prefix}scale"] = np.where(varies, np.sqrt(mean), 1.0)

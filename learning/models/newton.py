@@ -1,0 +1,153 @@
+"""The exact fit: Newton's method on the summed gradients and Hessians, with step halving.
+
+The sums are those of the pooled rows, so the estimates and standard errors are too.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...privacy.errors import CosiloError
+from ..phase import Array, Arrays, Phase, Rows
+from .checks import check_collinear, involved, listed
+from .likelihood import symmetric, upper
+
+if TYPE_CHECKING:
+    from .regression import Regression
+
+ROUNDS = 50
+# The last step is taken without a new Hessian. Steps are in units of the linear predictor for a
+# deviation of a term, so this is also about the relative error of the standard errors.
+_LAST_STEP = 2e-8
+_NOISE = 1e-9  # steps this small, in standard errors, are rounding
+# Once some direction has lost this much of its first information, the estimate is running off.
+_SEPARATED = 1e-9
+
+
+class Newton(Phase):
+    """Leaves `weights`, and `_covariance` unless there is a penalty."""
+
+    name = "fit"
+    trains = exact = True
+    reveals = "the model's summed log-likelihood, gradient and Hessian"
+
+    def __init__(self, method: "Regression") -> None:
+        self.method = method
+        self.steps = method.training.rounds or ROUNDS
+
+    def begin(self, state: Arrays) -> Arrays:
+        return state | self.method.initial(state)
+
+    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+        likelihood = self.method.likelihood_of(state, rows)
+        loss, gradient, hessian = likelihood.derivatives(state["weights"])
+        return {"loss": np.array(loss), "gradient": gradient, "hessian": upper(hessian)}, local
+
+    def advance(self, state: Arrays, total: Arrays) -> Arrays:
+        method, weights, rows = self.method, state["weights"], int(state["rows"])
+        penalty = method.penalty(state)
+        shown = total["loss"] / rows * method.loss_factor * state.get("target_scale", 1.0) ** 2
+        state = state | {"_train_loss": np.asarray(shown)}
+        loss = total["loss"] / rows + penalty @ weights**2 / 2
+        if "_loss" in state and loss > state["_loss"] + 1e-11 * (1 + abs(state["_loss"])):
+            return state | {"weights": (weights + state["_weights"]) / 2}
+
+        gradient = total["gradient"] / rows + penalty * weights
+        hessian = symmetric(total["hessian"]) / rows + np.diag(penalty)
+        if "_first_hessian" not in state:
+            check_collinear(method, hessian)
+            state = state | {"_first_hessian": hessian}
+        elif not method.shared.ridge:
+            self._check_separation(state["_first_hessian"], hessian)
+        step = -np.linalg.solve(hessian, gradient)
+        distance = np.sqrt(abs(rows * float(gradient @ step)))  # in standard errors
+        length = float(np.linalg.norm(step))
+        stalled = distance < 1e-6 and distance > state.get("_distance", np.inf) * 0.9
+        settled = bool(length < _LAST_STEP or distance < _NOISE or stalled)
+        state = state | {
+            "weights": weights + step,
+            "_weights": weights,
+            "_loss": np.asarray(loss),
+            "_distance": np.asarray(distance),
+            "_converged": np.array(settled),
+        }
+        if not settled or method.shared.ridge:
+            return state
+        inverse = np.linalg.inv(hessian) / rows
+        state |= {"_inverse": inverse, "_covariance": inverse}
+        if method.has_dispersion:
+            freedom = rows - len(weights)
+            variance = max(2 * float(total["loss"]) - distance**2, 0.0) / freedom
+            state |= {"_covariance": inverse * variance, "_freedom": np.array(freedom)}
+        return state
+
+    def _check_separation(self, first: Array, hessian: Array) -> None:
+        """Under separation no maximum exists, and each step loses information on its direction.
+
+        Albert and Anderson, "On the existence of maximum likelihood estimates in logistic
+        regression models" (Biometrika, 1984).
+        """
+        whitening = np.linalg.inv(np.linalg.cholesky(first))
+        kept, directions = np.linalg.eigh(whitening @ hessian @ whitening.T)
+        if kept[0] < _SEPARATED:
+            names = involved(self.method, whitening.T @ directions[:, kept < 1e3 * _SEPARATED])
+            raise CosiloError(
+                f"Separation: the outcome is predicted perfectly in some rows by {listed(names)}, "
+                "so the estimate is infinite and the fit cannot converge. Merge levels, leave "
+                "the column out, or set ridge in [model]."
+            )
+
+    def finished(self, state: Arrays) -> bool:
+        return bool(state.get("_converged", False))
+
+    def end(self, state: Arrays) -> Arrays:
+        if not self.finished(state):
+            names = involved(self.method, state["weights"] - state["_weights"])
+            raise CosiloError(
+                f"The fit did not converge in {self.steps} rounds: the estimates for "
+                f"{listed(names)} were still moving. Raise or remove rounds in [training]; if "
+                "they keep growing the cause is separation, so merge levels or set ridge."
+            )
+        return state
+
+    def progress(self, state: Arrays) -> dict[str, float]:
+        return {"train_loss": float(state["_train_loss"])}
+
+
+class Sandwich(Phase):
+    """Replaces `_covariance` by one that allows for related rows within each unit.
+
+    Liang and Zeger, "Longitudinal data analysis using generalized linear models" (Biometrika,
+    1986); for Cox models, Lin and Wei (JASA, 1989).
+    """
+
+    name = "robust"
+    exact = True
+    steps = steps_per_round = 2
+    reveals = "the number of units, and the summed products of each unit's gradient"
+
+    def __init__(self, method: "Regression") -> None:
+        self.method = method
+
+    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+        likelihood = self.method.likelihood_of(state, rows)
+        units, places = np.unique(likelihood.units, return_inverse=True)
+        if state["step"] == 0:
+            return {"units": np.array(len(units))}, local
+        scores = likelihood.scores(state["weights"])
+        if len(units) < len(scores):
+            scores = np.column_stack([np.bincount(places, column) for column in scores.T])
+        return {"products": upper(scores.T @ scores)}, local
+
+    def advance(self, state: Arrays, total: Arrays) -> Arrays:
+        if state["step"] == 0:
+            fewest = max(len(self.method.names) + 1, self.method.terms.min_cell)
+            if total["units"] < fewest:
+                raise CosiloError(
+                    f"Robust errors for this model need at least {fewest} units over all silos. "
+                    "Check each table's unit, or remove robust."
+                )
+            return state
+        covariance = state["_inverse"] @ symmetric(total["products"]) @ state["_inverse"]
+        normal = {name: array for name, array in state.items() if name != "_freedom"}
+        return normal | {"_covariance": covariance}

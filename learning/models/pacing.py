@@ -1,0 +1,145 @@
+"""Step sizes for a regression trained by FedAvg or its kin, so that none needs tuning.
+
+Silos multiply their gradients by one public matrix, `pace`. It starts as the inverse of the terms'
+pooled covariance, which is the same as training on whitened terms. The coordinator then corrects
+it from the rounds' own gradients by the BFGS formula (Nocedal and Wright, "Numerical
+Optimization", 2nd ed., 2006, equation 6.17), and takes back a round that made the loss worse.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...privacy.errors import CosiloError
+from ..learner import Problem
+from ..phase import Array, Arrays, Phase, Rows
+from ..strategies import strategy_for
+from .likelihood import gram, symmetric, upper
+
+if TYPE_CHECKING:
+    from .regression import Regression
+
+_WITH_MOMENTUM = ("fedavgm", "fedadam", "fedyogi")  # their loss may rightly rise for a while
+
+
+class Descent(Problem):
+    """A silo's mean loss, with its penalty."""
+
+    def __init__(self, method: "Regression", state: Arrays, rows: Rows) -> None:
+        self.likelihood = method.likelihood_of(state, rows)
+        self.size = rows.train.height
+        self.penalty = method.penalty(state)
+        self.pace = state.get("pace")
+        self.factor = method.loss_factor
+        self.rate = min(1.0, method.learning_rate(state)) if method.many_steps else None
+
+    def gradient(self, weights: Array, batch: Array | slice) -> Array:
+        x = self.likelihood.x[batch]
+        pieces = self.likelihood.pieces(x @ weights, batch)
+        gradient: Array = pieces.slope @ x / len(x) + self.penalty * weights
+        if self.pace is None:
+            return self.factor * gradient
+        direction: Array = self.pace @ gradient
+        if self.rate is not None:
+            # A pace that suits the pooled rows may be far too fast for an unusual silo or batch,
+            # so no step passes the least loss along its line. A lone step needs no such limit.
+            moves = x @ direction
+            bend = pieces.curvature @ moves**2 / len(x) + self.penalty @ direction**2
+            excess = self.rate * max(
+                bend / max(gradient @ direction, 1e-300), np.abs(moves).max() / 2
+            )
+            direction /= max(1.0, excess)
+        return direction
+
+
+class Whiten(Phase):
+    """Leaves `pace`."""
+
+    name = "whiten"
+    reveals = "the summed products of each pair of terms"
+
+    def __init__(self, method: "Regression") -> None:
+        self.method = method
+
+    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+        likelihood = self.method.likelihood_of(state, rows)
+        products = gram(likelihood.x, np.ones(rows.train.height))
+        return {"products": upper(products), "rows": np.array(rows.train.height)}, local
+
+    def advance(self, state: Arrays, total: Arrays) -> Arrays:
+        method = self.method
+        covariance = symmetric(total["products"]) / total["rows"]
+        hessian = method.typical_curvature(state) * covariance + np.diag(method.penalty(state))
+        return state | {"pace": np.linalg.pinv(hessian, 1e-12, hermitian=True)}
+
+
+class Paced(Phase):
+    """The study's strategy, with the pooled loss and gradient added to each round's sum."""
+
+    name = "fit"
+    trains = True
+
+    def __init__(self, method: "Regression") -> None:
+        self.method, self.strategy = method, strategy_for(method)
+        self.steps, self.sample = self.strategy.steps, self.strategy.sample
+        self.reveals = f"{self.strategy.reveals} and gradient"
+
+    def begin(self, state: Arrays) -> Arrays:
+        return self.strategy.begin(state)
+
+    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+        given, local = self.strategy.contribute(state, rows, local)
+        likelihood = self.method.likelihood_of(state, rows)
+        pieces = likelihood.pieces(likelihood.x @ state["weights"])
+        return given | {"loss": np.array(pieces.loss), "slope": pieces.slope @ likelihood.x}, local
+
+    def advance(self, state: Arrays, total: Arrays) -> Arrays:
+        size, weights = max(int(total["size"]), 1), state["weights"]
+        penalty = self.method.penalty(state)
+        loss = np.asarray(total["loss"] / size + penalty @ weights**2 / 2)
+        gradient = total["slope"] / size + penalty * weights
+        after = {"_first_loss": loss} | self.strategy.advance(state, total) | {"_last_loss": loss}
+        if "pace" not in state or size != state["rows"]:  # other silos' losses do not compare
+            return after
+        here = {"_weights": weights, "_gradient": gradient, "_loss": loss}
+        if "_loss" not in state or self.method.training.learning_rate is not None:
+            return after | here
+        step = weights - state["_weights"]
+        rise = loss - state["_loss"]
+        if self.method.training.strategy in _WITH_MOMENTUM:
+            rise = loss - state["_first_loss"]
+        if rise > 1e-12 * abs(loss):
+            # The least of the parabola through both losses, within the usual safeguards.
+            fall = max(-float(state["_gradient"] @ step), 0.0)
+            share = np.clip(fall / (2 * (rise + fall)), 0.1, 0.5)
+            back = {"weights": state["_weights"] + share * step, "pace": state["pace"] / 2}
+            return after | back | {"_last_loss": state["_loss"]}
+        return after | here | {"pace": _bfgs(state["pace"], step, gradient - state["_gradient"])}
+
+    def finished(self, state: Arrays) -> bool:
+        return self.strategy.finished(state)
+
+    def end(self, state: Arrays) -> Arrays:
+        if state["_last_loss"] > 10 * state["_first_loss"] and self.method.training.learning_rate:
+            raise CosiloError(
+                "Training diverged: the loss grew more than tenfold, so no model was saved. "
+                "Lower learning_rate, or remove it."
+            )
+        return self.strategy.end(state)
+
+    def progress(self, state: Arrays) -> dict[str, float]:
+        return self.strategy.progress(state)
+
+
+def _bfgs(pace: Array, step: Array, turn: Array) -> Array:
+    """The pace under which the change of gradient `turn` would have called for `step`."""
+    bend = float(step @ turn)
+    if bend <= 1e-14:
+        return pace
+    pace = pace * np.clip(bend / (turn @ pace @ turn), 1, 2)  # BFGS is slow to lengthen steps
+    paced = pace @ turn
+    cross = np.outer(step, paced)
+    updated: Array = (
+        pace + ((1 + turn @ paced / bend) * np.outer(step, step) - cross - cross.T) / bend
+    )
+    return updated

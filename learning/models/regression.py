@@ -1,0 +1,147 @@
+"""What linear, logistic, Poisson and Cox models share: a linear predictor, and how it is fitted.
+
+`weights` are the coefficients of the scaled terms, the intercept's first.
+"""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+import numpy as np
+import polars as pl
+
+from ...privacy.errors import CosiloError
+from ..design import Design
+from ..evaluate import Compare, Evaluate, evaluation
+from ..learner import Defaults, Learner, Problem
+from ..method import merged
+from ..outcome import Outcome
+from ..phase import Array, Arrays, Phase, Rows, Terms
+from ..scale import Impute, Scale, scaling
+from ..study import Analysis
+from .checks import Opening, check_settings
+from .inference import INTERCEPT, coefficient_outcome, own_units
+from .likelihood import Likelihood
+from .newton import Newton, Sandwich
+from .options import RegressionOptions
+from .pacing import Descent, Paced, Whiten
+
+_PREDICTED_AT_ONCE = 1 << 16
+
+
+class Regression(Learner):
+    defaults = Defaults(strategy="newton")
+    ratio: ClassVar[str | None] = None  # what the exponential of a coefficient is called
+    loss_factor: ClassVar[float] = 1.0  # the loss of plain gradient steps over the likelihood's
+    has_dispersion: ClassVar[bool] = False
+    intercept = False
+    centered = True
+
+    def __init__(self, analysis: Analysis, terms: Terms) -> None:
+        super().__init__(analysis, terms)
+        assert isinstance(analysis.model, RegressionOptions)
+        self.shared = analysis.model
+        self.exact = self.training.strategy in (None, "newton")
+        self.scaled = self.exact or self.shared.standardize
+        self.design = Design(self, self.shared.crossed([c.name for c in self.features()]))
+        self.names = [INTERCEPT] * self.intercept + self.design.names
+        batched = self.training.batch_size not in (None, "all")
+        self.many_steps = batched or (self.training.local_epochs or 1) > 1
+        check_settings(self)
+
+    @abstractmethod
+    def likelihood(self, state: Arrays, frame: pl.DataFrame) -> Likelihood: ...
+
+    @abstractmethod
+    def totals(self, frame: pl.DataFrame) -> Array:
+        """Sums of the outcome, which `Opening` leaves in the state as `_totals`."""
+
+    @abstractmethod
+    def check_outcome(self, state: Arrays) -> None:
+        """Refuse, from `_totals`, an outcome that cannot be modelled."""
+
+    @abstractmethod
+    def typical_curvature(self, state: Arrays) -> float:
+        """A row's second derivative, for FedAvg's first step."""
+
+    def baseline(self, state: Arrays) -> float:
+        """The intercept's weight in a model with no other term."""
+        return 0.0
+
+    def scaled_target(self) -> str | None:
+        return None
+
+    def likelihood_of(self, state: Arrays, rows: Rows) -> Likelihood:
+        key = (id(self), *(array.tobytes() for array in scaling(state).values()))
+        return rows.remember(key, lambda: self.likelihood(state, rows.train))
+
+    def penalty(self, state: Arrays) -> Array:
+        """For each weight w, the p in the penalty p w^2 / 2 on the mean loss."""
+        rows, ridge = int(state["rows"]), self.shared.ridge
+        terms = np.full(len(self.design.names), float(ridge))
+        if self.shared.standardize:
+            terms *= rows / max(rows - 1, 1)  # for the sample deviation, which lifelines uses
+        else:
+            terms /= state.get("scale", 1.0) ** 2
+        return np.concatenate([np.zeros(int(self.intercept)), terms])
+
+    def phases(self) -> list[Phase]:
+        exact, design = self.exact, self.design
+        phases: list[Phase] = [Opening(self), Impute(design, exact=exact)]
+        if self.scaled:
+            phases.append(Scale(design, self.scaled_target(), exact=exact, centered=self.centered))
+        if exact:
+            phases += [Newton(self), Sandwich(self)] if self.shared.robust else [Newton(self)]
+        else:
+            phases += [Whiten(self), Paced(self)] if self.scaled else [Paced(self)]
+        return [*phases, Evaluate(self, exact=exact), Compare(self, exact=exact)]
+
+    def initial(self, state: Arrays) -> Arrays:
+        weights = np.zeros(len(self.names))
+        if "_warm" in state or self.shared.initial:
+            stated = np.array([self.shared.initial.get(name, 0.0) for name in self.names])
+            transform, shift = own_units(state, len(weights), self.intercept)
+            weights = np.linalg.solve(transform, state.get("_warm", stated) - shift)
+        told = "_warm" in state or INTERCEPT in self.shared.initial
+        if self.intercept and self.scaled and not told:
+            weights[0] = self.baseline(state)
+        return {"weights": weights}
+
+    def problem(self, state: Arrays, rows: Rows, local: Arrays) -> Problem:
+        return Descent(self, state, rows)
+
+    def learning_rate(self, state: Arrays) -> float:
+        training = self.training
+        if training.learning_rate or "pace" not in state:
+            return super().learning_rate(state)
+        # All the local steps of a round add up to one full step, which keeps silos from drifting.
+        steps = float(training.local_epochs or 1)
+        if isinstance(training.batch_size, int):
+            steps *= max(1.0, int(state["rows"]) / self.terms.silos / training.batch_size)
+        share = self.terms.invited(training.sample) / self.terms.silos
+        return share / steps
+
+    def model(self, state: Arrays) -> Arrays:
+        return scaling(state) | {"weights": state["weights"]}
+
+    def linear_predictor(self, model: Arrays, frame: pl.DataFrame) -> Array:
+        """In the target's scaled units, and without an offset."""
+        parts = [
+            self.design.matrix(model, part, ones=self.intercept) @ model["weights"]
+            for part in frame.iter_slices(_PREDICTED_AT_ONCE)
+        ]
+        return np.concatenate([np.zeros(0), *parts])
+
+    def estimates(self, model: Arrays) -> Array:
+        """The coefficients in the columns' own units."""
+        transform, shift = own_units(model, len(self.names), self.intercept)
+        estimates: Array = transform @ model["weights"] + shift
+        return estimates
+
+    def outcome(self, state: Arrays) -> Outcome:
+        errors = None
+        if "_covariance" in state:
+            transform, _ = own_units(state, len(self.names), self.intercept)
+            errors = np.sqrt(((transform @ state["_covariance"]) * transform).sum(axis=1))
+        freedom = int(state["_freedom"]) if "_freedom" in state else None
+        fitted = coefficient_outcome(self.names, self.estimates(state), errors, freedom, self.ratio)
+        return merged(evaluation(self, state), fitted)
