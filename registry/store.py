@@ -1,0 +1,89 @@
+"""Where MLflow keeps runs and models, and the links that open them."""
+
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote, urlsplit
+
+from filelock import FileLock
+
+from ..privacy.errors import CosiloError
+from ..storage.atomic import private_folder, write_atomically
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+# MLflow reads these as it is imported, and every module here imports this one first.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
+os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+_VIEW = "?workflowType=machine_learning"
+
+
+class Store:
+    """The server that `MLFLOW_TRACKING_URI` names, or else SQLite and files under `home`."""
+
+    def __init__(self, home: Path) -> None:
+        self.home = home.resolve()
+        self.database = self.home / "mlflow.db"
+        self.artifacts = self.home / "artifacts"
+        given = os.environ.get("MLFLOW_TRACKING_URI")
+        self.outside = bool(given)
+        self.uri = given or f"sqlite:///{quote(str(self.database))}"
+        self._client: MlflowClient | None = None
+
+    @property
+    def served(self) -> bool:
+        """Whether a server stands before the database, with its own UI and place for files."""
+        return urlsplit(self.uri).scheme in ("http", "https", "databricks")
+
+    @property
+    def empty(self) -> bool:
+        return not self.outside and not self.database.exists()
+
+    def lock(self) -> FileLock:
+        """Keeps this home's other processes out of a step that reads and then writes."""
+        return FileLock(private_folder(self.home) / "mlflow.lock")
+
+    def client(self) -> "MlflowClient":
+        if self._client is None:
+            from mlflow import MlflowClient
+            from mlflow.exceptions import MlflowException
+            from sqlalchemy.exc import SQLAlchemyError
+
+            if self.empty:
+                with self.lock():
+                    if self.empty:
+                        self._create()
+            try:
+                self._client = MlflowClient(self.uri, self.uri)
+            except (MlflowException, SQLAlchemyError) as error:
+                remedy = (
+                    "Check MLFLOW_TRACKING_URI."
+                    if self.outside
+                    else f"Restore {self.database} from a backup, or move it away to start afresh."
+                )
+                cause = str(error).partition("\n")[0]
+                raise CosiloError(f"MLflow's store cannot be opened: {cause}\n{remedy}") from None
+        return self._client
+
+    def _create(self) -> None:
+        """MLflow's own migrations, run in memory: faster, and a crash leaves no half of a store."""
+        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+        name = f"file:cosilo-{os.urandom(8).hex()}?mode=memory&cache=shared"
+        with closing(sqlite3.connect(name, uri=True)) as memory:
+            made = SqlAlchemyStore(f"sqlite:///{name}&uri=true", self.artifacts.as_uri())
+            write_atomically(self.database, memory.serialize())
+            made.engine.dispose()
+
+    def run_url(self, base_url: str, experiment_id: str, run_id: str) -> str:
+        return f"{base_url.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}{_VIEW}"
+
+    def home_url(self, base_url: str) -> str:
+        return f"{base_url.rstrip('/')}/#/experiments{_VIEW}"

@@ -1,0 +1,191 @@
+"""One run of a study in MLflow, from its settings to its report."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+from ..learning.model import Model
+from ..learning.study import Study
+from ..learning.summary import RunSummary
+from ..privacy.errors import CosiloError
+from . import plots
+from .batches import Batches, chunks
+from .layout import SUMMARY, part
+from .page import files_of, template
+from .promotion import Comparison
+from .store import Store
+from .text import key, markdown
+from .versions import register
+
+FORMAT = 1  # of summary.json
+_NOTE = "mlflow.note.content"
+_MOST_PARAMS = 100  # MLflow's limit for one batch
+_LONGEST_PARAM = 6000
+
+
+def warm_up() -> None:
+    """Loads what `Tracker.finish` needs. Call it in a thread while something else is awaited."""
+    import mlflow.pyfunc  # noqa: F401
+
+    plots.warm_up()
+    template()
+
+
+def _settings(prefix: str, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, value in given.items():
+        if isinstance(value, dict) and name not in ("features", "where", "bounds", "initial"):
+            yield from _settings(f"{prefix}{name}.", value)
+        elif value not in (None, {}, [], ""):
+            plain = list(value) if name == "features" else value
+            text = ", ".join(map(str, plain)) if isinstance(plain, list) else str(plain)
+            yield key(prefix + name), text[:_LONGEST_PARAM]
+
+
+def _experiment(store: Store, study: Study) -> str:
+    client = store.client()
+    with store.lock():
+        found = client.get_experiment_by_name(study.name)
+        if found is None:
+            # Left to itself, a bare database would keep files in the working folder.
+            folder = None if store.served else (store.artifacts / study.name).as_uri()
+            tags = {"mlflow.experimentKind": "custom_model_development"}
+            if study.purpose:
+                tags[_NOTE] = markdown(study.purpose)[:5000]
+            return client.create_experiment(study.name, folder, tags)
+        if found.lifecycle_stage == "deleted":
+            client.restore_experiment(found.experiment_id)
+        return str(found.experiment_id)
+
+
+def _describe(store: Store, run_id: str, **news: str) -> None:
+    """Sets some of the run's tags, and words its description from them."""
+    from mlflow.entities import RunTag
+
+    client = store.client()
+    info = (run := client.get_run(run_id)).info
+    tags = run.data.tags | news
+    lines = [markdown(tags[name])[:2000] for name in ("purpose", "result") if tags.get(name)]
+    links = []
+    if info.status == "FINISHED" or "report" in news:
+        page = f"#/experiments/{info.experiment_id}/runs/{run_id}"
+        links += [f"[Report]({page}/artifacts/report.html)", f"[Curves]({page}/model-metrics)"]
+        news.pop("report")
+    if url := tags.get("prefect_url"):
+        links.append(f"[This run in Prefect]({quote(url, safe=':/?=&#%')})")
+    news[_NOTE] = "\n\n".join([*lines, " · ".join(links)]).strip()
+    client.log_batch(run_id, tags=[RunTag(*tag) for tag in news.items()], synchronous=True)
+
+
+def close_run(store: Store, run_id: str, reason: str, status: str = "FAILED") -> None:
+    """Ends a run that is still open, such as one whose process died."""
+    client = store.client()
+    info = client.get_run(run_id).info
+    if info.status == "RUNNING" and info.lifecycle_stage == "active":
+        _describe(store, run_id, result=reason[:2000])
+        client.set_terminated(run_id, status)
+
+
+class Tracker:
+    def __init__(self, store: Store, experiment_id: str, run_id: str) -> None:
+        self.store, self.experiment_id, self.run_id = store, experiment_id, run_id
+        self._batches = Batches(store.client(), run_id)
+
+    @classmethod
+    def start(cls, store: Store, study: Study, silos: list[str]) -> Self:
+        from mlflow.entities import Param
+
+        client, experiment_id = store.client(), _experiment(store, study)
+        tags = {"mlflow.source.name": "cosilo", "mlflow.source.type": "JOB"}
+        if study.purpose:
+            tags |= {"purpose": study.purpose, _NOTE: markdown(study.purpose)[:2000]}
+        name = f"{study.name} {datetime.now():%Y-%m-%d %H:%M:%S}"
+        run_id = client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
+        settings = study.model_dump(mode="json", exclude={"purpose"}) | {"silos": silos}
+        params = [Param(*setting) for setting in _settings("", settings)]
+        for batch in chunks(params, _MOST_PARAMS):
+            client.log_batch(run_id, params=batch, synchronous=True)
+        client.log_text(run_id, study.model_dump_json(indent=2), "study.json")
+        tracker = cls(store, experiment_id, run_id)
+        tracker._batches.start()
+        return tracker
+
+    @classmethod
+    def resume(cls, store: Store, run_id: str) -> Self:
+        from mlflow.exceptions import MlflowException
+
+        client = store.client()
+        try:
+            run = client.get_run(run_id)
+        except MlflowException as error:
+            raise CosiloError(
+                f"MLflow cannot open run {run_id}: {error} Use the store that the run began with, "
+                "or run the study afresh."
+            ) from None
+        tracker = cls(store, run.info.experiment_id, run_id)
+        tracker._restore()
+        client.update_run(run_id, "RUNNING")
+        if "result" in run.data.tags:
+            _describe(store, run_id, result="")
+        tracker._batches.recall()
+        tracker._batches.start()
+        return tracker
+
+    def _restore(self) -> None:
+        client = self.store.client()
+        if client.get_run(self.run_id).info.lifecycle_stage == "deleted":
+            if client.get_experiment(self.experiment_id).lifecycle_stage == "deleted":
+                client.restore_experiment(self.experiment_id)
+            else:
+                client.restore_run(self.run_id)
+
+    def link(self, prefect_run_id: str, prefect_url: str) -> None:
+        _describe(self.store, self.run_id, prefect_run_id=prefect_run_id, prefect_url=prefect_url)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._batches.add(step, metrics)
+
+    def finish(
+        self, summary: RunSummary, models: dict[str, Model], compared: dict[str, Comparison]
+    ) -> RunSummary:
+        """Stores the results and ends the run. After a crash it can be called again."""
+        client = self.store.client()
+        self._restore()
+        self._batches.close(_final_metrics(summary))
+        registered = {
+            name: register(self.store, summary, name, model, compared.get(name))
+            for name, model in models.items()
+        }
+        summary = replace(summary, analyses=summary.analyses | registered)
+        files = files_of(summary, client.get_run(self.run_id).info.start_time)
+        stored = {"format": FORMAT} | asdict(summary) | {"study": json.loads(summary.study)}
+        files[SUMMARY] = json.dumps(stored)
+        with tempfile.TemporaryDirectory() as folder:
+            for name, text in files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(text.encode())
+            client.log_artifacts(self.run_id, folder)
+        result = " ".join(analysis.promotion or "" for analysis in registered.values())
+        _describe(self.store, self.run_id, result=result[:2000], report="")
+        client.set_terminated(self.run_id, "FINISHED")
+        return summary
+
+    def fail(self, reason: str, killed: bool = False) -> None:
+        try:
+            self._batches.close({})
+        finally:
+            close_run(self.store, self.run_id, reason, "KILLED" if killed else "FAILED")
+
+
+def _final_metrics(summary: RunSummary) -> dict[str, float]:
+    final = dict(summary.privacy or {})
+    for name, analysis in summary.analyses.items():
+        outcome = analysis.outcome
+        counts = {"rounds": analysis.rounds, "rows": outcome.rows, "rows_dropped": outcome.dropped}
+        prefix = f"{part(summary, name)}/".lstrip("/")
+        final |= {prefix + k: v for k, v in (counts | outcome.metrics).items() if v is not None}
+    return final
