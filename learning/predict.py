@@ -1,0 +1,40 @@
+"""Predicting for raw rows, typed by the same code as a silo's."""
+
+import polars as pl
+
+from ..privacy.errors import DataError
+from .cells import Cells, complete, find_column
+from .columns import ROW, UNIT, Column
+from .model import Model
+
+
+def inputs(model: Model) -> list[Column]:
+    return [column for column in model.method.columns() if not column.outcome]
+
+
+def predict(model: Model, raw: pl.DataFrame) -> pl.DataFrame:
+    """One row for each of `raw`, in order; null where a required feature is missing."""
+    found = {}
+    for column in inputs(model):
+        position = find_column(column.name, raw.columns, "The input")
+        if position is not None:
+            found[column.name] = raw.to_series(position)
+        elif not column.may_be_absent:
+            raise DataError(
+                f"The input has no column {column.name!r}, which the model needs. Add it."
+            )
+    numeric = [column.name for column in inputs(model) if column.kind == "number"]
+    return predict_cells(model, Cells(found, raw.height, numeric))
+
+
+def predict_cells(model: Model, cells: Cells) -> pl.DataFrame:
+    columns = inputs(model)
+    typed = cells.typed(columns)
+    scored = complete(columns, typed, cells.all_rows())
+    rows = pl.int_range(cells.height, eager=True)
+    frame = pl.DataFrame([*typed, rows.alias(ROW), rows.alias(UNIT)])
+    if scored.all():
+        return model.method.predict(model.arrays, frame)
+    predictions = model.method.predict(model.arrays, frame.filter(scored))
+    at = pl.select(pl.when(scored).then(scored.cum_sum().cast(pl.Int64) - 1)).to_series()
+    return predictions.select(pl.all().gather(at))

@@ -1,0 +1,269 @@
+"""CSV and TSV, gzipped or not.
+
+Polars pads short rows and overlooks long ones, so it is given only blocks of lines that are known
+to be regular. Any other block first goes through Python's strict reader, record by record.
+"""
+
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+import polars as pl
+
+from ...learning.spelling import SPACES
+from ...privacy.errors import DataError
+from .layout import LINE, TOP_ROWS, data_rows, filled, find_header, matches, no_header
+from .request import Raw, Request
+
+BLOCK = 1 << 23  # characters
+MAX_LINE = 1 << 24
+
+csv.field_size_limit(MAX_LINE)
+_QUOTED = re.compile(rb'"[^"\n]*"')
+
+Record = tuple[int, list[str]]  # its first line, and its cells
+
+
+class _NotPlainError(Exception):
+    """A numeric column holds more than plain numbers."""
+
+
+@dataclass(frozen=True)
+class _Shape:
+    separator: str
+    header: list[str]
+    above: int  # lines up to the end of the header
+    width: int  # cells in each row, which may end with empty ones that the header lacks
+
+
+def read_delimited(file: Path, request: Request) -> Raw:
+    try:
+        shape = _shape(file, request)
+        selected = request.select(shape.header, str(file))
+        source = request.source
+        points = source.decimal == "." or source.thousands == ","
+        plain = points or not (source.decimal or source.thousands or shape.separator == ";")
+        reader = _Reader(file, request, shape, sorted({0, *selected.values()}))
+        try:
+            body = reader.body(request.numeric(selected) if plain else set())
+        except _NotPlainError:
+            body = reader.body(set())
+    except UnicodeError:
+        raise _not_text(file, request) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise DataError(
+            "The table's compressed file is damaged. Export it again.", f"{file}: {error}."
+        ) from None
+    body = data_rows(body, shape.header, request, lambda line: f"{file}, line {line}")
+    lines = body[LINE]
+    return Raw(
+        shape.header,
+        {name: body[str(at)] for name, at in selected.items()},
+        body.height,
+        lambda row: f"{file}, line {lines[row]}",
+        "," if shape.separator == ";" else ".",
+    )
+
+
+def _open(file: Path, request: Request, errors: str = "strict") -> TextIO:
+    encoding = request.source.encoding or "utf-8"
+    encoding = "utf-8-sig" if encoding == "utf-8" else encoding
+    if file.suffix.lower() == ".gz":
+        return gzip.open(file, "rt", encoding=encoding, errors=errors)
+    return file.open(encoding=encoding, errors=errors)
+
+
+def _not_text(file: Path, request: Request) -> DataError:
+    try:
+        with _open(file, request, "replace") as stream:
+            line = next((n for n, text in enumerate(stream, 1) if "\ufffd" in text), 1)
+    except (UnicodeError, EOFError, zlib.error):
+        line = 1
+    return DataError(
+        "The table is not text in the expected encoding. Save it as CSV in UTF-8, or set "
+        '`encoding` in the silo\'s file, such as "cp1252" or "utf-16".',
+        f"{file}, line {line}: not {request.source.encoding or 'UTF-8'}.",
+    )
+
+
+def _shape(file: Path, request: Request) -> _Shape:
+    source = request.source
+    with _open(file, request) as stream:
+        skipped = (source.header_row or 1) - 1
+        lines = iter(lambda: stream.readline(MAX_LINE), "")
+        top = list(islice(lines, skipped, skipped + TOP_ROWS))
+    if any("\0" in line for line in top):
+        raise UnicodeError
+    if top and re.fullmatch(r'"?sep=.+\s*', top[0]):  # Excel's hint, which the rows bear out
+        top[0] = "\n"
+    expected = request.expected()
+    shapes = []
+    for separator in source.separator or "\t;,|":
+        reader = csv.reader(top, delimiter=separator, skipinitialspace=separator != " ")
+        rows = [(reader.line_num, row) for row in reader if filled(row)]
+        if not rows:
+            continue
+        at = 0 if source.header_row else find_header([row for _, row in rows], expected)
+        (end, header), below = rows[at], [row for _, row in rows[at + 1 :]]
+        named = max(i for i, cell in enumerate(header, 1) if cell.strip(SPACES))
+        widths = Counter(len(row) for row in below if len(row) >= named)
+        width = widths.most_common(1)[0][0] if widths else len(header)
+        if width > len(header) and any(filled(row[len(header) :]) for row in below):
+            width = len(header)
+        agreeing = 1 + widths[width] if width > 1 else 0
+        # A separator that only the data has, such as a decimal comma, finds no header of words.
+        is_words = not re.search(r"(^|\0)[+-]?[0-9]+(\0|$)", "\0".join(header))
+        rank = (matches(header, expected), is_words or 2 * agreeing > len(rows) > end, agreeing)
+        shapes.append((rank, _Shape(separator, header[:width], skipped + end, width)))
+    if not shapes:
+        raise no_header(str(file))
+    return max(shapes, key=lambda ranked: ranked[0])[1]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    file: Path
+    request: Request
+    shape: _Shape
+    positions: list[int]
+
+    def body(self, numeric: set[int]) -> pl.DataFrame:
+        frames = [self._parse_records([], numeric)]
+        footer = self.request.source.footer_rows or 0
+        with _open(self.file, self.request) as stream:
+            deque(islice(stream, self.shape.above), 0)
+            line = self.shape.above + 1
+            for text, is_last in _blocks(stream):
+                block, frame = text.encode(), None
+                count = block.count(b"\n")
+                if not (footer and is_last) and self._is_regular(block, count):
+                    frame = self._parse(block, numeric, range(line, line + count))
+                if frame is None:
+                    records = list(self._records(text, line, footer if is_last else 0))
+                    frame = self._parse_records(records, numeric)
+                frames.append(frame)
+                line += count
+        return pl.concat(frames, rechunk=False)
+
+    def _is_regular(self, block: bytes, count: int) -> bool:
+        """Whether each line is one record, of the header's width."""
+        separator, width = self.shape.separator.encode(), self.shape.width
+        if width == 1 or width > len(self.shape.header) or b"\0" in block:
+            return False
+        skeleton = block.translate(None, bytes(set(range(256)) - set(separator + b'"\n')))
+        if b'"' in skeleton:
+            if separator + b' "' in block:
+                return False
+            skeleton = _QUOTED.sub(b"", skeleton.replace(b'""', b""))
+        return skeleton == (separator * (width - 1) + b"\n") * count
+
+    def _parse(self, block: bytes, numeric: set[int], lines: range) -> pl.DataFrame | None:
+        """None if the block needs a closer look."""
+        kinds = {
+            str(at): pl.Float64 if at in numeric else pl.String for at in range(self.shape.width)
+        }
+        words = (*self.request.source.missing, "NA", "NULL") if numeric else ()
+        missing = next((word for word in words if word and word.encode() in block), None)
+        scan = pl.scan_csv(
+            block,
+            has_header=False,
+            separator=self.shape.separator,
+            schema=kinds,
+            null_values={str(at): missing for at in numeric} if missing else None,
+        )
+        try:
+            frame = scan.select(map(str, self.positions)).collect()
+        except pl.exceptions.PolarsError:
+            if numeric and b'"' not in block:
+                raise _NotPlainError from None
+            return None
+        if frame.height != len(lines) or _may_have_blank_rows(frame):
+            return None
+        numbered = pl.int_range(lines.start, lines.stop, eager=True)
+        return frame.rechunk().with_columns(numbered.alias(LINE))
+
+    def _records(self, text: str, start: int, footer: int) -> Iterator[Record]:
+        shape, line, records = self.shape, start, []
+        reader = csv.reader(
+            io.StringIO(text),
+            delimiter=shape.separator,
+            strict=True,
+            skipinitialspace=shape.separator != " ",
+        )
+        try:
+            for cells in reader:
+                records.append((line, cells))
+                line = start + reader.line_num
+        except csv.Error as error:
+            raise DataError(
+                "The table has a quotation mark that is not closed where its cell ends. "
+                "Correct that cell, or export the table again.",
+                f"{self.file}, line {line}: {error}.",
+            ) from None
+        while footer and records:
+            footer -= bool(filled(records.pop()[1]))
+        for line, cells in records:
+            if not "".join(cells).strip(SPACES):
+                # In a table of one column, an empty line is a missing value.
+                if shape.width == 1 or (self.request.to_predict and len(cells) == shape.width):
+                    yield line, [""] * shape.width
+            elif len(cells) == shape.width and not filled(cells[len(shape.header) :]):
+                yield line, cells
+            elif cells != shape.header:
+                raise DataError(
+                    "The table has a row with more or fewer cells than its header. Correct the "
+                    "row, or set `separator`, `header_row` or `footer_rows` in the silo's file.",
+                    f"{self.file}, line {line}: {len(cells)} cells, but the header on line "
+                    f"{shape.above} has {len(shape.header)}.",
+                )
+
+    def _parse_records(self, records: list[Record], numeric: set[int]) -> pl.DataFrame:
+        columns = [pl.Series(LINE, [line for line, _ in records], pl.Int64)]
+        missing = ["", "NA", "NULL", *self.request.source.missing]
+        for at in self.positions:
+            column = pl.Series(str(at), [cells[at] for _, cells in records], pl.String)
+            if at in numeric:
+                numbers = column.cast(pl.Float64, strict=False)
+                if (numbers.is_null() & ~column.is_in(missing)).any():
+                    raise _NotPlainError
+                column = numbers
+            columns.insert(-1, column)
+        return pl.DataFrame(columns)
+
+
+def _may_have_blank_rows(frame: pl.DataFrame) -> bool:
+    blank = pl.repeat(True, frame.height, eager=True)
+    for column in frame:
+        if column.dtype == pl.String:
+            blank &= column.str.strip_chars(SPACES).fill_null("") == ""
+        else:
+            blank &= column.is_null()
+        if not blank.any():
+            return False
+    return True
+
+
+def _blocks(stream: TextIO) -> Iterator[tuple[str, bool]]:
+    """Whole records, and whether they are the last. The last block is never a short remainder."""
+    held = ""
+    while text := stream.read(BLOCK):
+        parts = [text, stream.readline()]
+        quotes = sum(part.count('"') for part in parts if '"' in part)
+        while quotes % 2 and (line := stream.readline()):
+            parts.append(line)
+            quotes += line.count('"')
+        if len(text) < BLOCK:
+            parts.insert(0, held)
+        elif held:
+            yield held, False
+        held = "".join(parts)
+    if held := held.rstrip("\n"):
+        yield held + "\n", True

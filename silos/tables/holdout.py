@@ -1,0 +1,66 @@
+"""Which rows are held out. That depends on values alone, so it survives a new export."""
+
+from collections.abc import Collection
+
+import numpy as np
+import polars as pl
+
+from ...learning.cells import Cells, Reading
+from ...learning.spelling import MISSING_FOLDED, fold, loose_key
+from .hashes import Words, add_column, mix, text_word, words_of
+
+# Spreadsheets keep 15 digits, so the last 20 bits of a double are rounded away.
+_HALF, _KEPT = np.uint64(1 << 19), np.uint64(2**64 - (1 << 20))
+
+
+def units_of(cells: Cells, name: str) -> pl.Series:
+    """Each row's unit as text. 7, 7.0 and 007 are one, since formats differ in which they keep."""
+    text = cells.text(name)
+    faults = {"an empty cell. Fill it in: each row must say whose it is.": text.is_null()}
+    if (raw := cells.raw[name]).dtype.is_float():
+        exact = 2 ** (24 if raw.dtype == pl.Float32 else 53)
+        faults["identifiers too long to be stored as they are. Store them as text."] = (
+            raw.abs() > exact
+        ).fill_null(False)
+    units = cells.checked(name, Reading(text, faults))
+    return units.str.replace(r"^0*([0-9]+?)([.,]0{1,2})?$", "${1}")
+
+
+def _below(hashes: Words, share: float) -> pl.Series:
+    return pl.Series(hashes < np.uint64(int(share * 2**64)))
+
+
+def by_unit(units: pl.Series, share: float, key: bytes) -> pl.Series:
+    return _below(words_of(units, key), share)
+
+
+def _canonical(cell: str, mark: str) -> str | None:
+    value = loose_key(cell, mark)
+    if isinstance(value, str):
+        return None if value in MISSING_FOLDED else value
+    return f"{float(value) + 0.0:.10g}"
+
+
+def by_row(
+    cells: Cells, names: Collection[str], numeric: Collection[str], share: float, key: bytes
+) -> pl.Series:
+    total = np.full(cells.height, text_word("holdout", key), np.uint64)
+    for name in sorted(cells.raw.keys() & names):
+        if name in numeric:
+            words = words_of(cells.numbers(name, as_printed=True).values, key)
+            words += _HALF
+            words &= _KEPT
+        else:
+            words = _level_words(cells, name, key)
+        add_column(total, words, fold(name), key)
+    # Equal rows are told apart by their number among each other, so that they split too.
+    hashes = pl.DataFrame({"hash": mix(total)})
+    if hashes["hash"].n_unique() < cells.height:
+        number = pl.int_range(pl.len(), dtype=pl.UInt64).over("hash")
+        total = total + hashes.select(number).to_series().to_numpy()
+    return _below(mix(total.copy()), share)
+
+
+def _level_words(cells: Cells, name: str, key: bytes) -> Words:
+    mark = cells.mark(name)
+    return words_of(cells.each(name, lambda cell: _canonical(cell, mark), pl.String), key)

@@ -1,0 +1,94 @@
+"""What is asked of a file or query, and what its reader gives back."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from ...learning.cells import find_column
+from ...learning.settings import suggestion
+from ...learning.spelling import fold, positions
+from ...privacy.errors import DataError
+from .source import Source
+
+
+@dataclass(frozen=True)
+class Raw:
+    """The columns that were asked for, under the study's names and not yet typed."""
+
+    header: list[str]  # all of the table's, as the site writes them
+    columns: dict[str, pl.Series]
+    height: int
+    place: Callable[[int], str]  # a row's file and line, for the operator
+    likely_decimal: str = "."
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Source
+    names: Collection[str] = ()  # as the study has them
+    numbers: Collection[str] = ()  # those that a reader may give as numbers, not as written
+    optional: Collection[str] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)  # for names that are not public
+    to_predict: bool = False  # empty rows count, and the silo's file may name absent columns
+
+    def expected(self) -> set[str]:
+        """Folded names by which to know the header."""
+        source = self.source
+        return set(map(fold, [*self.names, *source.rename, *source.recode, *source.scale]))
+
+    def renamed(self, header: list[str], where: str) -> list[str]:
+        names = list(header)
+        for old, new in self.source.rename.items():
+            if (position := self._named_by("rename", old, [header], where)) is not None:
+                names[position] = new
+        return names
+
+    def settings(self, key: str, header: list[str], where: str) -> dict[int, str]:
+        """The entries of `recode` or `scale` by position. They may use either name of a column."""
+        headers = [self.renamed(header, where), header]
+        found: dict[int, str] = {}
+        for name in getattr(self.source, key):
+            if (position := self._named_by(key, name, headers, where)) in found:
+                raise DataError(
+                    f"`{key}` in the silo's file names one column twice. Remove one entry.",
+                    f"{where}: {found[position]!r} and {name!r} are the same column.",
+                )
+            if position is not None:
+                found[position] = name
+        return found
+
+    def _named_by(self, key: str, name: str, headers: list[list[str]], where: str) -> int | None:
+        label = f"A column that `{key}` names in the silo's file"
+        for header in headers:
+            if (position := find_column(name, header, where, label)) is not None:
+                return position
+        if self.to_predict:
+            return None
+        raise DataError(
+            f"{label} is not in the table. Correct or remove that entry.",
+            f"{where} has no column {name!r}; {suggestion(name, headers[0])}",
+        )
+
+    def select(self, header: list[str], where: str) -> dict[str, int]:
+        """The position of each name that the table has."""
+        renamed = self.renamed(header, where)
+        found = {}
+        for name in self.names:
+            label = self.labels.get(name, "")
+            # The silo's own file may use the site's name for a column; a study may not.
+            names = header if label and not positions(name, renamed) else renamed
+            if (position := find_column(name, names, where, label)) is not None:
+                found[name] = position
+            elif name not in self.optional:
+                raise DataError(
+                    f"{label or f'Column {name!r}'} is not in the table. Correct its name, or "
+                    "map the site's name to it with `rename` in the silo's file.",
+                    f"{where} has no column {name!r}; {suggestion(name, renamed)[:1000]}",
+                )
+        return found
+
+    def numeric(self, selected: Mapping[str, int]) -> set[int]:
+        """The positions that are needed only as numbers."""
+        as_written = {at for name, at in selected.items() if name not in self.numbers}
+        return set(selected.values()) - as_written

@@ -1,0 +1,216 @@
+"""A silo's rows for each analysis of a study."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import polars as pl
+
+from ...learning.cells import Cells, complete
+from ...learning.columns import ROW, UNIT, Column
+from ...learning.filters import has_limits, passing
+from ...learning.method import Method, Predictor
+from ...learning.model import Model
+from ...learning.phase import Rows
+from ...learning.predict import inputs, predict_cells
+from ...learning.study import Study
+from ...privacy.errors import DataError
+from ..config import SiloConfig
+from . import holdout
+from .read import cells_of, read_file, read_table
+from .request import Request
+from .source import Source
+
+_UNIT_LABEL = "The column that `unit` names in the silo's file"
+_PRIVATE_LABEL = "A column that the silo's file lists as `private`"
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The rows of one file or query."""
+
+    cells: Cells
+    identity: list[pl.Series]  # ROW and UNIT
+    held_out: pl.Series
+
+
+@dataclass(frozen=True)
+class _Typed:
+    """Whole columns of a part, and which of their rows go where."""
+
+    columns: list[pl.Series]
+    train: pl.Series
+    test: pl.Series
+    dropped: int
+    rival: pl.DataFrame | None
+
+
+def load_rows(
+    config: SiloConfig, study: Study, methods: dict[str, Method], key: bytes
+) -> dict[str, Rows]:
+    """Reads the table once. `key` is the silo's own, and decides which rows are held out."""
+    source = _source(config, study.table)
+    parts = _parts(config.folder, source, study, methods.values(), key)
+    typed = {
+        name: [_typed(part, method, source) for part in parts] for name, method in methods.items()
+    }
+    del parts  # so that each column's memory is freed as soon as its rows have been split
+    rows = {}
+    for name, method in methods.items():
+        pieces = typed.pop(name)
+        train, test = zip(*map(_split, pieces), strict=True)
+        rivals = [piece.rival for piece in pieces if piece.rival is not None]
+        rows[name] = Rows(
+            config.name,
+            pl.concat(train, rechunk=False),
+            pl.concat(test, rechunk=False),
+            sum(piece.dropped for piece in pieces),
+            private=tuple(column.name for column in _private(method, source)),
+            rival=pl.concat(rivals) if len(rivals) == len(pieces) else None,
+        )
+    return rows
+
+
+def inspect_table(config: SiloConfig, table: str) -> tuple[list[str], int]:
+    """The column names after `rename`, and the number of rows, held-out ones included."""
+    source = _source(config, table)
+    labels = dict.fromkeys(source.private, _PRIVATE_LABEL) | _unit_label(source)
+    request = Request(source, list(labels), labels=labels)
+    tables = read_table(config.folder, request)
+    for raw in tables:
+        cells = cells_of(raw, request)
+        if source.unit is not None:
+            holdout.units_of(cells, source.unit)
+    names = [name.strip() for name in request.renamed(tables[0].header, "The table")]
+    return [name for name in names if name], sum(raw.height for raw in tables)
+
+
+def predict_file(model: Model, file: Path, source: Source | None = None) -> pl.DataFrame:
+    """`source` says how the site writes its tables."""
+    columns = inputs(model)
+    request = Request(
+        # Leaving out a footer is right for the table's own file, and loses rows of any other.
+        (source or Source(path=str(file))).model_copy(update=_own_layout(source, file)),
+        [column.name for column in columns],
+        {column.name for column in columns if column.kind == "number"},
+        {column.name for column in columns if column.may_be_absent},
+        to_predict=True,
+    )
+    return predict_cells(model, cells_of(read_file(file, request), request))
+
+
+def _own_layout(source: Source | None, file: Path) -> dict[str, None]:
+    paths = (source.path, source.test_path) if source else ()
+    if file.name in {Path(path).name for path in paths if path}:
+        return {}
+    return {"header_row": None} | ({"footer_rows": None} if source and source.footer_rows else {})
+
+
+def _source(config: SiloConfig, table: str) -> Source:
+    if table not in config.tables:
+        raise DataError(
+            f"The silo offers no table {table!r}. Correct the name, or add it to the silo's file.",
+            f"{config.file} has: {', '.join(config.tables)}.",
+        )
+    return config.tables[table]
+
+
+def _unit_label(source: Source) -> dict[str, str]:
+    return {} if source.unit is None else {source.unit: _UNIT_LABEL}
+
+
+def _private(method: Method, source: Source) -> list[Column]:
+    return method.private_columns(source.private) if isinstance(method, Predictor) else []
+
+
+def _rival_columns(method: Method) -> list[Column] | None:
+    return method.rival[0].columns() if isinstance(method, Predictor) and method.rival else None
+
+
+def _parts(
+    folder: Path, source: Source, study: Study, methods: Iterable[Method], key: bytes
+) -> list[_Part]:
+    public, private, rivals = [], [], []
+    for method in methods:
+        public += method.columns()
+        public += [
+            Column(name, "number" if has_limits(condition) else "text")
+            for name, condition in method.analysis.where.items()
+        ]
+        private += _private(method, source)
+        rivals += _rival_columns(method) or []
+    named = {column.name for column in public}
+    for name in named & {ROW, UNIT}:
+        raise DataError(f"The name {name!r} is reserved. Use another, with `rename` at each silo.")
+    labels = {column.name: _PRIVATE_LABEL for column in private} | _unit_label(source)
+    columns = public + private + rivals
+    names = dict.fromkeys([*(column.name for column in columns), *labels])
+    as_written = {column.name for column in columns if column.kind != "number"} | {source.unit}
+    needed = {column.name for column in public + private if not column.may_be_absent}
+    request = Request(
+        source,
+        names,
+        names.keys() - as_written,
+        names.keys() - needed - {source.unit},
+        {name: label for name, label in labels.items() if name not in named},
+    )
+    numeric = {column.name for column in public if column.kind == "number"}
+    tables = [
+        replace(cells_of(raw, request), numeric=numeric) for raw in read_table(folder, request)
+    ]
+
+    rows = pl.int_range(sum(cells.height for cells in tables), eager=True).alias(ROW)
+    identity = rows.to_frame().with_columns(rows.alias(UNIT))
+    if source.unit is not None:
+        units = pl.concat([holdout.units_of(cells, source.unit) for cells in tables])
+        identity = identity.with_columns(units.alias(UNIT))
+        identity = identity.with_columns(pl.col(ROW).min().over(UNIT).alias(UNIT))
+    if len(tables) > 1 or not study.holdout:
+        held_out = rows >= tables[0].height
+    elif source.unit is not None:
+        held_out = holdout.by_unit(units, study.holdout, key)
+    else:
+        held_out = holdout.by_row(tables[0], named, numeric, study.holdout, key)
+    return [
+        _Part(
+            cells,
+            identity.slice(start, cells.height).get_columns(),
+            held_out.slice(start, cells.height),
+        )
+        for start, cells in zip((0, tables[0].height), tables, strict=False)
+    ]
+
+
+def _typed(part: _Part, method: Method, source: Source) -> _Typed:
+    cells, columns = part.cells, method.columns() + _private(method, source)
+    passed = passing(cells, method.analysis.where, columns)
+    typed = cells.typed(columns, passed)
+    kept = complete(columns, typed, passed)
+    held_out = part.held_out & (not method.training.all_rows)
+    test, rival = kept & held_out, None
+    if (theirs := _rival_columns(method)) is not None:
+        rival = _for_rival(part, theirs, test)
+    dropped = int((passed & ~kept & ~held_out).sum())
+    return _Typed(typed + part.identity, kept & ~held_out, test, dropped, rival)
+
+
+def _for_rival(part: _Part, columns: list[Column], rows: pl.Series) -> pl.DataFrame | None:
+    """The champion cannot score a row with a level that it has never seen, or the like."""
+    if any(column.name not in part.cells.raw and not column.may_be_absent for column in columns):
+        return None
+    readings = [part.cells.read(column) for column in columns]
+    for reading in readings:
+        for unreadable in reading.faults.values():
+            rows = rows & ~unreadable
+    typed = part.cells.typed(columns, rows)
+    return pl.DataFrame(typed + part.identity).filter(complete(columns, typed, rows))
+
+
+def _split(piece: _Typed) -> tuple[pl.DataFrame, pl.DataFrame]:
+    train, test = [], []
+    everything = piece.train.all()
+    while piece.columns:
+        column = piece.columns.pop(0)
+        train.append(column if everything else column.filter(piece.train))
+        test.append(column.clear() if everything else column.filter(piece.test))
+    return pl.DataFrame(train), pl.DataFrame(test)
