@@ -55,10 +55,11 @@ def champion(store: Store, name: str) -> tuple[Model, int] | None:
 def registered(store: Store, name: str) -> "RegisteredModel | None":
     if store.empty:
         return None
+    client = store.client()
     from mlflow.exceptions import MlflowException
 
     try:
-        return store.client().get_registered_model(name)
+        return client.get_registered_model(name)
     except MlflowException as error:
         if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
             return None

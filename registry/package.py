@@ -1,13 +1,14 @@
 """A model as an MLflow pyfunc that runs where cosilo is not installed."""
 
+import platform
 import shutil
-import warnings
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from .. import learning, privacy
 from ..learning.columns import Column
 from ..learning.model import FORMAT, Model
+from ..learning.predict import inputs
 from .models import MODEL_FILE
 
 _CORE = ("mlflow", "numpy", "pandas", "polars", "pyarrow", "pydantic", "safetensors", "scipy")
@@ -33,25 +34,26 @@ def save(model: Model, folder: Path) -> None:
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, Schema
 
-    inputs = [column for column in model.method.columns() if not column.outcome]
+    columns = inputs(model)
     # MLflow refuses 64-bit integers for "double" and level codes for "string". The model reads
     # cells as a silo does, so the signature asks for the names and leaves the types to it.
-    specs = [ColSpec(AnyType(), column.name, not column.may_be_absent) for column in inputs]
+    specs = [ColSpec(AnyType(), column.name, not column.may_be_absent) for column in columns]
     signature = ModelSignature(
         Schema([*specs]) if specs else None, Schema([ColSpec("double", "prediction")])
     )
-    example = pd.DataFrame({column.name: [_example(column)] for column in inputs})
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Add type hints")
-        mlflow.pyfunc.save_model(
-            folder,
-            python_model=str(Path(__file__).with_name("pyfunc.py")),
-            signature=signature,
-            input_example=example if inputs else None,
-            pip_requirements=sorted({*map(_pinned, (*_CORE, *model.method.requirements))}),
-            metadata={"cosilo_format": FORMAT, "kind": model.analysis.model.kind},
-            uv_project_path=folder,  # or MLflow adds the working folder's uv project to the model
-        )
+    example = pd.DataFrame({column.name: [_example(column)] for column in columns})
+    # Given as a whole environment, which spares MLflow a scan of every installed package.
+    pins = sorted({*map(_pinned, (*_CORE, *model.method.requirements))})
+    needs = [f"python={platform.python_version()}", "pip", {"pip": pins}]
+    mlflow.pyfunc.save_model(
+        folder,
+        python_model=str(Path(__file__).with_name("pyfunc.py")),
+        signature=signature,
+        input_example=example if columns else None,
+        conda_env={"name": "cosilo-model", "channels": ["conda-forge"], "dependencies": needs},
+        metadata={"cosilo_format": FORMAT, "kind": model.analysis.model.kind},
+        uv_project_path=folder,  # or MLflow adds the working folder's uv project to the model
+    )
     (folder / MODEL_FILE).write_bytes(model.to_bytes())
     for package in (learning, privacy):
         source = Path(package.__path__[0])

@@ -21,6 +21,8 @@ def _raw(name: str, cells: Any) -> pl.Series:
 
 
 class CosiloModel(PythonModel):
+    _skip_type_hint_validation = True  # the signature is given, not derived from hints
+
     def load_context(self, context: Any) -> None:
         folder = Path(__file__).parent
         # A name of its own, so that no installed cosilo and no other model's copy stands in.
@@ -31,7 +33,6 @@ class CosiloModel(PythonModel):
         self.model = import_module(f"{spec.name}.learning.model").Model.from_bytes(content)
         self.apply = import_module(f"{spec.name}.learning.predict").predict
 
-    # MLflow would derive a signature from type hints here, and check inputs against them.
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
         raw = pl.DataFrame([_raw(str(name), cells) for name, cells in model_input.items()])
         predicted = self.apply(self.model, raw)

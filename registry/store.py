@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import threading
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,9 +19,13 @@ if TYPE_CHECKING:
 # MLflow reads these as it is imported, and every module here imports this one first.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # its own 7 take four minutes
 os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+# MLflow's modules import each other in circles, which two threads at once can break.
+LOADING = threading.Lock()
 
 _VIEW = "?workflowType=machine_learning"
 
@@ -52,25 +57,32 @@ class Store:
 
     def client(self) -> "MlflowClient":
         if self._client is None:
-            from mlflow import MlflowClient
-            from mlflow.exceptions import MlflowException
-            from sqlalchemy.exc import SQLAlchemyError
-
-            if self.empty:
-                with self.lock():
-                    if self.empty:
-                        self._create()
-            try:
-                self._client = MlflowClient(self.uri, self.uri)
-            except (MlflowException, SQLAlchemyError) as error:
-                remedy = (
-                    "Check MLFLOW_TRACKING_URI."
-                    if self.outside
-                    else f"Restore {self.database} from a backup, or move it away to start afresh."
-                )
-                cause = str(error).partition("\n")[0]
-                raise CosiloError(f"MLflow's store cannot be opened: {cause}\n{remedy}") from None
+            with LOADING:
+                self._client = self._client or self._open()
         return self._client
+
+    def _open(self) -> "MlflowClient":
+        from mlflow import MlflowClient
+        from mlflow.exceptions import MlflowException
+        from sqlalchemy.exc import SQLAlchemyError
+
+        if self.empty:
+            with self.lock():
+                if self.empty:
+                    self._create()
+        try:
+            client = MlflowClient(self.uri, self.uri)
+            if self.served:
+                client.search_experiments(max_results=1)
+        except (MlflowException, SQLAlchemyError) as error:
+            remedy = (
+                "Check MLFLOW_TRACKING_URI, and that its server is up."
+                if self.outside
+                else f"Restore {self.database} from a backup, or move it away to start afresh."
+            )
+            cause = str(error).partition("\n")[0]
+            raise CosiloError(f"MLflow's store cannot be opened: {cause}\n{remedy}") from None
+        return client
 
     def _create(self) -> None:
         """MLflow's own migrations, run in memory: faster, and a crash leaves no half of a store."""

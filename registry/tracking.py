@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from datetime import datetime
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
@@ -18,7 +19,7 @@ from .batches import Batches, chunks
 from .layout import SUMMARY, part
 from .page import files_of, template
 from .promotion import Comparison
-from .store import Store
+from .store import LOADING, Store
 from .text import key, markdown
 from .versions import register
 
@@ -30,10 +31,10 @@ _LONGEST_PARAM = 6000
 
 def warm_up() -> None:
     """Loads what `Tracker.finish` needs. Call it in a thread while something else is awaited."""
-    import mlflow.pyfunc  # noqa: F401
-
     plots.warm_up()
     template()
+    with LOADING:
+        import_module("mlflow.pyfunc")
 
 
 def _settings(prefix: str, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -97,9 +98,9 @@ class Tracker:
 
     @classmethod
     def start(cls, store: Store, study: Study, silos: list[str]) -> Self:
+        client, experiment_id = store.client(), _experiment(store, study)
         from mlflow.entities import Param
 
-        client, experiment_id = store.client(), _experiment(store, study)
         tags = {"mlflow.source.name": "cosilo", "mlflow.source.type": "JOB"}
         if study.purpose:
             tags |= {"purpose": study.purpose, _NOTE: markdown(study.purpose)[:2000]}
@@ -116,9 +117,9 @@ class Tracker:
 
     @classmethod
     def resume(cls, store: Store, run_id: str) -> Self:
+        client = store.client()
         from mlflow.exceptions import MlflowException
 
-        client = store.client()
         try:
             run = client.get_run(run_id)
         except MlflowException as error:
