@@ -93,3 +93,8 @@ def read_numerals(
             settled = _read(text, ".", own.grouped)
         numbers = settled.zip_with(two_ways, numbers)
     return numbers, two_ways & numbers.is_null()
+
+
+def unmistakable(numerals: pl.Series) -> pl.Series:
+    """Stored numbers, written so that no decimal mark of the text around them changes them."""
+    return numerals.str.replace(r"^(-?[0-9]+\.[0-9]+)$", "${1}e0")

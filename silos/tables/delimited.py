@@ -48,9 +48,8 @@ def read_delimited(file: Path, request: Request) -> Raw:
     try:
         shape = _shape(file, request)
         selected = request.select(shape.header, str(file))
-        source = request.source
-        points = source.decimal == "." or source.thousands == ","
-        plain = points or not (source.decimal or source.thousands or shape.separator == ";")
+        likely = "," if shape.separator == ";" else "."
+        plain = (request.source.decimal_mark or likely) == "."
         reader = _Reader(file, request, shape, sorted({0, *selected.values()}))
         try:
             body = reader.body(request.numeric(selected) if plain else set())
@@ -69,7 +68,7 @@ def read_delimited(file: Path, request: Request) -> Raw:
         {name: body[str(at)] for name, at in selected.items()},
         body.height,
         lambda row: f"{file}, line {lines[row]}",
-        "," if shape.separator == ";" else ".",
+        likely,
     )
 
 

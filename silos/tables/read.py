@@ -57,7 +57,7 @@ def cells_of(raw: Raw, request: Request) -> Cells:
     }
     notation = Notation(
         source.missing,
-        source.decimal or {".": ",", ",": ".", None: None}[source.thousands],
+        source.decimal_mark,
         source.thousands is not None,
         raw.likely_decimal,
         {name: source.recode[recoded[at]] for name, at in selected.items() if at in recoded},

@@ -115,6 +115,10 @@ class Source(Settings):
     def is_postgres(self) -> bool:
         return (self.database or "").startswith(("postgresql://", "postgres://"))
 
+    @property
+    def decimal_mark(self) -> str | None:
+        return self.decimal or {".": ",", ",": ".", None: None}[self.thousands]
+
     @field_validator("separator")
     @classmethod
     def _one_character(cls, given: str | None) -> str | None:
