@@ -9,28 +9,22 @@ import polars as pl
 
 from ..privacy.errors import DataError
 from .columns import Column
+from .faults import (
+    EITHER,
+    INFINITE,
+    MAP,
+    NOT_A_NUMBER,
+    NOT_BINARY,
+    TWO_WAYS,
+    UNDECLARED,
+    UNLIKE,
+    Reading,
+)
 from .levels import AMBIGUOUS, UNKNOWN, Levels, truth
-from .numerals import Evidence, read_numerals, tidy
-from .spelling import MISSING, MISSING_FOLDED, SPACES, Spellings, as_text, fold, key, positions
+from .numerals import Evidence, read_numerals, tidy, unmistakable
+from .spelling import MISSING, MISSING_FOLDED, SPACES, Spellings, as_text, fold, key
 
 T = TypeVar("T")
-
-_MAP = "map it with `recode` or list it under `missing` in the silo's file"
-_NOT_A_NUMBER = f"a cell that is not a number. Correct it, or {_MAP}."
-_TWO_WAYS = (
-    "a number whose comma or point could mark either decimals or thousands. "
-    "Set `decimal`, and `thousands` if there is such a mark, in the silo's file."
-)
-_INFINITE = f"an infinite value. Correct it, or {_MAP}."
-_UNDECLARED = f"a level that the study does not declare. Add it to the study's levels, or {_MAP}."
-_EITHER = (
-    f"a cell that could be either of two levels, or a level or missing. Correct it, or {_MAP}."
-)
-_NOT_BINARY = (
-    "a cell that is not 0 or 1, yes or no, true or false. Name the positive level in the study, "
-    f"or {_MAP}."
-)
-_UNLIKE = f"a cell that is not coded like the study's positive level. Correct it, or {_MAP}."
 
 
 @dataclass(frozen=True)
@@ -43,30 +37,6 @@ class Notation:
     likely_decimal: str = "."  # where no numeral shows which it is
     recode: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     scale: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # times, plus
-
-
-@dataclass(frozen=True)
-class Reading:
-    """A typed column, and for each kind of fault the rows that have it."""
-
-    values: pl.Series
-    faults: dict[str, pl.Series] = field(default_factory=dict)
-
-
-def _reading(values: pl.Series, faults: dict[str, pl.Series]) -> Reading:
-    return Reading(values, {why: at.fill_null(False) for why, at in faults.items() if at.any()})
-
-
-def find_column(name: str, header: list[str], where: str, label: str = "") -> int | None:
-    """The position of a column, if there is one. `label` stands for a name that is not public."""
-    found = positions(name, header)
-    if len(found) > 1:
-        raise DataError(
-            f"{label or f'Column {name!r}'} is in the table more than once. "
-            "Remove or rename all but one.",
-            f"{where}: columns {found[0] + 1} and {found[1] + 1} are both {name!r}.",
-        )
-    return found[0] if found else None
 
 
 @dataclass
@@ -83,11 +53,15 @@ class Cells:
 
     def __post_init__(self) -> None:
         for name, cells in self.raw.items():
-            if cells.dtype.is_nested() or cells.dtype in (pl.Object, pl.Binary):
+            if cells.dtype.is_nested() or cells.dtype == pl.Object:
                 raise DataError(
-                    f"{self.label(name)} holds lists, bytes or objects. Store it as numbers or text.",
+                    f"{self.label(name)} holds lists or objects. Store it as numbers or text.",
                     f"Column {name!r} has type {cells.dtype}.",
                 )
+
+            if "" in self.notation.recode.get(name, ()):  # so that empty cells are looked up too
+                text = as_text(cells).fill_null("")
+                self.raw[name] = text if cells.dtype == pl.String else unmistakable(text)
 
     def label(self, name: str) -> str:
         return self.labels.get(name, f"Column {name!r}")
@@ -127,17 +101,19 @@ class Cells:
             numbers = self.numbers(name)
             if column.minimum is None:
                 return numbers
-            low = f"a value below {column.minimum:g}. Correct it, or {_MAP}."
-            return _reading(numbers.values, numbers.faults | {low: numbers.values < column.minimum})
+            low = f"a value below {column.minimum:g}. Correct it, or {MAP}."
+            return Reading.of(
+                numbers.values, numbers.faults | {low: numbers.values < column.minimum}
+            )
         faults = self.numbers(name).faults if name in self.notation.scale else {}
         mark = self.mark(name)
         if column.kind == "level":
             codes = self.each(name, Levels(column, mark).meaning, pl.Int32)
-            wrong = {_UNDECLARED: codes == UNKNOWN, _EITHER: codes == AMBIGUOUS}
-            return _reading(codes, faults | wrong)
+            wrong = {UNDECLARED: codes == UNKNOWN, EITHER: codes == AMBIGUOUS}
+            return Reading.of(codes, faults | wrong)
         flags = self.each(name, lambda cell: truth(cell, column.positive, mark), pl.Float64)
-        why = _NOT_BINARY if column.positive is None else _UNLIKE
-        return _reading(flags, faults | {why: flags == UNKNOWN})
+        why = NOT_BINARY if column.positive is None else UNLIKE
+        return Reading.of(flags, faults | {why: flags == UNKNOWN})
 
     def mark(self, name: str) -> str:
         """The decimal mark of the text that `each` gives."""
@@ -167,11 +143,13 @@ class Cells:
 
         return recoded
 
-    def text(self, name: str) -> pl.Series:
+    def text(self, name: str, *, is_identifier: bool = False) -> pl.Series:
+        """Where 999 means missing, there is still a patient 999."""
+        codes = [code for code in self.notation.missing if not (is_identifier and code.isdigit())]
         if name in self.notation.recode or name in self.notation.scale:
             text, missing = self.each(name, str, pl.String), list(MISSING)
         else:
-            text, missing = as_text(self.raw[name]), [*MISSING, *self.notation.missing]
+            text, missing = as_text(self.raw[name]), [*MISSING, *codes]
         text = text.str.strip_chars(SPACES).str.replace_all("\r\n", "\n", literal=True)
         return _without(text, text.is_in(missing))
 
@@ -210,8 +188,8 @@ class Cells:
             values = pl.Series(scaled + plus)
         if not values.is_finite().all():
             values = values.fill_nan(None)
-            faults[_INFINITE] = values.is_infinite()
-        return _reading(values, faults)
+            faults[INFINITE] = values.is_infinite()
+        return Reading.of(values, faults)
 
     def _from_text(self, text: pl.Series) -> tuple[pl.Series, dict[str, pl.Series]]:
         notation = self.notation
@@ -226,7 +204,7 @@ class Cells:
             values = values.fill_null(flags)
             missing = [*MISSING_FOLDED, *map(fold, notation.missing)]
             unread = values.is_null() & ~words.is_in(missing)
-        return values, {_NOT_A_NUMBER: unread & ~two_ways, _TWO_WAYS: two_ways}
+        return values, {NOT_A_NUMBER: unread & ~two_ways, TWO_WAYS: two_ways}
 
     @cached_property
     def _decimal_marks(self) -> frozenset[str]:

@@ -17,20 +17,18 @@ def has_limits(condition: Condition) -> bool:
     return any(getattr(condition, limit) is not None for limit in _LIMITS)
 
 
-def _is_among(cells: Cells, column: Column, values: Iterable[str]) -> pl.Series:
+def _is_among(cells: Cells, column: Column, values: tuple[str, ...]) -> pl.Series:
     """A value is a cell as written, or a declared level with all that is merged into it."""
     mark = cells.mark(column.name)
     levels = Levels(column, mark)
-    wanted = {loose_key(value) for value in values}
+    wanted = {loose_key(value) for value in values if not levels.spellings.find(value)}
+    # Declared levels are matched apart, since they may differ by case alone.
     declared = {word for value in values for word in levels.spellings.find(value)}
     codes = {code for code, level in enumerate(column.levels) if level in declared}
 
     def is_wanted(cell: str) -> bool:
-        code = levels.meaning(cell)
-        if code in codes:
+        if levels.meaning(cell) in codes or declared.intersection(levels.spellings.find(cell)):
             return True
-        if words := levels.spellings.find(cell):  # declared levels may differ by case alone
-            return any(word in declared for word in words)
         if fold(cell) in MISSING_FOLDED:
             return cell.strip() in values
         return loose_key(cell, mark) in wanted

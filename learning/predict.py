@@ -3,8 +3,9 @@
 import polars as pl
 
 from ..privacy.errors import DataError
-from .cells import Cells, complete, find_column
+from .cells import Cells, complete
 from .columns import ROW, UNIT, Column
+from .faults import find_column, own_errors
 from .model import Model
 
 
@@ -29,7 +30,8 @@ def predict(model: Model, raw: pl.DataFrame) -> pl.DataFrame:
 
 def predict_cells(model: Model, cells: Cells) -> pl.DataFrame:
     columns = inputs(model)
-    typed = cells.typed(columns)
+    with own_errors():
+        typed = cells.typed(columns)
     scored = complete(columns, typed, cells.all_rows())
     rows = pl.int_range(cells.height, eager=True)
     frame = pl.DataFrame([*typed, rows.alias(ROW), rows.alias(UNIT)])

@@ -9,7 +9,7 @@ import gzip
 import io
 import re
 import zlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -20,13 +20,12 @@ import polars as pl
 
 from ...learning.spelling import SPACES
 from ...privacy.errors import DataError
-from .layout import LINE, TOP_ROWS, data_rows, filled, find_header, matches, no_header
+from .dialect import Shape, not_text, open_text, shape_of
+from .layout import LINE, data_rows, filled
 from .request import Raw, Request
 
 BLOCK = 1 << 23  # characters
-MAX_LINE = 1 << 24
 
-csv.field_size_limit(MAX_LINE)
 _QUOTED = re.compile(rb'"[^"\n]*"')
 
 Record = tuple[int, list[str]]  # its first line, and its cells
@@ -36,27 +35,19 @@ class _NotPlainError(Exception):
     """A numeric column holds more than plain numbers."""
 
 
-@dataclass(frozen=True)
-class _Shape:
-    separator: str
-    header: list[str]
-    above: int  # lines up to the end of the header
-    width: int  # cells in each row, which may end with empty ones that the header lacks
-
-
 def read_delimited(file: Path, request: Request) -> Raw:
     try:
-        shape = _shape(file, request)
+        shape = shape_of(file, request)
         selected = request.select(shape.header, str(file))
         likely = "," if shape.separator == ";" else "."
         plain = (request.source.decimal_mark or likely) == "."
         reader = _Reader(file, request, shape, sorted({0, *selected.values()}))
         try:
-            body = reader.body(request.numeric(selected) if plain else set())
+            body = reader.body(request.numeric(shape.header, str(file)) if plain else set())
         except _NotPlainError:
             body = reader.body(set())
-    except UnicodeError:
-        raise _not_text(file, request) from None
+    except (UnicodeError, csv.Error):
+        raise not_text(file, request) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(
             "The table's compressed file is damaged. Export it again.", f"{file}: {error}."
@@ -72,72 +63,17 @@ def read_delimited(file: Path, request: Request) -> Raw:
     )
 
 
-def _open(file: Path, request: Request, errors: str = "strict") -> TextIO:
-    encoding = request.source.encoding or "utf-8"
-    encoding = "utf-8-sig" if encoding == "utf-8" else encoding
-    if file.suffix.lower() == ".gz":
-        return gzip.open(file, "rt", encoding=encoding, errors=errors)
-    return file.open(encoding=encoding, errors=errors)
-
-
-def _not_text(file: Path, request: Request) -> DataError:
-    try:
-        with _open(file, request, "replace") as stream:
-            line = next((n for n, text in enumerate(stream, 1) if "\ufffd" in text), 1)
-    except (UnicodeError, EOFError, zlib.error):
-        line = 1
-    return DataError(
-        "The table is not text in the expected encoding. Save it as CSV in UTF-8, or set "
-        '`encoding` in the silo\'s file, such as "cp1252" or "utf-16".',
-        f"{file}, line {line}: not {request.source.encoding or 'UTF-8'}.",
-    )
-
-
-def _shape(file: Path, request: Request) -> _Shape:
-    source = request.source
-    with _open(file, request) as stream:
-        skipped = (source.header_row or 1) - 1
-        lines = iter(lambda: stream.readline(MAX_LINE), "")
-        top = list(islice(lines, skipped, skipped + TOP_ROWS))
-    if any("\0" in line for line in top):
-        raise UnicodeError
-    if top and re.fullmatch(r'"?sep=.+\s*', top[0]):  # Excel's hint, which the rows bear out
-        top[0] = "\n"
-    expected = request.expected()
-    shapes = []
-    for separator in source.separator or "\t;,|":
-        reader = csv.reader(top, delimiter=separator, skipinitialspace=separator != " ")
-        rows = [(reader.line_num, row) for row in reader if filled(row)]
-        if not rows:
-            continue
-        at = 0 if source.header_row else find_header([row for _, row in rows], expected)
-        (end, header), below = rows[at], [row for _, row in rows[at + 1 :]]
-        named = max(i for i, cell in enumerate(header, 1) if cell.strip(SPACES))
-        widths = Counter(len(row) for row in below if len(row) >= named)
-        width = widths.most_common(1)[0][0] if widths else len(header)
-        if width > len(header) and any(filled(row[len(header) :]) for row in below):
-            width = len(header)
-        agreeing = 1 + widths[width] if width > 1 else 0
-        # A separator that only the data has, such as a decimal comma, finds no header of words.
-        is_words = not re.search(r"(^|\0)[+-]?[0-9]+(\0|$)", "\0".join(header))
-        rank = (matches(header, expected), is_words or 2 * agreeing > len(rows) > end, agreeing)
-        shapes.append((rank, _Shape(separator, header[:width], skipped + end, width)))
-    if not shapes:
-        raise no_header(str(file))
-    return max(shapes, key=lambda ranked: ranked[0])[1]
-
-
 @dataclass(frozen=True)
 class _Reader:
     file: Path
     request: Request
-    shape: _Shape
+    shape: Shape
     positions: list[int]
 
     def body(self, numeric: set[int]) -> pl.DataFrame:
         frames = [self._parse_records([], numeric)]
         footer = self.request.source.footer_rows or 0
-        with _open(self.file, self.request) as stream:
+        with open_text(self.file, self.request) as stream:
             deque(islice(stream, self.shape.above), 0)
             line = self.shape.above + 1
             for text, is_last in _blocks(stream):
@@ -256,8 +192,10 @@ def _blocks(stream: TextIO) -> Iterator[tuple[str, bool]]:
     while text := stream.read(BLOCK):
         parts = [text, stream.readline()]
         quotes = sum(part.count('"') for part in parts if '"' in part)
-        while quotes % 2 and (line := stream.readline()):
+        extra = 0
+        while quotes % 2 and extra < BLOCK and (line := stream.readline()):
             parts.append(line)
+            extra += len(line)
             quotes += line.count('"')
         if len(text) < BLOCK:
             parts.insert(0, held)

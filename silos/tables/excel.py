@@ -46,17 +46,11 @@ def _header(
         if not names:
             raise DataError(
                 "The workbook lacks the sheet that the silo's file names. Correct `sheet`.",
-                f"{file} has no sheet {source.sheet!r}; {suggestion(source.sheet, book.sheet_names)}",
+                f"{file} has no such sheet; {suggestion(source.sheet, book.sheet_names)}",
             )
     expected, found = request.expected(), []
     for name in names:
-        try:
-            top = _top(book, name, request)
-        except fastexcel.CalamineError:
-            if len(names) == 1:
-                raise
-            continue  # a chart
-        if top:
+        if top := _top(book, name, request):
             row = list(top)[0 if source.header_row else find_header(list(top.values()), expected)]
             found.append((name, row, top[row]))
     if not found:
@@ -65,7 +59,8 @@ def _header(
     tables = tables or [sheet for sheet in found if filled(sheet[2]) > 1] or found
     if len(tables) > 1:
         raise DataError(
-            "The workbook has several sheets that could be the table. Set `sheet` in the silo's file.",
+            "The workbook has several sheets that could be the table. "
+            "Set `sheet` in the silo's file.",
             f"{file} has: {', '.join(name for name, _, _ in tables)}.",
         )
     return tables[0]
@@ -90,7 +85,7 @@ def _read(book: fastexcel.ExcelReader, file: Path, request: Request) -> Raw:
     )
     texts = _with_errors(texts, sheet)
     rows = _data_rows(texts, above, filled(header), request)
-    numeric = request.numeric(selected)
+    numeric = {at for name, at in selected.items() if name in request.numbers}
     columns = [
         _column(
             *(frame.to_series(at).gather(rows) for frame in (texts, numbers, flags)),

@@ -5,7 +5,8 @@ from collections.abc import Collection
 import numpy as np
 import polars as pl
 
-from ...learning.cells import Cells, Reading
+from ...learning.cells import Cells
+from ...learning.faults import Reading
 from ...learning.spelling import MISSING_FOLDED, fold, loose_key
 from .hashes import Words, add_column, mix, text_word, words_of
 
@@ -15,13 +16,14 @@ _HALF, _KEPT = np.uint64(1 << 19), np.uint64(2**64 - (1 << 20))
 
 def units_of(cells: Cells, name: str) -> pl.Series:
     """Each row's unit as text. 7, 7.0 and 007 are one, since formats differ in which they keep."""
-    text = cells.text(name)
-    faults = {"an empty cell. Fill it in: each row must say whose it is.": text.is_null()}
+    text = cells.text(name, is_identifier=True)
+    rounded = text.str.contains(r"^[0-9][.,][0-9]+E\+[0-9]+$")  # as a spreadsheet saves them
     if (raw := cells.raw[name]).dtype.is_float():
-        exact = 2 ** (24 if raw.dtype == pl.Float32 else 53)
-        faults["identifiers too long to be stored as they are. Store them as text."] = (
-            raw.abs() > exact
-        ).fill_null(False)
+        rounded = raw.abs() > (2**24 if raw.dtype == pl.Float32 else 1e15)
+    faults = {
+        "a missing value. Fill it in: each row must say whose it is.": text.is_null(),
+        "long identifiers that have lost digits. Export them as text.": rounded.fill_null(False),
+    }
     units = cells.checked(name, Reading(text, faults))
     return units.str.replace(r"^0*([0-9]+?)([.,]0{1,2})?$", "${1}")
 

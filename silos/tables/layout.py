@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import polars as pl
 
 from ...learning.numerals import read_numerals, tidy
-from ...learning.spelling import SPACES, fold, key
+from ...learning.spelling import MISSING_FOLDED, SPACES, fold, key
 from ...privacy.errors import DataError
 from .request import Request
 
@@ -16,11 +16,7 @@ TOP_ROWS = 60
 
 _SUMMARY = re.compile(
     r"((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|summa|somme|gesamt|insgesamt|"
-    r"gesamtergebnis|mean|average|mittelwert|moyenne)\b.{0,20}"
-)
-_FOOTER = (
-    "Delete it, or set `footer_rows` in the silo's file to the number of such rows at the end "
-    "(0 if it is a row like the others)."
+    r"gesamtergebnis|mean|average|mittelwert|moyenne)( ?[:(=].{0,20})?"
 )
 
 
@@ -65,45 +61,65 @@ def data_rows(
         if cells.select(repeated.any()).item():
             body = body.filter(~repeated)
     if request.source.footer_rows is None and body.height > 1:
-        _refuse_footer(body, place)
+        _refuse_summaries(body, place)
     return body
 
 
-def _refuse_footer(body: pl.DataFrame, place: Callable[[int], str]) -> None:
+def _refuse_summaries(body: pl.DataFrame, place: Callable[[int], str]) -> None:
     """A total read as a patient would spoil the fit, and leaving it out would be a guess."""
-    lines, cells = body[LINE], body.drop(LINE)
-    for column in cells.select(pl.col(pl.String)):
-        for row in range(max(1, len(column) - 3), len(column)):
-            label = fold(column[row] or "")
-            # "Total hip" is a level if rows further up have the like.
-            if _SUMMARY.fullmatch(label) and _is_label(cells, column, row):
-                raise DataError(
-                    f"The table ends with what looks like a row of totals. {_FOOTER}",
-                    f"{place(lines[row])}: {column[row]!r}.",
-                )
-    if _last_is_sum(cells):
+    cells, last = body.drop(LINE), body.height - 1
+    suspects = [row for row in range(max(1, last - 2), last + 1) if _has_label(cells, row)]
+    if _last_is_sum(cells) or _last_is_note(body):
+        suspects.append(last)
+    suspects = _subtotals(cells) + [row for row in suspects if not _is_like_others(cells, row)]
+    if suspects:
+        shown = ", ".join(repr(cell)[:80] for cell in cells.row(suspects[0])[:5])
         raise DataError(
-            f"The table ends with a row that is the sum of the others. {_FOOTER}",
-            f"{place(lines[-1])}.",
+            "The table has what looks like a row of totals or a note. Delete it, or set "
+            "`footer_rows` in the silo's file to the number of such rows at the end (0 if it is "
+            "a row like the others).",
+            f"{place(body[LINE][suspects[0]])}: {shown}.",
         )
-    first, *rest = cells.row(-1)
-    if rest and isinstance(first, str) and not any(cell not in (None, "") for cell in rest):
-        unlike_above = not cells.to_series().head(-1).tail(50).str.contains(r"\S \S").all()
-        if " " in first.strip() and (unlike_above or lines[-1] > lines[-2] + 1):
-            raise DataError(
-                f"The table ends with what looks like a note. {_FOOTER}",
-                f"{place(lines[-1])}: {first[:200]!r}.",
-            )
 
 
-def _is_label(cells: pl.DataFrame, column: pl.Series, row: int) -> bool:
-    """Whether a word such as "Total" heads its row, and is not one of the column's values."""
-    above = column.head(row).str.strip_chars(SPACES).str.to_lowercase()
-    if (above == fold(column[row])).any():
+def _words(cells: pl.DataFrame, row: int) -> dict[str, str]:
+    """The row's cells that are neither missing nor numbers."""
+    return {
+        name: cell
+        for name, cell in cells.row(row, named=True).items()
+        if isinstance(cell, str) and isinstance(key(cell), str) and fold(cell) not in MISSING_FOLDED
+    }
+
+
+def _is_like_others(cells: pl.DataFrame, row: int) -> bool:
+    """Whether it shares a word with a row above: "total" is also a kind of gastrectomy."""
+    return any((cells[name].head(row) == word).any() for name, word in _words(cells, row).items())
+
+
+def _has_label(cells: pl.DataFrame, row: int) -> bool:
+    first = next((cell for cell in cells.row(row) if cell not in (None, "")), None)
+    return isinstance(first, str) and bool(_SUMMARY.fullmatch(fold(first)))
+
+
+def _subtotals(cells: pl.DataFrame) -> list[int]:
+    """Rows headed "Subtotal" or the like, anywhere in a first column of identifiers or dates."""
+    first = cells.to_series()
+    if first.dtype != pl.String or 2 * first.head(100).str.contains("^[0-9]").sum() < min(
+        100, len(first)
+    ):
+        return []
+    rows: list[int] = (
+        first.str.contains(r"(?i)^(grand |sub-?)?total\b| total$").arg_true().to_list()
+    )
+    return rows
+
+
+def _last_is_note(body: pl.DataFrame) -> bool:
+    first, *rest = body.drop(LINE).row(-1)
+    if not rest or any(cell not in (None, "") for cell in rest) or " " not in str(first).strip():
         return False
-    before = cells.row(row)[: cells.columns.index(column.name)]
-    is_prose = bool(above.tail(50).str.contains(r"\S \S+ \S").any())
-    return all(cell in (None, "") for cell in before) and not is_prose
+    is_set_apart = body[LINE][-1] > body[LINE][-2] + 1
+    return is_set_apart or not body.to_series().head(-1).tail(50).str.contains(r"\S \S").any()
 
 
 def _last_is_sum(cells: pl.DataFrame) -> bool:
@@ -118,5 +134,6 @@ def _last_is_sum(cells: pl.DataFrame) -> bool:
         above = column.head(-1)
         if not math.isclose(column[-1], above.sum(), rel_tol=1e-4):
             return False
-        evidence += max(0, int((above != 0).sum()) - 2)
+        if (above.abs() < abs(column[-1]) * 0.9).all():
+            evidence += max(0, int((above != 0).sum()) - 2)
     return evidence >= 5  # among a few small counts, one may well be the sum of the others

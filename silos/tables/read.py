@@ -1,5 +1,6 @@
 """From a file or query to cells under the study's names, with the site's notation."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from ...learning.cells import Cells, Notation
@@ -48,7 +49,9 @@ def read_table(folder: Path, request: Request) -> list[Raw]:
     return tables + [read_file(path, request) for path in paths]
 
 
-def cells_of(raw: Raw, request: Request) -> Cells:
+def cells_of(raw: Raw, request: Request, numeric: Collection[str]) -> Cells:
+    for name, column in raw.columns.items():
+        raw.columns[name] = column.rechunk()  # one at a time, so that there is never a whole copy
     source, where = request.source, "The table"
     selected = request.select(raw.header, where)
     recoded = request.settings("recode", raw.header, where)
@@ -67,4 +70,4 @@ def cells_of(raw: Raw, request: Request) -> Cells:
             if at in scaled
         },
     )
-    return Cells(raw.columns, raw.height, request.numbers, notation, raw.place, request.labels)
+    return Cells(raw.columns, raw.height, numeric, notation, raw.place, request.labels)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from ...learning.cells import find_column
+from ...learning.faults import find_column
 from ...learning.settings import suggestion
 from ...learning.spelling import fold, positions
 from ...privacy.errors import DataError
@@ -30,6 +30,7 @@ class Request:
     numbers: Collection[str] = ()  # those that a reader may give as numbers, not as written
     optional: Collection[str] = ()
     labels: Mapping[str, str] = field(default_factory=dict)  # for names that are not public
+    private: Collection[str] = ()  # those that may be a column which the silo keeps private
     to_predict: bool = False  # empty rows count, and the silo's file may name absent columns
 
     def expected(self) -> set[str]:
@@ -73,22 +74,39 @@ class Request:
     def select(self, header: list[str], where: str) -> dict[str, int]:
         """The position of each name that the table has."""
         renamed = self.renamed(header, where)
-        found = {}
+
+        def own(name: str) -> list[str]:
+            """The silo's own file may use the site's name for a column; a study may not."""
+            return renamed if positions(name, renamed) else header
+
+        private = () if self.to_predict else self.source.private
+        hidden = {at for name in private for at in positions(name, own(name))}
+        found: dict[str, int] = {}
         for name in self.names:
             label = self.labels.get(name, "")
-            # The silo's own file may use the site's name for a column; a study may not.
-            names = header if label and not positions(name, renamed) else renamed
-            if (position := find_column(name, names, where, label)) is not None:
+            position = find_column(name, own(name) if label else renamed, where, label)
+            if position is not None and (position not in hidden or name in self.private):
                 found[name] = position
             elif name not in self.optional:
+                hint = suggestion(name, renamed)[:1000]
                 raise DataError(
                     f"{label or f'Column {name!r}'} is not in the table. Correct its name, or "
                     "map the site's name to it with `rename` in the silo's file.",
-                    f"{where} has no column {name!r}; {suggestion(name, renamed)[:1000]}",
+                    f"{where} has no column {name!r}; {hint}"
+                    if position is None
+                    else f"The silo's file lists {name!r} as private, so studies do not see it.",
+                )
+        first: dict[int, str] = {}
+        for name, position in found.items():
+            if name not in self.labels and (other := first.setdefault(position, name)) != name:
+                raise DataError(
+                    f"{other!r} and {name!r} are one column of the table. Spell it one way in "
+                    "the study, or add the other column."
                 )
         return found
 
-    def numeric(self, selected: Mapping[str, int]) -> set[int]:
-        """The positions that are needed only as numbers."""
+    def numeric(self, header: list[str], where: str) -> set[int]:
+        """The positions that are needed only as numbers. Codes are matched as written."""
+        selected = self.select(header, where)
         as_written = {at for name, at in selected.items() if name not in self.numbers}
-        return set(selected.values()) - as_written
+        return set(selected.values()) - as_written - self.settings("recode", header, where).keys()

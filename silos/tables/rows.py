@@ -1,15 +1,16 @@
 """A silo's rows for each analysis of a study."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
 
 from ...learning.cells import Cells, complete
 from ...learning.columns import ROW, UNIT, Column
-from ...learning.filters import has_limits, passing
-from ...learning.method import Method, Predictor
+from ...learning.faults import own_errors
+from ...learning.filters import passing
+from ...learning.method import Method
 from ...learning.model import Model
 from ...learning.phase import Rows
 from ...learning.predict import inputs, predict_cells
@@ -17,12 +18,17 @@ from ...learning.study import Study
 from ...privacy.errors import DataError
 from ..config import SiloConfig
 from . import holdout
+from .needs import (
+    PRIVATE_LABEL,
+    private_columns,
+    request_for,
+    rival_columns,
+    study_columns,
+    unit_label,
+)
 from .read import cells_of, read_file, read_table
 from .request import Request
 from .source import Source
-
-_UNIT_LABEL = "The column that `unit` names in the silo's file"
-_PRIVATE_LABEL = "A column that the silo's file lists as `private`"
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,20 @@ class _Typed:
     rival: pl.DataFrame | None
 
 
+@own_errors()
 def load_rows(
     config: SiloConfig, study: Study, methods: dict[str, Method], key: bytes
 ) -> dict[str, Rows]:
     """Reads the table once. `key` is the silo's own, and decides which rows are held out."""
     source = _source(config, study.table)
-    parts = _parts(config.folder, source, study, methods.values(), key)
+    request = request_for(source, methods.values(), with_rivals=True)
+    try:
+        parts = _parts(config.folder, request, study, methods.values(), key)
+    except DataError:
+        # A fault in a column that only the champion needs costs the comparison, not the run.
+        if (own := request_for(source, methods.values(), with_rivals=False)) == request:
+            raise
+        parts = _parts(config.folder, own, study, methods.values(), key)
     typed = {
         name: [_typed(part, method, source) for part in parts] for name, method in methods.items()
     }
@@ -65,20 +79,21 @@ def load_rows(
             pl.concat(train, rechunk=False),
             pl.concat(test, rechunk=False),
             sum(piece.dropped for piece in pieces),
-            private=tuple(column.name for column in _private(method, source)),
+            private=tuple(column.name for column in private_columns(method, source)),
             rival=pl.concat(rivals) if len(rivals) == len(pieces) else None,
         )
     return rows
 
 
+@own_errors()
 def inspect_table(config: SiloConfig, table: str) -> tuple[list[str], int]:
     """The column names after `rename`, and the number of rows, held-out ones included."""
     source = _source(config, table)
-    labels = dict.fromkeys(source.private, _PRIVATE_LABEL) | _unit_label(source)
-    request = Request(source, list(labels), labels=labels)
+    labels = dict.fromkeys(source.private, PRIVATE_LABEL) | unit_label(source)
+    request = Request(source, list(labels), labels=labels, private=source.private)
     tables = read_table(config.folder, request)
     for raw in tables:
-        cells = cells_of(raw, request)
+        cells = cells_of(raw, request, ())
         if source.unit is not None:
             holdout.units_of(cells, source.unit)
     names = [name.strip() for name in request.renamed(tables[0].header, "The table")]
@@ -96,7 +111,9 @@ def predict_file(model: Model, file: Path, source: Source | None = None) -> pl.D
         {column.name for column in columns if column.may_be_absent},
         to_predict=True,
     )
-    return predict_cells(model, cells_of(read_file(file, request), request))
+    with own_errors():
+        cells = cells_of(read_file(file, request), request, request.numbers)
+    return predict_cells(model, cells)
 
 
 def _own_layout(source: Source | None, file: Path) -> dict[str, None]:
@@ -115,49 +132,14 @@ def _source(config: SiloConfig, table: str) -> Source:
     return config.tables[table]
 
 
-def _unit_label(source: Source) -> dict[str, str]:
-    return {} if source.unit is None else {source.unit: _UNIT_LABEL}
-
-
-def _private(method: Method, source: Source) -> list[Column]:
-    return method.private_columns(source.private) if isinstance(method, Predictor) else []
-
-
-def _rival_columns(method: Method) -> list[Column] | None:
-    return method.rival[0].columns() if isinstance(method, Predictor) and method.rival else None
-
-
 def _parts(
-    folder: Path, source: Source, study: Study, methods: Iterable[Method], key: bytes
+    folder: Path, request: Request, study: Study, methods: Iterable[Method], key: bytes
 ) -> list[_Part]:
-    public, private, rivals = [], [], []
-    for method in methods:
-        public += method.columns()
-        public += [
-            Column(name, "number" if has_limits(condition) else "text")
-            for name, condition in method.analysis.where.items()
-        ]
-        private += _private(method, source)
-        rivals += _rival_columns(method) or []
-    named = {column.name for column in public}
-    for name in named & {ROW, UNIT}:
-        raise DataError(f"The name {name!r} is reserved. Use another, with `rename` at each silo.")
-    labels = {column.name: _PRIVATE_LABEL for column in private} | _unit_label(source)
-    columns = public + private + rivals
-    names = dict.fromkeys([*(column.name for column in columns), *labels])
-    as_written = {column.name for column in columns if column.kind != "number"} | {source.unit}
-    needed = {column.name for column in public + private if not column.may_be_absent}
-    request = Request(
-        source,
-        names,
-        names.keys() - as_written,
-        names.keys() - needed - {source.unit},
-        {name: label for name, label in labels.items() if name not in named},
-    )
-    numeric = {column.name for column in public if column.kind == "number"}
-    tables = [
-        replace(cells_of(raw, request), numeric=numeric) for raw in read_table(folder, request)
-    ]
+    source = request.source
+    columns = [column for method in methods for column in study_columns(method)]
+    named = {column.name for column in columns}
+    numeric = {column.name for column in columns if column.kind == "number"}
+    tables = [cells_of(raw, request, numeric) for raw in read_table(folder, request)]
 
     rows = pl.int_range(sum(cells.height for cells in tables), eager=True).alias(ROW)
     identity = rows.to_frame().with_columns(rows.alias(UNIT))
@@ -182,13 +164,14 @@ def _parts(
 
 
 def _typed(part: _Part, method: Method, source: Source) -> _Typed:
-    cells, columns = part.cells, method.columns() + _private(method, source)
+    cells = part.cells
+    columns = list({c.name: c for c in method.columns() + private_columns(method, source)}.values())
     passed = passing(cells, method.analysis.where, columns)
     typed = cells.typed(columns, passed)
     kept = complete(columns, typed, passed)
     held_out = part.held_out & (not method.training.all_rows)
     test, rival = kept & held_out, None
-    if (theirs := _rival_columns(method)) is not None:
+    if (theirs := rival_columns(method)) is not None:
         rival = _for_rival(part, theirs, test)
     dropped = int((passed & ~kept & ~held_out).sum())
     return _Typed(typed + part.identity, kept & ~held_out, test, dropped, rival)
