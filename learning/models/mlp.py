@@ -14,7 +14,7 @@ from .perceptron import Perceptron, unit_norms
 from .supervised import TargetOptions
 
 MAX_WEIGHTS = 50_000_000
-_PRIOR = 10.0  # the default l2 times the rows: a fixed prior, which more rows outweigh
+_PRIOR = 15.0  # the default l2 times the rows: a fixed prior, which more rows outweigh
 
 
 class MlpOptions(TargetOptions):
@@ -31,7 +31,7 @@ class MlpOptions(TargetOptions):
 
 class Mlp(Neural):
     Options = MlpOptions
-    defaults = Defaults(strategy="fedavg", rounds=50, batch_size=32, learning_rate=0.1)
+    defaults = Defaults("fedadam", rounds=50, batch_size=32, server_learning_rate=0.01)
 
     def __init__(self, analysis: study.Analysis, terms: Terms) -> None:
         super().__init__(analysis, terms)

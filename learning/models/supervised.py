@@ -162,8 +162,8 @@ class Supervised(Predictor):
 class CountClasses(Count):
     """Also leaves `classes`, where the study does not list them: the codes that rows have."""
 
-    def __init__(self, method: Supervised) -> None:
-        super().__init__(method)
+    def __init__(self, method: Supervised, *, exact: bool = False) -> None:
+        super().__init__(method, exact=exact)
         self.method = method
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..count import has_test
-from ..evaluate import prefixed, seen_at_silo
+from ..evaluate import seen_at_silo
 from ..learner import Learner, Problem
 from ..phase import Array, Arrays, Phase, Rows, nested, under
-from ..stopping import stopped, watched, with_best
+from ..review import progress_of, reviewed
+from ..stopping import stopped, with_best
 
 
 class FedAvg(Phase):
@@ -95,12 +96,7 @@ class FedAvg(Phase):
         return {"weights": change}
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        metrics: dict[str, float] = {}
-        for split in ("train", "test"):
-            if sums := under(split, total):
-                metrics |= prefixed(split, self.learner.metrics(sums))
-        scores = nested("_progress", {name: np.array(value) for name, value in metrics.items()})
-        state = state | scores | watched(self.learner, state, metrics, int(state["step"]))
+        state = state | reviewed(self.learner, state, total, int(state["step"]))
         size = int(total["size"])
         if size == 0:
             return state
@@ -119,4 +115,4 @@ class FedAvg(Phase):
         return with_best(state) if stopped(state) else state
 
     def progress(self, state: Arrays) -> dict[str, float]:
-        return {name: float(value) for name, value in under("_progress", state).items()}
+        return progress_of(state)
