@@ -7,8 +7,8 @@ docs/differential-privacy.md shows why rounded shares add up to the Gaussian tha
 """
 
 import math
-import os
 from dataclasses import dataclass
+from os import urandom
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def standard_normal(size: int) -> NDArray[np.float64]:
     """By inversion, from 52 random bits of the operating system for each value."""
     from scipy.special import ndtri
 
-    bits = np.frombuffer(os.urandom(8 * size), np.uint64) >> np.uint64(12)
+    bits = np.frombuffer(urandom(8 * size), np.uint64) >> np.uint64(12)
     normal: NDArray[np.float64] = ndtri((bits + 0.5) * 2.0**-52)
     return normal
 

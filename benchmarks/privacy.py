@@ -1,0 +1,117 @@
+"""Score against epsilon, with default settings: python benchmarks/privacy.py DATA [SET...]
+
+Each cell is the mean, over several runs, of the released model's true score on the test files.
+The bounds are round physiological or physical limits, not the ranges of the data.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from cosilo.learning.columns import ROW, UNIT
+from cosilo.learning.course import fit_here
+from cosilo.learning.method import method_for
+from cosilo.learning.phase import Rows, Terms
+from cosilo.learning.study import Analysis
+
+EPSILONS = (0.1, 0.25, 0.5, 1, 2, 4, 8)
+KINDS = {"binomial": "logistic", "gaussian": "linear", "poisson": "poisson"}
+# For each set: delta, the metric, and the bounds of the numbers that are not 0 or 1.
+SETS = {
+    "gusto": (1e-6, "auroc", {
+        "age": (0, 110), "sysbp": (0, 300), "pulse": (0, 250), "height": (100, 220),
+        "weight": (30, 220), "ste": (0, 12),
+    }),
+    "heart_flamby": (1e-4, "accuracy_silo_mean", {
+        "age": (0, 110), "trestbps": (0, 250), "chol": (0, 700), "thalach": (50, 220),
+        "oldpeak": (-3, 7),
+    }),
+    "ist": (1e-6, "auroc", {"AGE": (0, 110), "RSBP": (50, 300), "RDELAY": (0, 48)}),
+    "california_housing": (1e-6, "r2", {
+        "longitude": (-125, -114), "latitude": (32, 42), "housing_median_age": (0, 100),
+        "total_rooms": (0, 50_000), "total_bedrooms": (0, 10_000), "population": (0, 50_000),
+        "households": (0, 10_000), "median_income": (0, 20), "median_house_value": (0, 600_000),
+    }),
+}  # fmt: skip
+
+
+class Federation:
+    def __init__(self, folder, kind=None):
+        self.reference = about = json.loads((folder / "reference.json").read_text())
+        self.delta, self.metric, bounds = SETS[folder.name]
+        self.bounds = dict.fromkeys(about["numeric"], (0, 1)) | bounds
+        self.features = dict.fromkeys(about["numeric"], "number") | about["categorical"]
+        self.model = {"kind": kind or KINDS[about["family"]], "target": about["target"]}
+        if kind == "mlp" and about["family"] != "binomial":
+            self.model["task"] = "regression"
+        self.columns = self.method(None).columns()
+        self.silos = [self.silo(folder, site) for site in about["sites"]]
+
+    def method(self, privacy):
+        analysis = Analysis(features=self.features, model=self.model, privacy=privacy)
+        sites = len(self.reference["sites"])
+        return method_for(analysis, Terms(sites, sites, min_cell=0))
+
+    def read(self, file, first):
+        cells = pl.read_csv(file, infer_schema=False)
+        typed = cells.select(
+            pl.col(c.name).replace_strict(c.levels, range(len(c.levels)), return_dtype=pl.Int32)
+            if c.levels
+            else pl.col(c.name).cast(pl.Float64)
+            for c in self.columns
+        )
+        numbered = typed.with_row_index(ROW, first).with_columns(pl.col(ROW).alias(UNIT))
+        return numbered.drop_nulls([c.name for c in self.columns if c.required])
+
+    def silo(self, folder, site):
+        train, test = self.read(folder / f"{site}.csv", 0), folder / f"{site}.test.csv"
+        return Rows(site, train, self.read(test, 10**9) if test.exists() else train.clear())
+
+    def run(self, epsilon, trust="shared"):
+        """The released model's true metrics, and the run's outcome."""
+        privacy = {"epsilon": epsilon, "delta": self.delta, "bounds": self.bounds, "trust": trust}
+        method = self.method(privacy if epsilon else None)
+        silos = [Rows(silo.silo, silo.train, silo.test) for silo in self.silos]
+        state, _ = fit_here(method, silos)
+        sums = [method.score(method.model(state), silo.test) for silo in silos]
+        total = {name: sum(each[name] for each in sums) for name in sums[0]}
+        return method.metrics(total), method.outcome(state)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("sets", nargs="*", default=["gusto", "heart_flamby"])
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--kind", choices=["mlp"])
+    parser.add_argument("--epsilons", type=float, nargs="+", default=EPSILONS)
+    given = parser.parse_args()
+    print("| Set, metric | Trust |", " | ".join(f"{e:g}" for e in given.epsilons), "| No noise |")
+    print("|---" * (len(given.epsilons) + 3) + "|")
+    remarks = []
+    for name in given.sets:
+        federation = Federation(given.data / name, given.kind)
+        metric = federation.metric
+        plain = federation.run(None)[0][metric]
+        for trust in ("shared", "none"):
+            cells = []
+            for epsilon in given.epsilons:
+                runs = [federation.run(epsilon, trust) for _ in range(given.runs)]
+                true = np.array([metrics[metric] for metrics, _ in runs])
+                cells.append(f"{true.mean():.3f}")
+                if epsilon == 1 and trust == "shared":
+                    told = np.array([run.metrics.get(f"test_{metric}", np.nan) for _, run in runs])
+                    remarks.append(
+                        f"{name} at epsilon 1: a run's true score has sd {true.std():.3f}; the "
+                        f"reported one is off by {np.mean(told - true):+.3f}, "
+                        f"sd {np.std(told - true):.3f}"
+                    )
+            print(f"| {name}, {metric} | {trust} |", " | ".join(cells), f"| {plain:.3f} |")
+    print("", *remarks, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

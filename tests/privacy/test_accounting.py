@@ -1,0 +1,58 @@
+import math
+
+import opendp.prelude as dp
+import pytest
+from dp_accounting import GaussianDpEvent
+from dp_accounting.pld import PLDAccountant
+from scipy import integrate, stats
+
+from cosilo.privacy.accounting import calibrated, cost, epsilon, patient_cost
+from cosilo.privacy.release import Release
+
+PLAN = [Release(30.0), Release(20.0, 4), Release(28.0, 40), Release(25.0, 2)]
+
+
+def test_epsilon_agrees_with_composing_loss_distributions_numerically():
+    accountant = PLDAccountant()
+    for release in PLAN:
+        accountant.compose(GaussianDpEvent(release.noise_multiplier), release.count)
+    assert epsilon(PLAN, 1e-6) == pytest.approx(accountant.get_epsilon(1e-6), abs=1e-3)
+
+
+@pytest.mark.parametrize(("stated", "delta"), [(0.1, 1e-6), (1, 1e-6), (1, 1e-4), (8, 1e-5)])
+def test_the_stated_epsilon_meets_the_definition_by_integration(stated, delta):
+    sigma = calibrated(stated, delta, 1, 1, "train").noise_multiplier
+
+    def excess(x):
+        return stats.norm.pdf(x, 1, sigma) - math.exp(stated) * stats.norm.pdf(x, 0, sigma)
+
+    start = stated * sigma**2 + 0.5  # where the excess turns positive
+    found, _ = integrate.quad(excess, start, start + 12 * sigma, epsabs=1e-15)
+    assert 0.999 * delta < found <= delta
+
+
+def test_opendp_finds_the_same_cost():
+    dp.enable_features("contrib")
+    space = dp.atom_domain(T=float, nan=False), dp.absolute_distance(T=float)
+    gaussians = [
+        dp.m.make_gaussian(*space, r.noise_multiplier) for r in PLAN for _ in range(r.count)
+    ]
+    composed = dp.c.make_composition(gaussians)
+    assert cost(PLAN) == pytest.approx(2 * composed.map(1.0))  # rho is half of mu squared
+    # Its conversion holds for any mechanism of that rho, so it is a little looser.
+    theirs = dp.c.make_zCDP_to_approxDP(composed).map(1.0).epsilon(1e-6)
+    assert 0.9 * theirs < epsilon(PLAN, 1e-6) <= theirs
+
+
+def test_held_out_patients_pay_apart_from_training_patients():
+    assert cost([Release(2.0, 3), Release(1.0, 1, "test"), Release(2.0, 2)]) == 1.25
+    assert cost([Release(2.0), Release(1.0, 1, "test")]) == 1
+    assert cost([Release(2.0), Release(1.0, 1, "test"), Release(1.0, 1, "silo")]) == 2
+
+
+def test_a_silo_level_release_costs_a_patient_four_times_as_much():
+    assert patient_cost([Release(2.0, 3, "silo")]) == 4 * cost([Release(2.0, 3, "silo")]) == 3
+
+
+def test_no_release_costs_nothing():
+    assert epsilon([], 1e-6) == 0
