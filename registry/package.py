@@ -1,8 +1,9 @@
 """A model as an MLflow pyfunc that runs where cosilo is not installed."""
 
+import json
 import platform
 import shutil
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, distribution, packages_distributions
 from pathlib import Path
 
 from .. import learning, privacy
@@ -16,10 +17,35 @@ _CORE = ("mlflow", "numpy", "pandas", "polars", "pyarrow", "pydantic", "safetens
 
 def _pinned(requirement: str) -> str:
     try:
-        # A local label, such as torch's "+cpu", is on no index.
-        return f"{requirement}=={version(requirement).partition('+')[0]}"
+        installed = distribution(requirement)
     except PackageNotFoundError:  # it states its own version, or only the silos have it
         return requirement
+    # A local label, such as torch's "+cpu", is on no index.
+    return f"{installed.name}=={installed.version.partition('+')[0]}"
+
+
+def _located(name: str) -> str:
+    """A package that came from a folder or URL (PEP 610). On an index, its name may be anyone's."""
+    origin = json.loads(distribution(name).read_text("direct_url.json") or "null")
+    if origin is None:
+        return _pinned(name)
+    url = origin["url"]
+    if vcs := origin.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    within = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+    return f"{name} @ {url}{within}"
+
+
+def _is_ours(model: Model) -> bool:
+    return type(model.method).__module__.startswith(f"{learning.__name__}.")
+
+
+def _requirements(model: Model) -> list[str]:
+    own = [] if _is_ours(model) else ["cosilo"]
+    if (code := model.analysis.model.code()) is not None:
+        own += packages_distributions().get(code, [])
+    public = {*_CORE, *model.method.requirements} - {*own}
+    return sorted({*map(_pinned, public), *map(_located, own)})
 
 
 def _example(column: Column) -> float | str:
@@ -43,8 +69,7 @@ def save(model: Model, folder: Path) -> None:
     )
     example = pd.DataFrame({column.name: [_example(column)] for column in columns})
     # Given as a whole environment, which spares MLflow a scan of every installed package.
-    pins = sorted({*map(_pinned, (*_CORE, *model.method.requirements))})
-    needs = [f"python={platform.python_version()}", "pip", {"pip": pins}]
+    needs = [f"python={platform.python_version()}", "pip", {"pip": _requirements(model)}]
     mlflow.pyfunc.save_model(
         folder,
         python_model=str(Path(__file__).with_name("pyfunc.py")),
@@ -55,6 +80,8 @@ def save(model: Model, folder: Path) -> None:
         uv_project_path=folder,  # or MLflow adds the working folder's uv project to the model
     )
     (folder / MODEL_FILE).write_bytes(model.to_bytes())
+    if not _is_ours(model):  # its class builds on the installed cosilo, which no copy can replace
+        return
     for package in (learning, privacy):
         source = Path(package.__path__[0])
         caches = shutil.ignore_patterns("__pycache__", ".*")

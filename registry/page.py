@@ -32,6 +32,8 @@ _WORDS = {
     "bic": "BIC",
     "c_index": "C-index",
     "std_error": "Standard error",
+    "ci_low": "95% low",
+    "ci_high": "95% high",
     "p_value": "p-value",
 }
 

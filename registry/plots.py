@@ -55,13 +55,15 @@ def svg(plot: Plot) -> str:
     with _drawing, rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         # Margins are set by hand, in inches: a layout engine would draw everything twice.
-        width, height, left = 4.6, 3.3, 0.8
+        width, height, left = 3.15, 2.9, 0.7  # three to a row
         if isinstance(plot, Forest):
             plot = _largest(plot)
             left = 0.3 + 0.08 * max((len(_label(label)) for label in plot.labels), default=0)
             width, height = max(4.6, left + 3.4), max(1.8, 1.1 + 0.22 * len(plot.labels))
+        elif len(plot.lines) > 2 or plot.steps or len(max(plot.title, plot.x_label, key=len)) > 32:
+            width, height = 6.35, 3.6
         figure = Figure(figsize=(width, height))
-        box = (left / width, 0.55 / height, 1 - (left + 0.25) / width, 1 - 0.95 / height)
+        box = (left / width, 0.55 / height, 1 - (left + 0.2) / width, 1 - 0.95 / height)
         axes = figure.add_axes(box)
         if isinstance(plot, Forest):
             _forest(axes, plot)
@@ -71,7 +73,7 @@ def svg(plot: Plot) -> str:
         axes.set_xlabel(_label(plot.x_label, 56))
         # Fixed places spare matplotlib from measuring every tick label.
         axes.xaxis.set_label_coords(0.5, -0.3 / (height - 0.95))
-        axes.yaxis.set_label_coords(-0.6 / (width - left - 0.25), 0.5)
+        axes.yaxis.set_label_coords(-0.53 / (width - left - 0.2), 0.5)
         axes.set_title("", y=1)
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type")))
@@ -113,7 +115,7 @@ def _curves(axes: "Axes", plot: Curves) -> None:
     for axis, values in ((axes.xaxis, "x"), (axes.yaxis, "y")):
         points = np.array([v for line in plot.lines for v in getattr(line, values)], float)
         whole = bool((points == points.round()).all()) and values == "x" and not plot.diagonal
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole))
     axes.set_ylabel(_label(plot.y_label, 36))
     if len(drawn) > 1:
         # Labels are given outright, since matplotlib hides those that begin with "_".
@@ -159,7 +161,7 @@ def _forest(axes: "Axes", plot: Forest) -> None:
     beside = axes.get_yaxis_transform()
     for row, label in enumerate(plot.labels):  # plain text costs a fraction of a tick
         axes.text(-0.02, row, _label(label), transform=beside, ha="right", va="center")
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     if plot.ratio:
         ticks = _ratio_ticks(*axes.get_xlim())
         axes.set_xticks(np.log10(ticks), [f"{tick:g}" for tick in ticks])

@@ -20,18 +20,23 @@ def _raw(name: str, cells: Any) -> pl.Series:
     return pl.Series(name, [None if pd.isna(cell) else str(cell) for cell in cells], pl.String)
 
 
+def _imported(source: Path) -> str:
+    """A package name of its own, so that no installed cosilo or other model's copy stands in."""
+    spec = ModuleSpec(f"cosilo_model_{uuid.uuid4().hex}", None, is_package=True)
+    spec.submodule_search_locations = [str(source)]
+    sys.modules[spec.name] = module_from_spec(spec)
+    return spec.name
+
+
 class CosiloModel(PythonModel):
     _skip_type_hint_validation = True  # the signature is given, not derived from hints
 
     def load_context(self, context: Any) -> None:
         folder = Path(__file__).parent
-        # A name of its own, so that no installed cosilo and no other model's copy stands in.
-        spec = ModuleSpec(f"cosilo_model_{uuid.uuid4().hex}", None, is_package=True)
-        spec.submodule_search_locations = [str(folder / "source")]
-        sys.modules[spec.name] = module_from_spec(spec)
+        package = _imported(folder / "source") if (folder / "source").is_dir() else "cosilo"
         content = (folder / "model.safetensors").read_bytes()
-        self.model = import_module(f"{spec.name}.learning.model").Model.from_bytes(content)
-        self.apply = import_module(f"{spec.name}.learning.predict").predict
+        self.model = import_module(f"{package}.learning.model").Model.from_bytes(content)
+        self.apply = import_module(f"{package}.learning.predict").predict
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
         raw = pl.DataFrame([_raw(str(name), cells) for name, cells in model_input.items()])

@@ -9,17 +9,15 @@ from ..privacy.errors import CosiloError
 from .layout import REPORT, TABLES
 from .store import Store
 
+_MARK = b'<meta name="generator" content="cosilo">'
+
 
 def find_run(store: Store, prefix: str) -> str:
     """The one run whose id begins so."""
     found: list[str] = []
     if re.fullmatch("[0-9a-f]{1,32}", prefix) and not store.empty:
         client = store.client()
-        experiments, token = [], None
-        while (page := client.search_experiments(page_token=token)) is not None:
-            experiments += [experiment.experiment_id for experiment in page]
-            if not (token := page.token):
-                break
+        experiments = [e.experiment_id for e in client.search_experiments(max_results=50_000)]
         runs = client.search_runs(experiments, f"attributes.run_id LIKE '{prefix}%'", max_results=5)
         found = [run.info.run_id for run in runs]
     if not found:
@@ -27,6 +25,15 @@ def find_run(store: Store, prefix: str) -> str:
     if len(found) > 1:
         raise CosiloError(f"Several runs begin with {prefix!r}; choose from: {', '.join(found)}")
     return found[0]
+
+
+def _spare_other_files(out: Path, names: list[str]) -> None:
+    """An earlier report may be replaced, but not a file that only shares a table's name."""
+    if (out / REPORT).is_file() and _MARK in (out / REPORT).read_bytes():
+        return
+    for name in names:
+        if (out / name).exists():
+            raise CosiloError(f"The report would replace {out / name}. Choose another folder.")
 
 
 def write_report(store: Store, run_id: str, out: Path) -> list[Path]:
@@ -43,6 +50,7 @@ def write_report(store: Store, run_id: str, out: Path) -> list[Path]:
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(client.download_artifacts(run_id, path, folder)) for path in paths]
         try:
+            _spare_other_files(out, [file.name for file in files])
             out.mkdir(parents=True, exist_ok=True)
             return [shutil.copyfile(file, out / file.name) for file in files]
         except OSError as error:

@@ -88,7 +88,7 @@ class Store:
         """MLflow's own migrations, run in memory: faster, and a crash leaves no half of a store."""
         from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-        name = f"file:cosilo-{os.urandom(8).hex()}?mode=memory&cache=shared"
+        name = f"file:/cosilo-{os.urandom(8).hex()}?vfs=memdb"
         with closing(sqlite3.connect(name, uri=True)) as memory:
             made = SqlAlchemyStore(f"sqlite:///{name}&uri=true", self.artifacts.as_uri())
             write_atomically(self.database, memory.serialize())

@@ -9,6 +9,7 @@ from ..learning.outcome import Cell, Table
 
 MAX_KEY = 250
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_MARKUP = re.compile(r"[<>&*_\[\]`\\~|$@]|^[-+#=]|:(?=\S)|(?<=www)\.")
 _NUMBER = re.compile(r"-\d+(\.\d+)?([eE][+-]?\d+)?")
 
 
@@ -22,8 +23,8 @@ def key(name: str) -> str:
 
 
 def markdown(text: str) -> str:
-    """One line that shows as typed. MLflow's Markdown has no backslash escape for < or &."""
-    return re.sub(r"[^\w ,.;'%]|_|(?<=www)\.", lambda c: f"&#{ord(c[0])};", " ".join(text.split()))
+    """One line that shows as typed. MLflow's lists show it raw, so plain prose is left alone."""
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
 
 
 def headings(table: Table) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from datetime import datetime
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 from ..learning.model import Model
@@ -16,15 +16,18 @@ from ..learning.summary import RunSummary
 from ..privacy.errors import CosiloError
 from . import plots
 from .batches import Batches, chunks
-from .layout import SUMMARY, part
+from .layout import REPORT, SUMMARY, part
 from .page import files_of, template
 from .promotion import Comparison
 from .store import LOADING, Store
 from .text import key, markdown
-from .versions import register
+from .versions import register, spent
+
+T = TypeVar("T")
 
 FORMAT = 1  # of summary.json
 _NOTE = "mlflow.note.content"
+_PURPOSE, _RESULT = "purpose", "result"
 _MOST_PARAMS = 100  # MLflow's limit for one batch
 _LONGEST_PARAM = 6000
 
@@ -56,30 +59,32 @@ def _experiment(store: Store, study: Study) -> str:
             folder = None if store.served else (store.artifacts / study.name).as_uri()
             tags = {"mlflow.experimentKind": "custom_model_development"}
             if study.purpose:
-                tags[_NOTE] = markdown(study.purpose)[:5000]
+                tags[_NOTE] = markdown(study.purpose[:600])
             return client.create_experiment(study.name, folder, tags)
         if found.lifecycle_stage == "deleted":
             client.restore_experiment(found.experiment_id)
         return str(found.experiment_id)
 
 
-def _describe(store: Store, run_id: str, **news: str) -> None:
+def _describe(store: Store, run_id: str, news: dict[str, str], finished: bool = False) -> None:
     """Sets some of the run's tags, and words its description from them."""
     from mlflow.entities import RunTag
 
     client = store.client()
-    info = (run := client.get_run(run_id)).info
+    run = client.get_run(run_id)
     tags = run.data.tags | news
-    lines = [markdown(tags[name])[:2000] for name in ("purpose", "result") if tags.get(name)]
+    lines = [markdown(tags[name][:600]) for name in (_PURPOSE, _RESULT) if tags.get(name)]
     links = []
-    if info.status == "FINISHED" or "report" in news:
-        page = f"#/experiments/{info.experiment_id}/runs/{run_id}"
-        links += [f"[Report]({page}/artifacts/report.html)", f"[Curves]({page}/model-metrics)"]
-        news.pop("report")
-    if url := tags.get("prefect_url"):
+    if finished:
+        for label, page in (("Report", f"artifacts/{REPORT}"), ("Curves", "model-metrics")):
+            url = store.run_url("", run.info.experiment_id, f"{run_id}/{page}")
+            links.append(f"[{label}]({url.lstrip('/')})")
+    if url := tags.get("prefect_url", ""):
         links.append(f"[This run in Prefect]({quote(url, safe=':/?=&#%')})")
-    news[_NOTE] = "\n\n".join([*lines, " · ".join(links)]).strip()
-    client.log_batch(run_id, tags=[RunTag(*tag) for tag in news.items()], synchronous=True)
+    note = "\n\n".join([*lines, " · ".join(links)]).strip()
+    changed = [RunTag(*tag) for tag in (news | {_NOTE: note}).items()]
+    for batch in chunks(changed, _MOST_PARAMS):
+        client.log_batch(run_id, tags=batch, synchronous=True)
 
 
 def close_run(store: Store, run_id: str, reason: str, status: str = "FAILED") -> None:
@@ -87,7 +92,7 @@ def close_run(store: Store, run_id: str, reason: str, status: str = "FAILED") ->
     client = store.client()
     info = client.get_run(run_id).info
     if info.status == "RUNNING" and info.lifecycle_stage == "active":
-        _describe(store, run_id, result=reason[:2000])
+        _describe(store, run_id, {_RESULT: reason[:2000]})
         client.set_terminated(run_id, status)
 
 
@@ -103,7 +108,7 @@ class Tracker:
 
         tags = {"mlflow.source.name": "cosilo", "mlflow.source.type": "JOB"}
         if study.purpose:
-            tags |= {"purpose": study.purpose, _NOTE: markdown(study.purpose)[:2000]}
+            tags |= {_PURPOSE: study.purpose, _NOTE: markdown(study.purpose[:600])}
         name = f"{study.name} {datetime.now():%Y-%m-%d %H:%M:%S}"
         run_id = client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
         settings = study.model_dump(mode="json", exclude={"purpose"}) | {"silos": silos}
@@ -130,8 +135,8 @@ class Tracker:
         tracker = cls(store, run.info.experiment_id, run_id)
         tracker._restore()
         client.update_run(run_id, "RUNNING")
-        if "result" in run.data.tags:
-            _describe(store, run_id, result="")
+        if _RESULT in run.data.tags:
+            _describe(store, run_id, {_RESULT: ""})
         tracker._batches.recall()
         tracker._batches.start()
         return tracker
@@ -145,7 +150,8 @@ class Tracker:
                 client.restore_run(self.run_id)
 
     def link(self, prefect_run_id: str, prefect_url: str) -> None:
-        _describe(self.store, self.run_id, prefect_run_id=prefect_run_id, prefect_url=prefect_url)
+        tags = {"prefect_run_id": prefect_run_id, "prefect_url": prefect_url}
+        _describe(self.store, self.run_id, tags)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._batches.add(step, metrics)
@@ -156,6 +162,10 @@ class Tracker:
         """Stores the results and ends the run. After a crash it can be called again."""
         client = self.store.client()
         self._restore()
+        for name, analysis in summary.analyses.items():  # a kill may have lost the last second
+            for row in analysis.history:
+                metrics = {label: value for label, value in row.items() if label != "round"}
+                self.log(int(row["round"]), _named(summary, name, metrics))
         self._batches.close(_final_metrics(summary))
         registered = {
             name: register(self.store, summary, name, model, compared.get(name))
@@ -171,7 +181,7 @@ class Tracker:
                 Path(folder, name).write_bytes(text.encode())
             client.log_artifacts(self.run_id, folder)
         result = " ".join(analysis.promotion or "" for analysis in registered.values())
-        _describe(self.store, self.run_id, result=result[:2000], report="")
+        _describe(self.store, self.run_id, _facts(summary) | {_RESULT: result[:2000]}, True)
         client.set_terminated(self.run_id, "FINISHED")
         return summary
 
@@ -182,11 +192,22 @@ class Tracker:
             close_run(self.store, self.run_id, reason, "KILLED" if killed else "FAILED")
 
 
+def _named(summary: RunSummary, name: str, values: dict[str, T]) -> dict[str, T]:
+    prefix = f"{part(summary, name)}/".lstrip("/")
+    return {prefix + label: value for label, value in values.items()}
+
+
 def _final_metrics(summary: RunSummary) -> dict[str, float]:
-    final = dict(summary.privacy or {})
+    final: dict[str, float] = {}
     for name, analysis in summary.analyses.items():
-        outcome = analysis.outcome
-        counts = {"rounds": analysis.rounds, "rows": outcome.rows, "rows_dropped": outcome.dropped}
-        prefix = f"{part(summary, name)}/".lstrip("/")
-        final |= {prefix + k: v for k, v in (counts | outcome.metrics).items() if v is not None}
+        final |= _named(summary, name, analysis.outcome.metrics)
     return final
+
+
+def _facts(summary: RunSummary) -> dict[str, str]:
+    """Tags rather than metrics: as charts of one bar, they would push the curves out of sight."""
+    facts = {"privacy": spent(summary)}
+    for name, analysis in summary.analyses.items():
+        counts = {"rounds": analysis.rounds, "rows": analysis.outcome.rows}
+        facts |= _named(summary, name, {k: str(n) for k, n in counts.items() if n is not None})
+    return facts
