@@ -164,7 +164,8 @@ class Cells:
         return self._read[name, as_printed]
 
     def _numbers(self, name: str, cells: pl.Series) -> Reading:
-        notation, faults = self.notation, {}
+        notation = self.notation
+        faults: dict[str, pl.Series] = {}
         if cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null):
             values = cells.cast(pl.Float64)
         else:

@@ -24,7 +24,7 @@ def load_toml(kind: type[S], source: Path) -> S:
     except tomllib.TOMLDecodeError as error:
         raise CosiloError(
             f"{source} is not valid TOML: {error}. Correct that line; text goes in straight "
-            "quotes, and a Windows path in 'single quotes'."
+            "quotes, a Windows path in 'single quotes', and pasted spaces may need retyping."
         ) from None
     except RecursionError:
         raise CosiloError(f"{source} is nested too deeply; is it the right file?") from None

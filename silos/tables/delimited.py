@@ -18,6 +18,7 @@ from typing import TextIO
 
 import polars as pl
 
+from ...learning.numerals import Evidence
 from ...learning.spelling import SPACES
 from ...privacy.errors import DataError
 from .dialect import Shape, not_text, open_text, shape_of
@@ -26,6 +27,7 @@ from .request import Raw, Request
 
 BLOCK = 1 << 23  # characters
 
+_SWAP = bytes.maketrans(b",.", b".,")
 _QUOTED = re.compile(rb'"[^"\n]*"')
 
 Record = tuple[int, list[str]]  # its first line, and its cells
@@ -39,11 +41,13 @@ def read_delimited(file: Path, request: Request) -> Raw:
     try:
         shape = shape_of(file, request)
         selected = request.select(shape.header, str(file))
-        likely = "," if shape.separator == ";" else "."
-        plain = (request.source.decimal_mark or likely) == "."
-        reader = _Reader(file, request, shape, sorted({0, *selected.values()}))
+        numeric = request.numeric(shape.header, str(file))
+        mark = request.source.decimal_mark or _decimal_mark(shape, numeric)
+        if mark is None or mark == shape.separator:
+            mark, numeric = ".", set()
+        reader = _Reader(file, request, shape, sorted({0, *selected.values()}), mark == ",")
         try:
-            body = reader.body(request.numeric(shape.header, str(file)) if plain else set())
+            body = reader.body(numeric)
         except _NotPlainError:
             body = reader.body(set())
     except (UnicodeError, csv.Error):
@@ -59,8 +63,21 @@ def read_delimited(file: Path, request: Request) -> Raw:
         {name: body[str(at)] for name, at in selected.items()},
         body.height,
         lambda row: f"{file}, line {lines[row]}",
-        likely,
+        "," if shape.separator == ";" else ".",
     )
+
+
+def _decimal_mark(shape: Shape, numeric: set[int]) -> str | None:
+    """The mark that the first rows show. Should a later row differ, all is read again as text."""
+    cells = [row[at] for row in shape.sample if len(row) == shape.width for at in numeric]
+    marks = Evidence.of(pl.Series(cells, dtype=pl.String)).marks
+    if len(marks) == 1:
+        return min(marks)
+    return None if shape.separator == ";" else "."
+
+
+def _swapped(text: pl.Series) -> pl.Series:
+    return text.str.replace_many({",": ".", ".": ","})
 
 
 @dataclass(frozen=True)
@@ -69,6 +86,7 @@ class _Reader:
     request: Request
     shape: Shape
     positions: list[int]
+    decimal_comma: bool
 
     def body(self, numeric: set[int]) -> pl.DataFrame:
         frames = [self._parse_records([], numeric)]
@@ -105,10 +123,13 @@ class _Reader:
         kinds = {
             str(at): pl.Float64 if at in numeric else pl.String for at in range(self.shape.width)
         }
+        # Polars' own `decimal_comma` accepts points too, and would read 1.000 as one.
+        swap = _SWAP if self.decimal_comma and numeric else None
         words = (*self.request.source.missing, "NA", "NULL") if numeric else ()
         missing = next((word for word in words if word and word.encode() in block), None)
+        missing = missing and missing.encode().translate(swap).decode()
         scan = pl.scan_csv(
-            block,
+            block.translate(swap) if swap else block,
             has_header=False,
             separator=self.shape.separator,
             schema=kinds,
@@ -122,6 +143,8 @@ class _Reader:
             return None
         if frame.height != len(lines) or _may_have_blank_rows(frame):
             return None
+        if swap:
+            frame = frame.with_columns(map(_swapped, frame.select(pl.col(pl.String))))
         numbered = pl.int_range(lines.start, lines.stop, eager=True)
         return frame.rechunk().with_columns(numbered.alias(LINE))
 
@@ -166,7 +189,8 @@ class _Reader:
         for at in self.positions:
             column = pl.Series(str(at), [cells[at] for _, cells in records], pl.String)
             if at in numeric:
-                numbers = column.cast(pl.Float64, strict=False)
+                plain = _swapped(column) if self.decimal_comma else column
+                numbers = plain.cast(pl.Float64, strict=False)
                 if (numbers.is_null() & ~column.is_in(missing)).any():
                     raise _NotPlainError
                 column = numbers

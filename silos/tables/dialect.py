@@ -26,6 +26,7 @@ class Shape:
     header: list[str]
     above: int  # lines up to the end of the header
     width: int  # cells in each row, which may end with empty ones that the header lacks
+    sample: list[list[str]]  # the first rows
 
 
 def open_text(file: Path, request: Request, errors: str = "strict") -> TextIO:
@@ -77,7 +78,7 @@ def shape_of(file: Path, request: Request) -> Shape:
         # A separator that only the data has, such as a decimal comma, finds no header of words.
         is_words = not re.search(r"(^|\0)[+-]?[0-9]+(\0|$)", "\0".join(header))
         rank = (matches(header, expected), is_words or 2 * agreeing > len(rows) > end, agreeing)
-        shapes.append((rank, Shape(separator, header[:width], skipped + end, width)))
+        shapes.append((rank, Shape(separator, header[:width], skipped + end, width, below)))
     if not shapes:
         raise no_header(str(file))
     return max(shapes, key=lambda ranked: ranked[0])[1]

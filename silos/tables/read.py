@@ -50,8 +50,6 @@ def read_table(folder: Path, request: Request) -> list[Raw]:
 
 
 def cells_of(raw: Raw, request: Request, numeric: Collection[str]) -> Cells:
-    for name, column in raw.columns.items():
-        raw.columns[name] = column.rechunk()  # one at a time, so that there is never a whole copy
     source, where = request.source, "The table"
     selected = request.select(raw.header, where)
     recoded = request.settings("recode", raw.header, where)

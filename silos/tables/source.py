@@ -123,7 +123,7 @@ class Source(Settings):
     @classmethod
     def _one_character(cls, given: str | None) -> str | None:
         given = "\t" if given == "\\t" else given
-        if given is not None and (len(given.encode()) != 1 or given in '"\r\n' or given.isalnum()):
+        if given is not None and (len(given.encode()) != 1 or given in '."\r\n' or given.isalnum()):
             raise ValueError('write one character, such as ";" or "\\t"')
         return given
 

@@ -152,6 +152,21 @@ def test_other_numbers_settle_the_decimal_mark(site):
     assert site.train('x,y\n"1,234",1\n"1,234,567",2\n', study=linear())[0] == (1234, 1)
 
 
+def test_the_first_rows_do_not_decide_for_a_later_one(site):
+    table = "x;y\n" + "1,5;1\n" * 100
+    assert "line 102" in site.fault(table + "1.000;1\n", study=linear()).detail
+    table = table.replace(",", ".")
+    assert site.train(table + "2,25;1\n", study=linear())[-2:] == [(1.5, 1), (2.25, 1)]
+
+
+def test_text_beside_decimal_commas_is_unchanged(site):
+    study = linear('["a.b", "a,b"]')
+    assert site.train("x;y\na,b;1,5\na.b;.\na.b;2\n", 'missing = ["."]', study) == [
+        (1, 1.5),
+        (0, 2),
+    ]
+
+
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     rows=st.lists(
