@@ -1,9 +1,7 @@
 """Where MLflow keeps runs and models, and the links that open them."""
 
 import os
-import sqlite3
 import threading
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
@@ -88,11 +86,12 @@ class Store:
         """MLflow's own migrations, run in memory: faster, and a crash leaves no half of a store."""
         from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-        name = f"file:/cosilo-{os.urandom(8).hex()}?vfs=memdb"
-        with closing(sqlite3.connect(name, uri=True)) as memory:
-            made = SqlAlchemyStore(f"sqlite:///{name}&uri=true", self.artifacts.as_uri())
-            write_atomically(self.database, memory.serialize())
-            made.engine.dispose()
+        # MLflow keeps one engine for each URI, so the query sets this one apart from a user's.
+        engine = SqlAlchemyStore("sqlite:///:memory:?timeout=6", self.artifacts.as_uri()).engine
+        try:
+            write_atomically(self.database, engine.raw_connection().serialize())
+        finally:
+            engine.dispose()
 
     def run_url(self, base_url: str, experiment_id: str, run_id: str) -> str:
         return f"{base_url.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}{_VIEW}"

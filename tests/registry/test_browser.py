@@ -30,12 +30,12 @@ def ui(store, finished, serving):
 def test_the_link_leads_to_curves_report_and_model(chromium, ui, store, trial):
     url, _ = ui
     link = store.home_url(url)
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=30_000)
     beyond, alerts = [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": 1400, "height": 1200})
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(30_000)
         elsewhere = re.compile(rf"^(?!{re.escape(url)}/)https?:")
         page.route(elsewhere, lambda route: (beyond.append(route.request.url), route.abort()))
         page.on("dialog", lambda dialog: (alerts.append(dialog.message), dialog.dismiss()))
@@ -48,7 +48,7 @@ def test_the_link_leads_to_curves_report_and_model(chromium, ui, store, trial):
             "href", "http://127.0.0.1:4200/runs/flow-run/flow-1"
         )
         report = page.get_by_role("link", name="Report", exact=True).get_attribute("href")
-        expect(page.get_by_text("MLflow Assistant")).to_have_count(0)
+        expect(page.get_by_placeholder("Ask a question")).to_have_count(0)
 
         page.get_by_role("tab", name="Model metrics").click()
         page.get_by_placeholder("Search metric charts").fill("test_loss")
