@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MAX_TERMS = 2001  # a silo sends half of their square in one sum
 # Below this ratio of eigenvalues, float64 no longer gives standard errors to about six digits.
 _COLLINEAR = 1e-11
-_GRADIENT_KEYS = (
+GRADIENT_KEYS = (
     *("sample", "local_epochs", "batch_size", "learning_rate", "server_learning_rate"),
     *("momentum", "mu", "stop_at", "patience"),
 )
@@ -60,7 +60,7 @@ def check_settings(method: "Regression") -> None:
         raise CosiloError("initial and warm_start both say where to start. Remove one.")
     if method.exact:
         why = 'is for gradient steps, not the exact fit. Remove it, or set strategy = "fedavg".'
-        refuse_keys(method.training, _GRADIENT_KEYS, why)
+        refuse_keys(method.training, GRADIENT_KEYS, why)
     if options.robust and (options.ridge or not method.exact):
         raise CosiloError(
             'robust needs strategy = "newton" and no ridge, since only that fit has standard '
@@ -76,20 +76,20 @@ def involved(method: "Regression", directions: Array) -> list[str]:
     return [name for name, size in zip(method.names, sizes, strict=True) if size > sizes.max() / 50]
 
 
-def check_collinear(method: "Regression", products: Array) -> None:
-    """`products` are those of the scaled terms, under any positive weights."""
-    values, vectors = np.linalg.eigh(products)
-    flat = values <= _COLLINEAR * max(values[-1], 1e-3)
+def collinearity(method: "Regression", state: Arrays, hessian: Array) -> str | None:
+    """What is wrong, if the mean loss's Hessian at the start is flat in some direction."""
+    values, vectors = np.linalg.eigh(hessian)
+    flat = values <= _COLLINEAR * max(values[-1], method.typical_curvature(state))
     if not flat.any():
-        return
+        return None
     names = involved(method, vectors[:, flat])
     within = "" if method.intercept or not method.centered else " within the silos"
     if len(names) == flat.sum():
-        raise CosiloError(
-            f"The model cannot be fitted: {listed(names)} is constant{within}, and so collinear "
-            "with the baseline. Leave it out."
+        return (
+            f"The values of {listed(names)} are constant{within}, and so collinear with the "
+            "baseline: no effect can be estimated. Leave the column out."
         )
-    raise CosiloError(
+    return (
         f"The terms {listed(names)} are collinear{within}: one follows from the others, so their "
         "effects cannot be told apart. Leave one out, or set ridge in [model]."
     )
@@ -137,13 +137,23 @@ class Opening(Count):
         return cells
 
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        if state["step"] < 2:
-            return super().contribute(state, rows, local)
-        return {"totals": self.method.totals(rows.train)}, local
+        if state["step"] == 2:
+            return {"totals": self.method.totals(rows.train)}, local
+        given, local = super().contribute(state, rows, local)
+        if state["step"] == 0:  # a silo whose rows say nothing is no cover for the others
+            given["idle"] = np.array(not self.method.informs(rows.train), np.int64)
+            given["without_test"] = np.array(not self.method.informs(rows.test), np.int64)
+        return given, local
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
         if state["step"] == 0:
-            return super().advance(state, total)
+            state = super().advance(state, total)
+            if self.terms.fewest(self.sample_share) - total["idle"] < self.terms.min_silos:
+                raise CosiloError(
+                    f"A sum could have fewer than {self.terms.min_silos} silos (min_silos) with "
+                    f"{self.method.evidence}. Check the outcome's coding, or add silos."
+                )
+            return state
         if state["step"] == 1:
             state = super().advance(state, total)
             if self.method.exact and not self.method.shared.ridge:

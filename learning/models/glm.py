@@ -40,6 +40,9 @@ class Glm(Regression):
     def baseline(self, state: Arrays) -> float:
         return self.family.link(state["_totals"][0] / state["_totals"][1])
 
+    def small_sample(self, rows: int, units: int) -> float:
+        return units / (units - 1) * (rows - 1) / (rows - len(self.names))  # as statsmodels
+
     def _whole(self, model: Arrays, frame: pl.DataFrame, eta: Array) -> Array:
         """The linear predictor in the target's own units, with the offset."""
         whole: Array = eta * model.get("target_scale", 1.0) + model.get("target_center", 0.0)

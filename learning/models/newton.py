@@ -9,7 +9,7 @@ import numpy as np
 
 from ...privacy.errors import CosiloError
 from ..phase import Array, Arrays, Phase, Rows
-from .checks import check_collinear, involved, listed
+from .checks import collinearity, involved, listed
 from .likelihood import symmetric, upper
 
 if TYPE_CHECKING:
@@ -22,6 +22,16 @@ _LAST_STEP = 2e-8
 _NOISE = 1e-9  # steps this small, in standard errors, are rounding
 # Once some direction has lost this much of its first information, the estimate is running off.
 _SEPARATED = 1e-9
+# A step that loses more information than this has overshot into a flat tail, even if its loss is
+# lower. Under separation a step keeps about 1/e.
+_OVERSHOT = 0.02
+
+
+def _information_kept(before: Array, after: Array) -> tuple[Array, Array]:
+    """The ratios of two Hessians, least first, and the directions in which they hold."""
+    whitening = np.linalg.inv(np.linalg.cholesky(before))
+    ratios, directions = np.linalg.eigh(whitening @ after @ whitening.T)
+    return ratios, whitening.T @ directions
 
 
 class Newton(Phase):
@@ -36,7 +46,8 @@ class Newton(Phase):
         self.steps = method.training.rounds or ROUNDS
 
     def begin(self, state: Arrays) -> Arrays:
-        return state | self.method.initial(state)
+        # Any other start is tried as the first step, so that a bad one can be halved away.
+        return state | {"weights": self.method.empty_model(state)}
 
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
         likelihood = self.method.likelihood_of(state, rows)
@@ -49,14 +60,16 @@ class Newton(Phase):
         shown = total["loss"] / rows * method.loss_factor * state.get("target_scale", 1.0) ** 2
         state = state | {"_train_loss": np.asarray(shown)}
         loss = total["loss"] / rows + penalty @ weights**2 / 2
-        if "_loss" in state and loss > state["_loss"] + 1e-11 * (1 + abs(state["_loss"])):
-            return state | {"weights": (weights + state["_weights"]) / 2}
-
         gradient = total["gradient"] / rows + penalty * weights
         hessian = symmetric(total["hessian"]) / rows + np.diag(penalty)
-        if "_first_hessian" not in state:
-            check_collinear(method, hessian)
-            state = state | {"_first_hessian": hessian}
+        if "_loss" not in state:
+            if fault := collinearity(method, state, hessian):
+                raise CosiloError(fault)
+            state |= {"_first_hessian": hessian}
+        elif self._overshot(state, loss, hessian):
+            share = 1 / state["_divisor"]  # a half, then a quarter for as long as that fails
+            back = state["_weights"] + share * (weights - state["_weights"])
+            return state | {"weights": back, "_divisor": np.array(4)}
         elif not method.shared.ridge:
             self._check_separation(state["_first_hessian"], hessian)
         step = -np.linalg.solve(hessian, gradient)
@@ -64,8 +77,12 @@ class Newton(Phase):
         length = float(np.linalg.norm(step))
         stalled = distance < 1e-6 and distance > state.get("_distance", np.inf) * 0.9
         settled = bool(length < _LAST_STEP or distance < _NOISE or stalled)
+        if "_loss" not in state and not settled and ("_warm" in state or method.shared.initial):
+            step = method.initial(state)["weights"] - weights
         state = state | {
             "weights": weights + step,
+            "_hessian": hessian,
+            "_divisor": np.array(2),
             "_weights": weights,
             "_loss": np.asarray(loss),
             "_distance": np.asarray(distance),
@@ -81,16 +98,20 @@ class Newton(Phase):
             state |= {"_covariance": inverse * variance, "_freedom": np.array(freedom)}
         return state
 
+    def _overshot(self, state: Arrays, loss: float, hessian: Array) -> bool:
+        if loss > state["_loss"] + 1e-11 * (1 + abs(state["_loss"])):
+            return True
+        return bool(_information_kept(state["_hessian"], hessian)[0][0] < _OVERSHOT)
+
     def _check_separation(self, first: Array, hessian: Array) -> None:
         """Under separation no maximum exists, and each step loses information on its direction.
 
         Albert and Anderson, "On the existence of maximum likelihood estimates in logistic
         regression models" (Biometrika, 1984).
         """
-        whitening = np.linalg.inv(np.linalg.cholesky(first))
-        kept, directions = np.linalg.eigh(whitening @ hessian @ whitening.T)
+        kept, directions = _information_kept(first, hessian)
         if kept[0] < _SEPARATED:
-            names = involved(self.method, whitening.T @ directions[:, kept < 1e3 * _SEPARATED])
+            names = involved(self.method, directions[:, kept < 1e3 * _SEPARATED])
             raise CosiloError(
                 f"Separation: the outcome is predicted perfectly in some rows by {listed(names)}, "
                 "so the estimate is infinite and the fit cannot converge. Merge levels, leave "
@@ -147,7 +168,8 @@ class Sandwich(Phase):
                     f"Robust errors for this model need at least {fewest} units over all silos. "
                     "Check each table's unit, or remove robust."
                 )
-            return state
+            return state | {"_units": total["units"]}
         covariance = state["_inverse"] @ symmetric(total["products"]) @ state["_inverse"]
+        covariance *= self.method.small_sample(int(state["rows"]), int(state["_units"]))
         normal = {name: array for name, array in state.items() if name != "_freedom"}
         return normal | {"_covariance": covariance}

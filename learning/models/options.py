@@ -1,6 +1,7 @@
 """`[model]` for the regressions."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from pydantic import Field
 
@@ -70,4 +71,15 @@ class PoissonOptions(GlmOptions):
     )
     exposure: str | None = Field(
         None, description="A positive column, such as person-years, whose log is the offset."
+    )
+
+
+class CoxOptions(RegressionOptions):
+    time: str = Field(description="The column with the time to the event or to censoring.")
+    event: str = Field(description="The column that says whether the event was seen.")
+    positive: Level | None = Field(
+        None, description="The value of `event` that means it was seen. Default: 1, yes or true."
+    )
+    ties: Literal["efron", "breslow"] = Field(
+        "efron", description="How events at the same time are handled."
     )

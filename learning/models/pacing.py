@@ -14,11 +14,13 @@ from ...privacy.errors import CosiloError
 from ..learner import Problem
 from ..phase import Array, Arrays, Phase, Rows
 from ..strategies import strategy_for
+from .checks import collinearity, involved, listed
 from .likelihood import gram, symmetric, upper
 
 if TYPE_CHECKING:
     from .regression import Regression
 
+_NEAR = 0.01  # of the linear predictor, for one deviation of a term
 _WITH_MOMENTUM = ("fedavgm", "fedadam", "fedyogi")  # their loss may rightly rise for a while
 
 
@@ -70,7 +72,7 @@ class Whiten(Phase):
         method = self.method
         covariance = symmetric(total["products"]) / total["rows"]
         hessian = method.typical_curvature(state) * covariance + np.diag(method.penalty(state))
-        return state | {"pace": np.linalg.pinv(hessian, 1e-12, hermitian=True)}
+        return state | {"pace": np.linalg.pinv(hessian, 1e-11, hermitian=True), "_start": hessian}
 
 
 class Paced(Phase):
@@ -129,6 +131,19 @@ class Paced(Phase):
 
     def progress(self, state: Arrays) -> dict[str, float]:
         return self.strategy.progress(state)
+
+
+def cautions(method: "Regression", state: Arrays) -> list[str]:
+    """Why the coefficients may differ from those of the exact fit, though the model predicts."""
+    notes = []
+    if "_start" in state and (fault := collinearity(method, state, state["_start"])):
+        notes.append(fault)
+    if "_gradient" in state and np.abs(way := state["pace"] @ state["_gradient"]).max() > _NEAR:
+        notes.append(
+            f"The coefficients of {listed(involved(method, way))} had not converged to the pooled "
+            'fit. Raise rounds, or set strategy = "newton", which also detects separation.'
+        )
+    return notes
 
 
 def _bfgs(pace: Array, step: Array, turn: Array) -> Array:

@@ -4,12 +4,12 @@
 """
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 import polars as pl
 
-from ...privacy.errors import CosiloError
 from ..design import Design
 from ..evaluate import Compare, Evaluate, evaluation
 from ..learner import Defaults, Learner, Problem
@@ -23,7 +23,7 @@ from .inference import INTERCEPT, coefficient_outcome, own_units
 from .likelihood import Likelihood
 from .newton import Newton, Sandwich
 from .options import RegressionOptions
-from .pacing import Descent, Paced, Whiten
+from .pacing import Descent, Paced, Whiten, cautions
 
 _PREDICTED_AT_ONCE = 1 << 16
 
@@ -33,6 +33,7 @@ class Regression(Learner):
     ratio: ClassVar[str | None] = None  # what the exponential of a coefficient is called
     loss_factor: ClassVar[float] = 1.0  # the loss of plain gradient steps over the likelihood's
     has_dispersion: ClassVar[bool] = False
+    evidence: ClassVar[str] = "rows"  # what `informs` looks for
     intercept = False
     centered = True
 
@@ -67,6 +68,14 @@ class Regression(Learner):
         """The intercept's weight in a model with no other term."""
         return 0.0
 
+    def informs(self, frame: pl.DataFrame) -> bool:
+        """Whether these rows add anything to a sum."""
+        return not frame.is_empty()
+
+    def small_sample(self, rows: int, units: int) -> float:
+        """The factor by which a robust covariance is corrected."""
+        return 1.0
+
     def scaled_target(self) -> str | None:
         return None
 
@@ -95,15 +104,21 @@ class Regression(Learner):
             phases += [Whiten(self), Paced(self)] if self.scaled else [Paced(self)]
         return [*phases, Evaluate(self, exact=exact), Compare(self, exact=exact)]
 
-    def initial(self, state: Arrays) -> Arrays:
+    def empty_model(self, state: Arrays) -> Array:
+        """The weights of the best model that uses no feature."""
         weights = np.zeros(len(self.names))
+        if self.intercept and self.scaled:
+            weights[0] = self.baseline(state)
+        return weights
+
+    def initial(self, state: Arrays) -> Arrays:
+        weights = self.empty_model(state)
         if "_warm" in state or self.shared.initial:
             stated = np.array([self.shared.initial.get(name, 0.0) for name in self.names])
             transform, shift = own_units(state, len(weights), self.intercept)
-            weights = np.linalg.solve(transform, state.get("_warm", stated) - shift)
-        told = "_warm" in state or INTERCEPT in self.shared.initial
-        if self.intercept and self.scaled and not told:
-            weights[0] = self.baseline(state)
+            free = self.intercept and "_warm" not in state and INTERCEPT not in self.shared.initial
+            given = np.linalg.solve(transform, state.get("_warm", stated) - shift)
+            weights[int(free) :] = given[int(free) :]
         return {"weights": weights}
 
     def problem(self, state: Arrays, rows: Rows, local: Arrays) -> Problem:
@@ -144,4 +159,7 @@ class Regression(Learner):
             errors = np.sqrt(((transform @ state["_covariance"]) * transform).sum(axis=1))
         freedom = int(state["_freedom"]) if "_freedom" in state else None
         fitted = coefficient_outcome(self.names, self.estimates(state), errors, freedom, self.ratio)
-        return merged(evaluation(self, state), fitted)
+        notes = [] if self.exact else cautions(self, state)
+        if not self.exact or self.shared.ridge:
+            notes.append('Only the exact fit (strategy = "newton", no ridge) has standard errors.')
+        return merged(evaluation(self, state), replace(fitted, notes=notes))
