@@ -16,6 +16,7 @@ MODELS = {
     "logistic": 'kind = "logistic"\ntarget = "died"',
     "linear": 'kind = "linear"\ntarget = "cost"',
     "poisson": 'kind = "poisson"\ntarget = "visits"\nexposure = "days"',
+    "describe": 'kind = "describe"\nby = "ward"',
     "mlp": 'kind = "mlp"\ntarget = "died"\nhidden = [8]',
     "mlp-regression": 'kind = "mlp"\ntarget = "cost"\ntask = "regression"\nhidden = [8]',
     "mlp-multiclass": 'kind = "mlp"\ntarget = "band"\nclasses = ["x", "y", "z"]\nhidden = [8]',

@@ -6,6 +6,7 @@ import polars as pl
 from ...privacy.errors import CosiloError
 from ..columns import exactly
 from ..method import Method
+from ..phase import Array
 from ..settings import suggestion
 
 
@@ -33,6 +34,7 @@ class Bounds:
         """Rows that span every column's range, from which the range of any term can be read."""
         rng, series = np.random.default_rng(0), []
         for column in self.columns:
+            values: Array
             if column.kind == "number":
                 values = np.linspace(*self.limits[column.name], size)
             elif column.kind == "level":
@@ -40,5 +42,5 @@ class Bounds:
             else:
                 values = np.arange(size) % 2.0
             cells = pl.Series(column.name, rng.permutation(values))
-            series.append(cells if column.required else cells.scatter(rng.integers(size), None))
+            series.append(cells if column.required else cells.scatter(0, None))
         return pl.DataFrame(series)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .glm import PrivateGlm
 
 ROUNDS, STEPS = 10, 40
-_CURVATURE_SHARE = 0.15
+_CURVATURE_SHARE, _SLOPE_SHARE = 0.15, 0.03
 _BURN_IN = 0.25  # the share of the steps that the final average leaves out
 _PACE = 0.7  # of a Newton step, since clipping understates the curvature
 _PRIOR = 3.0  # a generous norm for the scaled coefficients
@@ -47,9 +47,11 @@ class NoisyDescent(NoisyPhase):
         # below trade bias against noise; scores change little when any is halved or doubled.
         signal = rows * math.sqrt(self.steps) / (self.error * self.size)
         reach = radius * max(1.0, (signal / 100) ** 0.25)
-        residual = method.residual_bound(state, max(0.5, (signal / 6) ** 0.35))
-        if clip := method.privacy.clip:
-            residual = clip / reach
+        spreads, clip = max(0.5, (signal / 6) ** 0.35), method.privacy.clip
+        residual = clip / reach if clip else method.residual_bound(state, spreads)
+        if method.has_dispersion and spreads > 2 and not clip:
+            # A normal residual's mean size is 0.8 standard deviations.
+            state = state | {"usual_slope": np.array(0.8 / spreads), "_widest": np.array(residual)}
         typical = method.typical_curvature(state)
         height = 1.7 * typical * reach**2  # the most that a row adds to the curvature matrix
         blur = self.error * height * math.sqrt(2 * self.size / _CURVATURE_SHARE) / rows
@@ -57,9 +59,10 @@ class NoisyDescent(NoisyPhase):
         return state | method.initial(state) | {"limits": np.array(limits)}
 
     def blocks(self, state: Arrays) -> dict[str, float]:
-        if state["limits"][2] > 0:
-            return {"gradient": 1 - _CURVATURE_SHARE, "curvature": _CURVATURE_SHARE}
-        return {"gradient": 1}
+        blocks = {"curvature": _CURVATURE_SHARE} if state["limits"][2] > 0 else {}
+        if "usual_slope" in state:
+            blocks["slope"] = _SLOPE_SHARE
+        return blocks | {"gradient": 1 - sum(blocks.values())}
 
     def _prepared(self, state: Arrays, rows: Rows) -> tuple[Array, ...]:
         made = self.method.likelihood(state, self.method.bounds.applied(rows.train))
@@ -73,7 +76,7 @@ class NoisyDescent(NoisyPhase):
         pieces = self.method.family.pieces(x @ state["weights"] + offset, y)
         shortened = 1 / np.maximum(lengths, reach)
         slopes = np.clip(finite(pieces.slope / residual), -1, 1)
-        sums = {"gradient": (weights * shortened * slopes) @ x}
+        sums = {"gradient": (weights * shortened * slopes) @ x, "slope": weights @ np.abs(slopes)}
         if "curvature" in self.blocks(state):
             heights = np.maximum(finite(pieces.curvature * shortened * reach / height), 0)
             heights = weights * np.minimum(heights, lengths**-2.0)  # the intercept keeps it finite
@@ -98,6 +101,12 @@ class NoisyDescent(NoisyPhase):
             change = np.linalg.solve((vectors * values) @ vectors.T + np.diag(penalty), gradient)
         else:
             change = gradient / (method.typical_curvature(state) / _PACE + damping + penalty)
+        if "slope" in sums:
+            # A linear model's residuals can be far smaller than its target, so their bound follows
+            # them down: Andrew et al., "Differentially Private Learning with Adaptive Clipping".
+            size = (sums["slope"] + errors["slope"]) / rows / state["usual_slope"]
+            residual = min(state["_widest"], residual * np.clip(size, 0.25, 4) ** 0.4)
+            found["limits"] = np.array([reach, residual, height])
         weights = state["weights"] - change / max(1.0, float(np.linalg.norm(change)))
         news = 1 / max(1, step + 1 - int(_BURN_IN * self.steps))
         average = (1 - news) * state.get("_average", 0) + news * weights

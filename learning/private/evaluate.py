@@ -42,7 +42,7 @@ class _Scoring(NoisyPhase):
             chances = [predictions.get_column(f"probability_{name}") for name in method.classes]
             predicted = np.column_stack(chances)
         else:
-            predicted = np.clip(predictions["prediction"].to_numpy(), *self.card.limits)
+            predicted = predictions["prediction"].to_numpy()
         return Scored(finite(predicted), method.actual(frame), row_weights(frame))
 
     def read(self, known: Arrays, sums: Arrays, errors: dict[str, float]) -> Arrays:

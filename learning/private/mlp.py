@@ -6,6 +6,7 @@ Differentially Private Image Classification through Scale" (2022).
 """
 
 import math
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -28,6 +29,8 @@ _BURN_IN = 0.7  # the share of the steps that the final average leaves out
 
 
 class PrivateMlp(PrivatePredictor, Mlp):
+    task: Literal["binary", "multiclass", "regression"]
+
     def __init__(self, analysis: Analysis, terms: Terms) -> None:
         check_settings(analysis, read=("learning_rate", "momentum"))
         super().__init__(analysis, terms)

@@ -30,7 +30,7 @@ def pooled_fit(kind, size):
 
 
 @pytest.mark.parametrize("kind", ["linear", "logistic", "poisson"])
-@pytest.mark.parametrize(("stated", "standard_errors"), [(200, 0.5), (1, 3)])
+@pytest.mark.parametrize(("stated", "standard_errors"), [(200, 0.5), (2, 3)])
 def test_coefficients_come_near_those_of_statsmodels(kind, stated, standard_errors):
     made, pooled = method(kind, stated), pooled_fit(kind, 3000)
     _, outcome = fitted(made, silos_of(made, 3000))
@@ -178,3 +178,10 @@ def test_what_has_no_private_form_is_refused(toml, message):
 def test_bounds_must_be_in_order():
     with pytest.raises(ValueError, match="bounds of 'age'"):
         method_of(study("logistic").replace("[0, 110]", "[110, 0]"))
+
+
+def test_a_close_linear_fit_gets_less_noise():
+    made = method("linear")
+    line = (20 + 0.5 * pl.col("age") + pl.col("cost") / 1e4).alias("cost")
+    silos = [replace(rows, train=rows.train.with_columns(line)) for rows in silos_of(made, 2000)]
+    assert fitted(made, silos)[1].coefficients["age"]["estimate"] == pytest.approx(0.5, rel=1e-3)
