@@ -5,12 +5,18 @@ import platform
 import shutil
 from importlib.metadata import PackageNotFoundError, distribution, packages_distributions
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import polars as pl
 
 from .. import learning, privacy
 from ..learning.columns import Column
 from ..learning.model import FORMAT, Model
-from ..learning.predict import inputs
+from ..learning.predict import inputs, predict
 from .models import MODEL_FILE
+
+if TYPE_CHECKING:
+    from mlflow.models import ModelSignature
 
 _CORE = ("mlflow", "numpy", "pandas", "polars", "pyarrow", "pydantic", "safetensors", "scipy")
 
@@ -54,27 +60,36 @@ def _example(column: Column) -> float | str:
     return "text" if column.kind == "text" else 1.0
 
 
-def save(model: Model, folder: Path) -> None:
-    import mlflow.pyfunc
-    import pandas as pd
+def _signature(model: Model, example: pl.DataFrame) -> "ModelSignature":
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, Schema
 
-    columns = inputs(model)
     # MLflow refuses 64-bit integers for "double" and level codes for "string". The model reads
     # cells as a silo does, so the signature asks for the names and leaves the types to it.
-    specs = [ColSpec(AnyType(), column.name, not column.may_be_absent) for column in columns]
-    signature = ModelSignature(
-        Schema([*specs]) if specs else None, Schema([ColSpec("double", "prediction")])
-    )
-    example = pd.DataFrame({column.name: [_example(column)] for column in columns})
+    anything = AnyType()  # type: ignore[no-untyped-call]
+    given = [ColSpec(anything, column.name, not column.may_be_absent) for column in inputs(model)]
+    try:
+        answers = [
+            ColSpec("double" if kind.is_numeric() else "string", name)
+            for name, kind in predict(model, example).schema.items()
+        ]
+    except Exception:  # a user's code may refuse the made-up row, which must not cost the model
+        answers = [ColSpec(anything, "prediction")]
+    return ModelSignature(Schema([*given]) if given else None, Schema([*answers]))
+
+
+def save(model: Model, folder: Path) -> None:
+    import mlflow.pyfunc
+    import pandas as pd
+
+    example = {column.name: [_example(column)] for column in inputs(model)}
     # Given as a whole environment, which spares MLflow a scan of every installed package.
     needs = [f"python={platform.python_version()}", "pip", {"pip": _requirements(model)}]
     mlflow.pyfunc.save_model(
         folder,
         python_model=str(Path(__file__).with_name("pyfunc.py")),
-        signature=signature,
-        input_example=example if columns else None,
+        signature=_signature(model, pl.DataFrame(example)),
+        input_example=pd.DataFrame(example) if example else None,
         conda_env={"name": "cosilo-model", "channels": ["conda-forge"], "dependencies": needs},
         metadata={"cosilo_format": FORMAT, "kind": model.analysis.model.kind},
         uv_project_path=folder,  # or MLflow adds the working folder's uv project to the model

@@ -55,12 +55,14 @@ def files_of(summary: RunSummary, started: int) -> dict[str, str]:
     """By their path in the run: the report, plots and tables. `started` is in milliseconds."""
     study = Study.model_validate(json.loads(summary.study))
     asked = study.parts()
-    files, sections = {}, []
+    files: dict[str, str] = {}
+    sections = []
     for name, got in summary.analyses.items():
         title = part(summary, name)
         prefix = f"{title}." if title else ""
         tables = _tables(got)
-        saved = tables | ({"rounds": [*map(dict, got.history)]} if got.history else {})
+        rounds: Table = [{**metrics} for metrics in got.history]
+        saved = tables | ({"rounds": rounds} if rounds else {})
         files |= {f"{TABLES}/{prefix}{key}.csv": as_csv(table) for key, table in saved.items()}
         drawn = []
         for group in (got.outcome.plots, _by_round(got.history)):

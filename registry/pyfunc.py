@@ -16,7 +16,7 @@ from mlflow.pyfunc.model import PythonModel
 
 def _raw(name: str, cells: Any) -> pl.Series:
     if cells.dtype.kind in "biuf":
-        return pl.from_pandas(cells).alias(name)
+        return pl.Series(name, cells, nan_to_null=True)
     return pl.Series(name, [None if pd.isna(cell) else str(cell) for cell in cells], pl.String)
 
 

@@ -6,7 +6,12 @@ from ..learning.columns import Feature
 from ..learning.outcome import Table
 from ..learning.study import Analysis
 
-_MISSING = {"drop": "row left out", "impute": "imputed", "level": "a level of its own"}
+_MISSING = {
+    "drop": "row left out",
+    "impute": "imputed",
+    "level": "a level of its own",
+    None: "the kind's default",
+}
 
 
 def _listed(values: Iterable[object]) -> str:
@@ -25,8 +30,7 @@ def _described(feature: Feature) -> str:
 
 def features_table(analysis: Analysis) -> Table:
     return [
-        {"column": name, "read_as": _described(feature)}
-        | ({"if_missing": _MISSING[feature.missing]} if feature.missing else {})
+        {"column": name, "read_as": _described(feature), "if_missing": _MISSING[feature.missing]}
         for name, feature in analysis.features.items()
     ]
 

@@ -87,7 +87,8 @@ class Store:
         from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
         # MLflow keeps one engine for each URI, so the query sets this one apart from a user's.
-        engine = SqlAlchemyStore("sqlite:///:memory:?timeout=6", self.artifacts.as_uri()).engine
+        uri, files = "sqlite:///:memory:?timeout=6", self.artifacts.as_uri()
+        engine = SqlAlchemyStore(uri, files).engine  # type: ignore[no-untyped-call]
         try:
             write_atomically(self.database, engine.raw_connection().serialize())
         finally:

@@ -162,10 +162,6 @@ class Tracker:
         """Stores the results and ends the run. After a crash it can be called again."""
         client = self.store.client()
         self._restore()
-        for name, analysis in summary.analyses.items():  # a kill may have lost the last second
-            for row in analysis.history:
-                metrics = {label: value for label, value in row.items() if label != "round"}
-                self.log(int(row["round"]), _named(summary, name, metrics))
         self._batches.close(_final_metrics(summary))
         registered = {
             name: register(self.store, summary, name, model, compared.get(name))
@@ -180,7 +176,10 @@ class Tracker:
                 Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_bytes(text.encode())
             client.log_artifacts(self.run_id, folder)
-        result = " ".join(analysis.promotion or "" for analysis in registered.values())
+        result = " ".join(
+            f"{part(summary, name)}: {analysis.promotion}".removeprefix(": ")
+            for name, analysis in registered.items()
+        )
         _describe(self.store, self.run_id, _facts(summary) | {_RESULT: result[:2000]}, True)
         client.set_terminated(self.run_id, "FINISHED")
         return summary
@@ -193,7 +192,7 @@ class Tracker:
 
 
 def _named(summary: RunSummary, name: str, values: dict[str, T]) -> dict[str, T]:
-    prefix = f"{part(summary, name)}/".lstrip("/")
+    prefix = f"{name}/" if part(summary, name) else ""
     return {prefix + label: value for label, value in values.items()}
 
 

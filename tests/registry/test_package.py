@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from federation import fit
 
+from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
 from cosilo.registry import package
 
@@ -107,3 +109,38 @@ def test_the_served_champion_answers_as_cosilo_does(store, finished, trial, serv
         answers = [httpx.post(f"{url}/invocations", json=b, trust_env=False) for b in bodies]
     for answer in answers:
         assert answer.json() == {"predictions": predict(trial.model, raw).to_dicts()}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        'kind = "cox"\ntime = "time"\nevent = "y"',
+        'kind = "trees"\ntarget = "y"\ntask = "binary"\n[training]\nrounds = 2',
+        'kind = "mlp"\ntarget = "c"\ntask = "multiclass"\nclasses = ["p", "q", "r"]\n'
+        "[training]\nrounds = 2",
+    ],
+    ids=["cox", "trees", "multiclass"],
+)
+def test_other_kinds_answer_as_their_signature_says(settings, tmp_path):
+    rng = np.random.default_rng(0)
+    silos = [
+        {
+            "x": rng.normal(size=60),
+            "y": rng.integers(0, 2, 60),
+            "time": rng.exponential(size=60),
+            "c": rng.choice(["p", "q", "r"], 60).tolist(),
+        }
+        for _ in range(3)
+    ]
+    method, state, _ = fit(f'[features]\nx = "number"\n[model]\n{settings}', silos)
+    model = Model(method.analysis, method.model(state))
+    package.save(model, tmp_path / "model")
+    loaded = mlflow.pyfunc.load_model(str(tmp_path / "model"), suppress_warnings=True)
+    rows = {"x": [-1.0, None, 2.0]}
+    answer, expected = loaded.predict(pd.DataFrame(rows)), predict(model, pl.DataFrame(rows))
+    assert answer.to_dict("records") == expected.to_dicts()
+    outputs = loaded.metadata.get_output_schema().inputs
+    assert [(spec.name, spec.type.name) for spec in outputs] == [
+        (name, "string" if kind == pl.String else "double")
+        for name, kind in expected.schema.items()
+    ]

@@ -80,15 +80,6 @@ def test_a_round_repeated_after_a_resume_shows_once(store, trial, name):
     assert curve(store, first, "loss") == [(step, 1 / step) for step in range(1, 1202)]
 
 
-def test_resuming_fills_in_rounds_that_a_killed_process_never_wrote(store, trial, name):
-    first = trial.start(store, name)
-    first.fail("Killed.")
-    second = Tracker.resume(store, first.run_id)
-    second.log(5, {"silos": 3})
-    second.finish(trial.summary(second, name, Outcome()), {}, {})
-    assert curve(store, second, "silos") == [(step, 3) for step in range(1, 6)]
-
-
 @pytest.mark.parametrize(
     "step", ["set_registered_model_alias", "set_model_version_tag", "files_of"]
 )
@@ -143,7 +134,7 @@ def test_several_analyses_keep_their_own_names(store, trial, name):
     parts = {"a.1": {"model": given["model"]}, "b": {"model": given["model"]}}
     study = Study.model_validate(given | {"model": None, "analyses": parts})
     tracker = Tracker.start(store, study, ["north"])
-    tracker.log(1, {"b/test_loss": 9.0})
+    tracker.log(1, {f"{name}.b/test_loss": 9.0})
     analyses = {
         f"{name}.{part}": AnalysisSummary("logistic", 1, Outcome(metrics={"test_loss": loss}), [])
         for part, loss in (("a.1", 0.1), ("b", 0.2))
@@ -151,7 +142,7 @@ def test_several_analyses_keep_their_own_names(store, trial, name):
     summary = RunSummary(tracker.run_id, study.model_dump_json(), {"north": "1"}, analyses, 3, 5)
     tracker.finish(summary, dict.fromkeys(analyses, trial.model), {})
     metrics = store.client().get_run(tracker.run_id).data.metrics
-    assert metrics == {"a.1/test_loss": 0.1, "b/test_loss": 0.2}
+    assert metrics == {f"{name}.a.1/test_loss": 0.1, f"{name}.b/test_loss": 0.2}
     assert load(store, f"{name}.a.1")[1] == f"models:/{name}.a.1/1"
     with pytest.raises(CosiloError, match="choose one of the study's analyses"):
         load(store, name)
