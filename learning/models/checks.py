@@ -130,6 +130,16 @@ class Opening(Count):
 
     def _training_cells(self, state: Arrays) -> dict[str, pl.Expr]:
         cells = super()._training_cells(state)
+        for name, two_valued in zip(self.numbers, state["two_valued"], strict=True):
+            values, knots = (
+                exactly(name),
+                self.features[name].knots if name in self.features else (),
+            )
+            if not two_valued:  # a term that is zero in all but a few rows singles those out
+                cells[f"The non-zero part of {name!r}"] = values != 0
+            if knots:
+                cells[f"The spline of {name!r} below {knots[2]:g}"] = values < knots[2]
+                cells[f"The spline of {name!r} above {knots[-3]:g}"] = values > knots[-3]
         for columns in self.method.design.interactions:
             for groups in product(*(self._groups(state, column).items() for column in columns)):
                 name = ":".join(name for name, _ in groups)
@@ -159,7 +169,7 @@ class Opening(Count):
             if self.method.exact and not self.method.shared.ridge:
                 self._check_counts(state)
             return state
-        state = state | {"_totals": total["totals"]}
+        state = state | {"totals": total["totals"]}
         self.method.check_outcome(state)
         return state
 

@@ -59,7 +59,7 @@ class Cox(Regression):
         return np.array([frame[self.options.event].to_numpy().sum()])
 
     def check_outcome(self, state: Arrays) -> None:
-        events = round(state["_totals"][0])
+        events = round(state["totals"][0])
         if events <= len(self.names) and not self.options.ridge:
             raise CosiloError(
                 f"Too few rows with an event: {events} for {len(self.names)} parameters "
@@ -67,7 +67,7 @@ class Cox(Regression):
             )
 
     def typical_curvature(self, state: Arrays) -> float:
-        return 2 * float(state["_totals"][0] / state["rows"])  # twice the mean, for a short step
+        return 2 * float(state["totals"][0] / state["rows"])  # twice the mean, for a short step
 
     def predict(self, model: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
         """The log hazard ratio against a patient whose terms are all zero."""

@@ -38,7 +38,7 @@ class Glm(Regression):
         return np.array([frame[self.target].to_numpy().sum(), exposure])
 
     def baseline(self, state: Arrays) -> float:
-        return self.family.link(state["_totals"][0] / state["_totals"][1])
+        return self.family.link(state["totals"][0] / state["totals"][1])
 
     def small_sample(self, rows: int, units: int) -> float:
         return units / (units - 1) * (rows - 1) / (rows - len(self.names))  # as statsmodels
@@ -104,7 +104,7 @@ class Logistic(Glm):
         return [Column(self.target, "binary", positive=self.analysis.model.positive, outcome=True)]
 
     def check_outcome(self, state: Arrays) -> None:
-        if round(state["_totals"][0]) in (0, round(state["_totals"][1])):
+        if round(state["totals"][0]) in (0, round(state["totals"][1])):
             raise CosiloError(
                 f"The target {self.target!r} has only one class in all silos together. "
                 "Check positive in [model], and the [where] filter."
@@ -158,13 +158,17 @@ class Poisson(Glm):
         return super().totals(frame)
 
     def check_outcome(self, state: Arrays) -> None:
-        if state["_totals"][0] <= 0:
+        if state["totals"][0] <= 0:
             raise CosiloError(
                 f"The target {self.target!r} is zero in every row. Check the [where] filter."
             )
 
     def typical_curvature(self, state: Arrays) -> float:
-        return 2 * float(state["_totals"][0] / state["rows"])  # twice the mean, for a short step
+        return float(state["totals"][0] / state["rows"])
+
+    def first_curvatures(self, state: Arrays, frame: pl.DataFrame) -> Array:
+        """A row's curvature is its mean: the overall one at first, and near its count at last."""
+        return super().first_curvatures(state, frame) + frame[self.target].to_numpy()
 
     def sums(self, model: Arrays, eta: Array, y: Array) -> Arrays:
         return super().sums(model, eta, y) | {"loss": np.array(self.family.pieces(eta, y).loss)}

@@ -27,11 +27,10 @@ _SEPARATED = 1e-9
 _OVERSHOT = 0.02
 
 
-def _information_kept(before: Array, after: Array) -> tuple[Array, Array]:
-    """The ratios of two Hessians, least first, and the directions in which they hold."""
+def _information_kept(before: Array, after: Array) -> float:
+    """The least ratio of two Hessians, over all directions."""
     whitening = np.linalg.inv(np.linalg.cholesky(before))
-    ratios, directions = np.linalg.eigh(whitening @ after @ whitening.T)
-    return ratios, whitening.T @ directions
+    return float(np.linalg.eigvalsh(whitening @ after @ whitening.T)[0])
 
 
 class Newton(Phase):
@@ -70,9 +69,9 @@ class Newton(Phase):
             share = 1 / state["_divisor"]  # a half, then a quarter for as long as that fails
             back = state["_weights"] + share * (weights - state["_weights"])
             return state | {"weights": back, "_divisor": np.array(4)}
-        elif not method.shared.ridge:
-            self._check_separation(state["_first_hessian"], hessian)
         step = -np.linalg.solve(hessian, gradient)
+        if not method.shared.ridge:
+            self._check_separation(state["_first_hessian"], hessian, step)
         distance = np.sqrt(abs(rows * float(gradient @ step)))  # in standard errors
         length = float(np.linalg.norm(step))
         stalled = distance < 1e-6 and distance > state.get("_distance", np.inf) * 0.9
@@ -101,17 +100,16 @@ class Newton(Phase):
     def _overshot(self, state: Arrays, loss: float, hessian: Array) -> bool:
         if loss > state["_loss"] + 1e-11 * (1 + abs(state["_loss"])):
             return True
-        return bool(_information_kept(state["_hessian"], hessian)[0][0] < _OVERSHOT)
+        return _information_kept(state["_hessian"], hessian) < _OVERSHOT
 
-    def _check_separation(self, first: Array, hessian: Array) -> None:
+    def _check_separation(self, first: Array, hessian: Array, step: Array) -> None:
         """Under separation no maximum exists, and each step loses information on its direction.
 
         Albert and Anderson, "On the existence of maximum likelihood estimates in logistic
         regression models" (Biometrika, 1984).
         """
-        kept, directions = _information_kept(first, hessian)
-        if kept[0] < _SEPARATED:
-            names = involved(self.method, directions[:, kept < 1e3 * _SEPARATED])
+        if _information_kept(first, hessian) < _SEPARATED:
+            names = involved(self.method, step)
             raise CosiloError(
                 f"Separation: the outcome is predicted perfectly in some rows by {listed(names)}, "
                 "so the estimate is infinite and the fit cannot converge. Merge levels, leave "

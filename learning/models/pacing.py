@@ -13,6 +13,7 @@ import numpy as np
 from ...privacy.errors import CosiloError
 from ..learner import Problem
 from ..phase import Array, Arrays, Phase, Rows
+from ..stopping import stopped
 from ..strategies import strategy_for
 from .checks import collinearity, involved, listed
 from .likelihood import gram, symmetric, upper
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
     from .regression import Regression
 
 _NEAR = 0.01  # of the linear predictor, for one deviation of a term
-_WITH_MOMENTUM = ("fedavgm", "fedadam", "fedyogi")  # their loss may rightly rise for a while
+# A round that is taken back takes the momentum with it: O'Donoghue and Candès, "Adaptive Restart
+# for Accelerated Gradient Schemes" (2015).
+_MOMENTUM = ("_velocity", "_first_moment")
 
 
 class Descent(Problem):
@@ -65,13 +68,11 @@ class Whiten(Phase):
 
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
         likelihood = self.method.likelihood_of(state, rows)
-        products = gram(likelihood.x, np.ones(rows.train.height))
+        products = gram(likelihood.x, self.method.first_curvatures(state, rows.train))
         return {"products": upper(products), "rows": np.array(rows.train.height)}, local
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        method = self.method
-        covariance = symmetric(total["products"]) / total["rows"]
-        hessian = method.typical_curvature(state) * covariance + np.diag(method.penalty(state))
+        hessian = symmetric(total["products"]) / total["rows"] + np.diag(self.method.penalty(state))
         return state | {"pace": np.linalg.pinv(hessian, 1e-11, hermitian=True), "_start": hessian}
 
 
@@ -106,17 +107,15 @@ class Paced(Phase):
         here = {"_weights": weights, "_gradient": gradient, "_loss": loss}
         if "_loss" not in state or self.method.training.learning_rate is not None:
             return after | here
-        step = weights - state["_weights"]
-        rise = loss - state["_loss"]
-        if self.method.training.strategy in _WITH_MOMENTUM:
-            rise = loss - state["_first_loss"]
-        if rise > 1e-12 * abs(loss):
-            # The least of the parabola through both losses, within the usual safeguards.
-            fall = max(-float(state["_gradient"] @ step), 0.0)
-            share = np.clip(fall / (2 * (rise + fall)), 0.1, 0.5)
-            back = {"weights": state["_weights"] + share * step, "pace": state["pace"] / 2}
-            return after | back | {"_last_loss": state["_loss"]}
-        return after | here | {"pace": _bfgs(state["pace"], step, gradient - state["_gradient"])}
+        if (back := _taken_back(state, loss)) is not None:
+            after = {name: array for name, array in after.items() if name not in _MOMENTUM}
+            return after | {
+                "weights": back,
+                "pace": state["pace"] / 2,
+                "_last_loss": state["_loss"],
+            }
+        pace = _bfgs(state["pace"], weights - state["_weights"], gradient - state["_gradient"])
+        return after | here | {"pace": pace}
 
     def finished(self, state: Arrays) -> bool:
         return self.strategy.finished(state)
@@ -131,6 +130,43 @@ class Paced(Phase):
 
     def progress(self, state: Arrays) -> dict[str, float]:
         return self.strategy.progress(state)
+
+
+class Settle(Phase):
+    """Checks the last round's step as the next round would have, and shortens it if need be."""
+
+    name = "settle"
+    steps = steps_per_round = 8
+    reveals = "the model's summed loss"
+
+    def __init__(self, method: "Regression") -> None:
+        self.method = method
+
+    def finished(self, state: Arrays) -> bool:
+        method = self.method
+        everyone = method.terms.fewest(method.training.sample) == method.terms.silos
+        steered = everyone and method.training.learning_rate is None and not stopped(state)
+        return not steered or "_settled" in state
+
+    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+        likelihood = self.method.likelihood_of(state, rows)
+        return {"loss": np.array(likelihood.pieces(likelihood.x @ state["weights"]).loss)}, local
+
+    def advance(self, state: Arrays, total: Arrays) -> Arrays:
+        penalty = self.method.penalty(state) @ state["weights"] ** 2 / 2
+        back = _taken_back(state, total["loss"] / state["rows"] + penalty)
+        return state | ({"_settled": np.array(True)} if back is None else {"weights": back})
+
+
+def _taken_back(state: Arrays, loss: Array) -> Array | None:
+    """Weights nearer to the last good ones, if the state's own have a greater loss."""
+    step, rise = state["weights"] - state["_weights"], loss - state["_loss"]
+    if rise <= 1e-12 * abs(loss):
+        return None
+    # The least of the parabola through both losses, within the usual safeguards.
+    fall = max(-float(state["_gradient"] @ step), 0.0)
+    back: Array = state["_weights"] + np.clip(fall / (2 * (rise + fall)), 0.1, 0.5) * step
+    return back
 
 
 def cautions(method: "Regression", state: Arrays) -> list[str]:

@@ -23,7 +23,7 @@ from .inference import INTERCEPT, coefficient_outcome, own_units
 from .likelihood import Likelihood
 from .newton import Newton, Sandwich
 from .options import RegressionOptions
-from .pacing import Descent, Paced, Whiten, cautions
+from .pacing import Descent, Paced, Settle, Whiten, cautions
 
 _PREDICTED_AT_ONCE = 1 << 16
 
@@ -54,15 +54,19 @@ class Regression(Learner):
 
     @abstractmethod
     def totals(self, frame: pl.DataFrame) -> Array:
-        """Sums of the outcome, which `Opening` leaves in the state as `_totals`."""
+        """Sums of the outcome, which `Opening` leaves in the state as `totals`."""
 
     @abstractmethod
     def check_outcome(self, state: Arrays) -> None:
-        """Refuse, from `_totals`, an outcome that cannot be modelled."""
+        """Refuse, from `totals`, an outcome that cannot be modelled."""
 
     @abstractmethod
     def typical_curvature(self, state: Arrays) -> float:
-        """A row's second derivative, for FedAvg's first step."""
+        """About the size of a row's second derivative."""
+
+    def first_curvatures(self, state: Arrays, frame: pl.DataFrame) -> Array:
+        """Second derivatives by row, from which FedAvg's pace starts."""
+        return np.full(frame.height, self.typical_curvature(state))
 
     def baseline(self, state: Arrays) -> float:
         """The intercept's weight in a model with no other term."""
@@ -101,7 +105,7 @@ class Regression(Learner):
         if exact:
             phases += [Newton(self), Sandwich(self)] if self.shared.robust else [Newton(self)]
         else:
-            phases += [Whiten(self), Paced(self)] if self.scaled else [Paced(self)]
+            phases += [Whiten(self), Paced(self), Settle(self)] if self.scaled else [Paced(self)]
         return [*phases, Evaluate(self, exact=exact), Compare(self, exact=exact)]
 
     def empty_model(self, state: Arrays) -> Array:
