@@ -1,0 +1,73 @@
+"""Vectors of words that add modulo a power of two, so that a random mask hides them wholly.
+
+An upload has three parts: wide words (320 bits, as ten 32-bit limbs) for float64 values, long
+words (64 bits) for int64 values and the control words, and short words (32 bits) for the rest.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+LIMBS = 10
+CONTROL_WORDS = 3
+BLOCK_BYTES = 1 << 17  # small enough that a block and its masks stay in the processor's cache
+
+# Each array's name, type and shape, in the order of its words.
+Layout = tuple[tuple[str, Literal["float64", "int64", "float32", "int32"], tuple[int, ...]], ...]
+# Fills a buffer with the next bytes of an upload or a mask.
+Stream = Callable[[memoryview], object]
+
+
+def _lengths(layout: Layout) -> tuple[int, int, int]:
+    def count(*types: str) -> int:
+        return sum(math.prod(shape) for _, dtype, shape in layout if dtype in types)
+
+    return LIMBS * count("float64"), CONTROL_WORDS + count("int64"), count("float32", "int32")
+
+
+def size_in_bytes(layout: Layout) -> int:
+    limbs, long, short = _lengths(layout)
+    return 4 * limbs + 8 * long + 4 * short
+
+
+def carry(limbs: NDArray[np.int64]) -> None:
+    """Bring each limb (a row, least significant first) into [0, 2^32), in place."""
+    for i in range(LIMBS - 1):
+        limbs[i + 1] += limbs[i] >> 32
+    limbs &= 0xFFFFFFFF
+
+
+class Words:
+    def __init__(self, layout: Layout) -> None:
+        limbs, long, short = _lengths(layout)
+        self.layout = layout
+        self.wide = np.zeros((LIMBS, limbs // LIMBS), np.int64)  # carries wait in the upper half
+        self.long = np.zeros(long, "<u8")
+        self.short = np.zeros(short, "<u4")
+
+    def add(self, plus: Sequence[Stream], minus: Sequence[Stream] = ()) -> None:
+        signed = [(stream, np.add) for stream in plus] + [(stream, np.subtract) for stream in minus]
+        buffer = memoryview(bytearray(min(BLOCK_BYTES, size_in_bytes(self.layout))))
+        parts: list[tuple[NDArray[Any], str]] = [
+            (self.wide.reshape(-1), "<u4"),
+            (self.long, "<u8"),
+            (self.short, "<u4"),
+        ]
+        for words, dtype in parts:
+            length = BLOCK_BYTES // np.dtype(dtype).itemsize
+            for start in range(0, len(words), length):
+                block = words[start : start + length]
+                incoming = np.frombuffer(buffer, dtype, len(block))
+                room = buffer[: incoming.nbytes]
+                for stream, operation in signed:
+                    stream(room)
+                    operation(block, incoming, out=block)
+
+    def buffers(self) -> list[memoryview]:
+        """The bytes that are sent, which `add` reads back."""
+        carry(self.wide)
+        parts = (self.wide.astype("<u4").reshape(-1), self.long, self.short)
+        return [part.view(np.uint8).data for part in parts if len(part)]
