@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old or the new, readable by its owner alone."""
+"""Writing files so that a crash leaves the old or the new, readable by their owner alone."""
 
 import os
 import tempfile
@@ -12,10 +12,10 @@ def private_folder(folder: Path) -> Path:
     return folder
 
 
-def write_atomically(file: Path, content: bytes) -> None:
+def write_atomically(file: Path, *content: bytes) -> None:
     descriptor, partial = tempfile.mkstemp(dir=private_folder(file.parent), prefix=".partial-")
     with os.fdopen(descriptor, "wb") as stream:
-        stream.write(content)
+        stream.writelines(content)
         stream.flush()
         os.fsync(descriptor)
     Path(partial).replace(file)

@@ -2,6 +2,7 @@
 
 import tomllib
 from pathlib import Path
+from typing import Any
 
 from ..learning.settings import S, validate
 from ..privacy.errors import CosiloError
@@ -9,7 +10,7 @@ from ..privacy.errors import CosiloError
 MAX_FILE_BYTES = 1 << 20
 
 
-def load_toml(kind: type[S], source: Path) -> S:
+def read_text(source: Path) -> str:
     try:
         with source.open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
@@ -18,9 +19,14 @@ def load_toml(kind: type[S], source: Path) -> S:
     if len(content) > MAX_FILE_BYTES:
         raise CosiloError(f"{source} is over {MAX_FILE_BYTES >> 20} MiB; is it the right file?")
     try:
-        given = tomllib.loads(content.decode("utf-8-sig"))
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise CosiloError(f"{source} is not UTF-8 text; save it again as UTF-8.") from None
+
+
+def read_toml(source: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(source))
     except tomllib.TOMLDecodeError as error:
         raise CosiloError(
             f"{source} is not valid TOML: {error}. Correct that line; text goes in straight "
@@ -28,4 +34,7 @@ def load_toml(kind: type[S], source: Path) -> S:
         ) from None
     except RecursionError:
         raise CosiloError(f"{source} is nested too deeply; is it the right file?") from None
-    return validate(kind, given, str(source))
+
+
+def load_toml(kind: type[S], source: Path) -> S:
+    return validate(kind, read_toml(source), str(source))

@@ -1,0 +1,82 @@
+"""What a study implies for a given set of silos. Each silo works this out for itself."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ..privacy.dropouts import least_threshold
+from ..privacy.errors import CosiloError
+from ..privacy.release import Release
+from .method import Method, Predictor, method_for
+from .model import Model, pack, unpack
+from .phase import Phase, Terms
+from .study import Study
+
+FEWEST_SILOS = 2  # with one there would be no mask
+
+
+def terms_for(study: Study, silos: int, min_silos: int, min_cell: int) -> Terms:
+    min_silos = max(min_silos, FEWEST_SILOS)
+    quorum = study.training.quorum or silos
+    if silos < min_silos:
+        raise CosiloError(
+            f"The study has {silos} silo(s), but a sum needs at least {min_silos} (min_silos), "
+            "so that it gives none of them away. Add silos."
+        )
+    least = max(least_threshold(silos), min_silos)
+    if not least <= quorum <= silos:
+        raise CosiloError(
+            f"With {silos} silos, quorum must be from {least} to {silos}: above two thirds of "
+            f"them, and at least min_silos. It is {quorum}; change or remove it."
+        )
+    return Terms(silos, quorum, min_silos, min_cell)
+
+
+def pack_models(models: Mapping[str, Model]) -> bytes:
+    return pack({f"model {n}": np.frombuffer(m.to_bytes(), np.uint8) for n, m in models.items()})
+
+
+def unpack_models(content: bytes) -> dict[str, Model]:
+    arrays, _ = unpack(content)
+    return {n.removeprefix("model "): Model.from_bytes(a.tobytes()) for n, a in arrays.items()}
+
+
+class Plan:
+    """The methods of a study's analyses, in order, and every phase that they may run."""
+
+    def __init__(self, study: Study, terms: Terms, champions: Mapping[str, Model] = {}) -> None:
+        self.study, self.terms = study, terms
+        self.methods: dict[str, Method] = {}
+        for name, analysis in study.parts().items():
+            self.methods[name] = method = method_for(analysis, terms)
+            if isinstance(method, Predictor) and name in champions:
+                method.rival = champions[name].method, champions[name].arrays
+        self.names = list(self.methods)
+        self.phases = [method.phases() for method in self.methods.values()]
+        if study.privacy and any(p.release is None for chain in self.phases for p in chain):
+            raise CosiloError("This model has a phase without noise, so it cannot use [privacy].")
+
+    def releases(self) -> list[Release]:
+        """The privacy cost of a whole run."""
+        return [cost for chain in self.phases for phase in chain for cost in costs(phase)]
+
+    def columns(self) -> list[str]:
+        """Every column that the study reads, filters included."""
+        names = [column.name for method in self.methods.values() for column in method.columns()]
+        names += [name for method in self.methods.values() for name in method.analysis.where]
+        return list(dict.fromkeys(names))
+
+    def survives_dropouts(self, phase: Phase) -> bool:
+        return self.terms.quorum < self.terms.silos and not phase.exact
+
+    def fewest(self, phase: Phase) -> int:
+        return self.terms.silos if phase.exact else self.terms.fewest(phase.sample)
+
+
+def costs(phase: Phase, sums: int | None = None) -> list[Release]:
+    """The privacy cost of so many sums of a phase; by default, of all of them."""
+    sums = phase.steps if sums is None else sums
+    if phase.release is None or sums == 0:
+        return []
+    return [replace(phase.release, count=phase.release.count * sums)]

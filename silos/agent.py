@@ -1,0 +1,160 @@
+"""The silo's agent: it answers the coordinator's requests, one at a time, or refuses them."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from polars.exceptions import PanicException
+
+from ..learning.model import Model
+from ..privacy.errors import CosiloError, DataError
+from ..privacy.identity import Violation, digest
+from ..privacy.ring import Words
+from ..privacy.session import Session
+from ..storage.atomic import private_folder
+from . import keys, results
+from . import messages as m
+from .admission import Admission, terms_digest
+from .approvals import proposal_id, study_of
+from .audit import AuditLog
+from .config import SiloConfig
+from .journal import Locals, RunRecord, run_folder
+from .run import SiloRun
+
+MAX_OPEN_RUNS = 4  # each holds its rows in memory; an older one is read again when it is needed
+
+
+class Agent:
+    def __init__(
+        self, config: SiloConfig, tell: Callable[[str], None], rehearsal: bool = False
+    ) -> None:
+        self.config, self._tell = config, tell
+        self._admission = Admission(config, rehearsal, tell)
+        self._audit = AuditLog(config.home)
+        self._runs: dict[str, SiloRun] = {}
+
+    def answer(self, request: m.Request, payload: bytes) -> tuple[m.Answer, Words | None]:
+        try:
+            return self._answer(request, payload)
+        except DataError as error:
+            reason = f"{error} (Its operator sees more with `cosilo silo check`.)"
+            self._keep_private(f"{error} {error.detail}")
+        except CosiloError as error:
+            reason = str(error)
+        except (Exception, PanicException) as error:  # its text may quote a cell
+            reason = f"It failed with {type(error).__name__}. Its operator can read faults.log."
+            self._keep_private(traceback.format_exc())
+        self._tell(f"Refused to {request.op}: {reason}")
+        with suppress(OSError):
+            self._audit.append("refused", request=request.op, reason=reason)
+        return m.Refused(reason=reason[:5000]), None
+
+    def _keep_private(self, text: str) -> None:
+        self._tell(text)
+        file = self.config.home / "faults.log"
+        with suppress(OSError):
+            private_folder(file.parent)
+            file.touch(0o600)
+            with file.open("a") as log:
+                print(datetime.now(UTC).isoformat(timespec="seconds"), text, file=log)
+
+    def reload(self) -> None:
+        """Changes to the silo's file count from the next study or run on."""
+        try:
+            config = SiloConfig.load(self.config.file)
+        except CosiloError as error:
+            raise DataError("Its own file is not valid.", str(error)) from None
+        if config.name != self.config.name:
+            raise CosiloError("Its own file now has another name. Its operator must restart it.")
+        self.config, self._admission = (
+            config,
+            Admission(config, self._admission.rehearsal, self._tell),
+        )
+
+    def _answer(self, request: m.Request, payload: bytes) -> tuple[m.Answer, Words | None]:
+        match request:
+            case m.Propose():
+                self.reload()
+                return self._admission.verdict(request), None
+            case m.Open():
+                self.reload()
+                return self._open(request, payload), None
+            case m.Deliver():
+                return self._receive(request, payload), None
+            case m.Close():
+                return self._close(request), None
+        run = self._runs.get(request.run)
+        if run is None or run.session_id != request.session:
+            return m.Absent(), None
+        record = run.journal.record
+        self._admission.require_approval(record.id, record.proposal, run.plan.study)
+        if not record.charged:  # other runs may have begun since this one was opened
+            self._admission.check_rate(record.id, run.plan.study)
+        match request:
+            case m.Join():
+                run.session.join(request.roster)
+                self._audit.append("agreed keys", run=request.run, silos=len(request.roster))
+                return m.Done(), None
+            case m.Deal():
+                return run.deal(request, payload), None
+            case m.Contribute():
+                return run.contribute(request, payload)
+            case m.Confirm():
+                return run.confirm(request), None
+            case m.Reveal():
+                return run.reveal(request), None
+
+    def _open(self, request: m.Open, payload: bytes) -> m.Offer:
+        id, terms = proposal_id(request.proposal), terms_digest(request, payload)
+        run = self._runs.pop(request.run, None)
+        if run is None or (run.journal.record.id, run.journal.record.terms) != (id, terms):
+            for oldest in list(self._runs)[: 1 - MAX_OPEN_RUNS]:
+                del self._runs[oldest]
+            run = self._admission.admit(request, payload)
+            self._tell(f"Taking part in {run.plan.study.name}, run {request.run}.")
+        self._runs[request.run] = run
+        about = digest("session", id, terms, request.run, request.session)
+        members = request.proposal.members
+        session = Session(self.config.name, keys.identity(self.config), members, about)
+        run.start_session(request.session, session)
+        versions = {
+            k: v for method in run.plan.methods.values() for k, v in method.versions().items()
+        }
+        return m.Offer(key=session.offer, versions=versions)
+
+    def _receive(self, request: m.Deliver, payload: bytes) -> m.Done:
+        folder = run_folder(self.config.home, request.run)
+        record = RunRecord.read(folder / "run.json")
+        if record is None:
+            raise Violation("The coordinator sent a model of a run that this silo was not in.")
+        if record.closed:
+            return m.Done()
+        study, model = study_of(record.proposal), Model.from_bytes(payload)
+        parts = list(study.parts().items())[request.analysis : request.analysis + 1]
+        if not parts or parts[0][1] != model.analysis:
+            raise Violation("The coordinator sent a model that is not the approved study's.")
+        name = parts[0][0]
+        model = results.keep(self.config, record, name, model, Locals(folder).load(request.kept))
+        gains: dict[str, float] = {}
+        run = self._runs.get(request.run)
+        if self.config.policy.share_scores and run and study.privacy is None:
+            self._admission.require_approval(record.id, record.proposal, study)
+            if run.rows[name].test.height >= self.config.policy.min_rows:
+                with suppress(CosiloError):
+                    gains = {
+                        k: round(v, 3) for k, v in results.gains(model, run.rows[name]).items()
+                    }
+        self._audit.append("received a model", run=request.run, model=name, shared_scores=gains)
+        self._tell(f"Received the model {name}.")
+        return m.Done(gains=gains)
+
+    def _close(self, request: m.Close) -> m.Done:
+        self._runs.pop(request.run, None)
+        folder = run_folder(self.config.home, request.run)
+        if request.finished and (record := RunRecord.read(folder / "run.json")):
+            record.closed = True
+            record.write(folder / "run.json")
+            Locals(folder).clear()
+        self._audit.append("left a run", run=request.run, finished=request.finished)
+        return m.Done()

@@ -1,0 +1,119 @@
+"""What a silo remembers of a run across restarts, so that it answers each sum only in its turn.
+
+The releases themselves are read back from the audit log, which is written before anything leaves.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..learning.model import pack, unpack
+from ..learning.phase import Arrays
+from ..privacy.errors import CosiloError
+from ..privacy.identity import Violation, digest
+from ..storage.atomic import write_atomically
+from ..storage.record import Record
+from .audit import AuditLog, Entry
+from .messages import Position, Proposal, Sum
+
+MAX_REPEATS = 100
+
+
+class RunRecord(Record):
+    run: str
+    id: str  # of the proposal
+    proposal: Proposal
+    terms: str  # a digest of the limits and champions
+    tables: str  # a digest of the rows
+    started: float
+    audit_offset: int
+    rehearsal: bool
+    charged: bool = False
+    closed: bool = False
+
+
+def run_folder(home: Path, run: str) -> Path:
+    return home / "runs" / run
+
+
+class Locals:
+    """What never leaves, as it stood after each sum that may yet count."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._held: dict[Position, Arrays] = {}
+
+    def _file(self, position: Position) -> Path:
+        return self._folder / "local-{}-{}-{}.safetensors".format(*position.order())
+
+    def load(self, kept: Position | None) -> Arrays:
+        if kept is None:
+            return {}
+        if kept not in self._held:
+            file = self._file(kept)
+            self._held[kept] = unpack(file.read_bytes())[0] if file.exists() else {}
+        return self._held[kept]
+
+    def save(self, position: Position, local: Arrays, kept: Position | None) -> None:
+        if local:
+            write_atomically(self._file(position), pack(local, {"format": 1}))
+        wanted = {position: local} | ({kept: self.load(kept)} if kept else {})
+        for old, arrays in self._held.items():
+            if arrays and old not in wanted and old.analysis == position.analysis:
+                self._file(old).unlink(missing_ok=True)
+        self._held = wanted
+
+    def clear(self) -> None:
+        for file in self._folder.glob("local-*"):
+            file.unlink()
+
+
+class Journal:
+    def __init__(self, home: Path, record: RunRecord) -> None:
+        self.record, self._audit = record, AuditLog(home)
+        self._file = run_folder(home, record.run) / "run.json"
+        self._last: tuple[int, ...] = ()
+        self._state = ""
+        self._members: dict[bool, str] = {}  # of the last step's two sums, once they could be read
+        self.releases = 0  # of the last step
+        self.draws = 0  # of its noise
+        for entry in self._audit.since(record.audit_offset):
+            if entry.get("run") == record.run and "position" in entry:
+                self._note(entry)
+
+    def save(self) -> None:
+        self.record.write(self._file)
+
+    def _note(self, entry: Entry) -> None:
+        if tuple(entry["position"]) != self._last:
+            self._last, self._state = tuple(entry["position"]), entry["state"]
+            self._members, self.releases, self.draws = {}, 0, 0
+        self.releases += 1
+        self.draws += entry.get("computed", False)
+        if "members" in entry:
+            self._members[entry["scaled"]] = entry["members"]
+
+    def admit(self, position: Position, state: str) -> bool:
+        """Refuses a sum that is out of turn. Tells whether it repeats the last."""
+        if position.order() < self._last:
+            raise Violation("The coordinator asked again for an earlier round.")
+        if position.order() > self._last:
+            return False
+        if state != self._state:
+            raise Violation("The coordinator showed two different models in one round.")
+        if self.releases >= MAX_REPEATS:
+            raise CosiloError(f"One sum was tried {MAX_REPEATS} times. Check the network.")
+        return True
+
+    def release(
+        self, event: str, sum: Sum, state: str, members: Sequence[str] | None, **facts: object
+    ) -> None:
+        """Record what is about to leave. `members` is given when it lets the total be read."""
+        scaled = sum.exponents is not None
+        entry: Entry = {"position": sum.position.order(), "state": state, "scaled": scaled, **facts}
+        if members is not None:
+            entry |= {"members": digest("members", members)[:16], "silos": len(members)}
+            before = self._members.get(scaled) if self.admit(sum.position, state) else None
+            if before not in (None, entry["members"]):
+                raise Violation("The coordinator asked to repeat a sum with other silos.")
+        self._audit.append(event, run=self.record.run, **entry)
+        self._note(entry)

@@ -1,0 +1,112 @@
+"""One HTTPS connection to the hub, dialled out, directly or through the proxy in HTTPS_PROXY."""
+
+import base64
+import http.client
+import socket
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+from ..privacy.errors import CosiloError
+from . import messages as m
+
+NETWORK_ERRORS = (OSError, http.client.HTTPException)
+TIMEOUT = m.POLL_SECONDS + 10
+
+
+class HubRefusal(CosiloError):
+    """The hub was reached, and said no."""
+
+
+class Link:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        authority: str,
+        certificate: Path | None,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        self.address = f"{host}:{port}"
+        # The pinned authority gives a server certificate to the hub alone, whatever its address.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.load_verify_locations(cadata=authority)
+        if certificate is not None:
+            context.load_cert_chain(certificate)
+        self.proxy = None if proxy_bypass(self.address) else getproxies().get("https")
+        headers = {}
+        first_hop = host, port
+        if self.proxy:
+            url = urlsplit(self.proxy if "//" in self.proxy else f"http://{self.proxy}")
+            first_hop = url.hostname or "", url.port or 80
+            self.proxy = "{}:{}".format(*first_hop)
+            if url.username:
+                login = f"{unquote(url.username)}:{unquote(url.password or '')}"
+                headers["Proxy-Authorization"] = (
+                    f"Basic {base64.b64encode(login.encode()).decode()}"
+                )
+        self._http = http.client.HTTPSConnection(*first_hop, timeout=timeout, context=context)
+        if self.proxy:
+            self._http.set_tunnel(host, port, headers)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def post(self, path: str, body: Sequence[bytes | memoryview]) -> http.client.HTTPResponse:
+        headers = {m.PROTOCOL_HEADER: m.PROTOCOL, "Content-Length": str(sum(map(len, body)))}
+        self._http.request("POST", path, body, headers)
+        response = self._http.getresponse()
+        if 400 <= response.status < 500:
+            raise HubRefusal(response.read(2000).decode(errors="replace"))
+        if response.status >= 500:
+            raise http.client.HTTPException(f"the hub answered {response.status}")
+        return response
+
+    def call(self, path: str, message: m.Message) -> str:
+        return self.post(path, [message.model_dump_json().encode()]).read().decode()
+
+    def exchange(self, answer: Sequence[bytes | memoryview]) -> tuple[m.Asked, bytes] | None:
+        """Hand in the last answer, if any, and wait a while for the next request."""
+        response = self.post("/exchange", answer)
+        if not (total := response.length or 0):
+            response.read()
+            return None
+        (length,) = m.LENGTH.unpack(_exactly(response, m.LENGTH.size))
+        rest = total - m.LENGTH.size - length
+        if length > m.MAX_MESSAGE_BYTES or not 0 <= rest <= m.MAX_PAYLOAD_BYTES:
+            raise HubRefusal("The hub sent a message over the limit of size.")
+        text, payload = _exactly(response, length), _exactly(response, rest)
+        try:
+            return m.Asked.model_validate_json(text), payload
+        except ValueError:
+            raise HubRefusal("The hub sent a message that this cosilo does not know.") from None
+
+    def explain(self, error: Exception) -> str:
+        """A network error in words, with its remedy."""
+        route = f" through the proxy {self.proxy}" if self.proxy else ""
+        if isinstance(error, ssl.SSLCertVerificationError):
+            cause = (
+                "the server is not the hub that invited this silo, or this machine's clock is "
+                "wrong. If a proxy inspects TLS, exempt this address"
+            )
+        elif isinstance(error, ssl.SSLError) and "CERTIFICATE" in str(error.reason):
+            cause = "it refused this silo's certificate. Ask the coordinator for a new invitation"
+        elif isinstance(error, socket.gaierror):
+            cause = "the name is not known here. Check DNS, or set HTTPS_PROXY"
+        else:
+            cause = (
+                f"{error or type(error).__name__}. Check that `cosilo up` is running, and that "
+                "the firewall lets this machine dial out to that port, or set HTTPS_PROXY"
+            )
+        return f"Cannot reach the hub at {self.address}{route}: {cause}."
+
+
+def _exactly(response: http.client.HTTPResponse, size: int) -> bytes:
+    content = response.read(size)
+    if len(content) != size:
+        raise http.client.IncompleteRead(b"")
+    return content

@@ -1,0 +1,258 @@
+"""All that crosses the wire between the hub and a silo.
+
+A frame is a length, a JSON message of that length, and a payload: arrays on the way to a silo,
+masked words on the way back.
+"""
+
+import base64
+import struct
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, ValidationError
+
+from ..learning.settings import Name
+from ..privacy.errors import CosiloError
+from ..privacy.fixed_point import MAX_EXPONENT
+from ..privacy.ring import Layout
+from ..privacy.session import SignedKey
+
+PROTOCOL = "1"
+PROTOCOL_HEADER = "Cosilo-Protocol"
+POLL_SECONDS = 20
+MAX_MESSAGE_BYTES = 4 << 20
+MAX_PAYLOAD_BYTES = 2_000_000_000  # 500 million float32 parameters
+LENGTH = struct.Struct(">I")
+
+Id = Annotated[str, Field(pattern=r"^[0-9a-zA-Z-]{1,64}$")]
+Hex = Annotated[str, Field(pattern=r"^[0-9a-f]*$", max_length=512)]
+Text = Annotated[str, Field(max_length=5000)]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+def frame(message: Message) -> bytes:
+    text = message.model_dump_json().encode()
+    return LENGTH.pack(len(text)) + text
+
+
+# Joining
+
+
+class Token(Message):
+    """An invitation. It carries the hub's own CA, so no other authority is ever trusted."""
+
+    name: Name
+    host: str
+    port: int
+    authority: str  # PEM
+    secret: str
+
+    def text(self) -> str:
+        encoded = base64.urlsafe_b64encode(self.model_dump_json().encode())
+        return f"cosilo{PROTOCOL}.{encoded.decode().rstrip('=')}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        kind, _, encoded = "".join(text.split()).partition(".")
+        if kind.startswith("cosilo") and kind != f"cosilo{PROTOCOL}" and encoded:
+            raise CosiloError(version_mismatch(hub=kind.removeprefix("cosilo"), silo=PROTOCOL))
+        try:
+            return cls.model_validate_json(base64.urlsafe_b64decode(encoded + "=="))
+        except (ValueError, ValidationError):
+            raise CosiloError(
+                "That is not a whole invitation token. Copy all that `cosilo invite` printed."
+            ) from None
+
+
+def version_mismatch(hub: str, silo: str) -> str:
+    return (
+        f"Version mismatch: the hub speaks cosilo protocol {hub[:20]} and this silo {silo[:20]}. "
+        "Install the same release of cosilo on both."
+    )
+
+
+class Enrol(Message):
+    name: Name
+    secret: Text
+    identity: Hex
+    signing_request: Text
+    tables: list[Text]
+
+
+class Renew(Message):
+    signing_request: Text
+
+
+class Hello(Message):
+    tables: list[Text]
+
+
+# Requests, from the coordinator
+
+
+class Proposal(Message):
+    """What an operator approves: the study's whole content, and who takes part."""
+
+    study: str  # JSON
+    members: dict[Name, Hex]  # each member's public identity
+
+
+class Propose(Message):
+    op: Literal["propose"] = "propose"
+    proposal: Proposal
+    inspect: bool = False  # also read the table, to tell whether a run could start
+
+
+class Open(Message):
+    """Start a session of a run. The payload holds the champions, if there are any."""
+
+    op: Literal["open"] = "open"
+    run: Id
+    session: Id
+    proposal: Proposal
+    min_silos: int
+    min_cell: int
+
+
+class InSession(Message):
+    run: Id
+    session: Id
+
+
+class Join(InSession):
+    op: Literal["join"] = "join"
+    roster: dict[Name, SignedKey]
+
+
+class Position(Message):
+    analysis: NonNegativeInt
+    phase: NonNegativeInt
+    step: NonNegativeInt
+
+    def order(self) -> tuple[int, int, int]:
+        return self.analysis, self.phase, self.step
+
+
+class Sum(Message):
+    """One attempt at one sum. Its first request to a silo carries the state."""
+
+    serial: int
+    position: Position
+    invited: list[Name]
+    # Absent until the magnitudes of any float32 arrays have been summed.
+    exponents: list[Annotated[int, Field(ge=-2 * MAX_EXPONENT, le=MAX_EXPONENT)]] | None = None
+
+
+class Deal(InSession):
+    op: Literal["deal"] = "deal"
+    sum: Sum
+
+
+class Contribute(InSession):
+    op: Literal["contribute"] = "contribute"
+    sum: Sum
+    kept: Position | None  # the last sum that included this silo
+    keys: dict[Name, SignedKey] = {}
+    packets: dict[Name, Hex] = {}
+
+
+class Confirm(InSession):
+    op: Literal["confirm"] = "confirm"
+    survivors: list[Name]
+
+
+class Reveal(InSession):
+    op: Literal["reveal"] = "reveal"
+    signatures: dict[Name, Hex]
+
+
+class Deliver(Message):
+    """The payload is the final model of an analysis."""
+
+    op: Literal["deliver"] = "deliver"
+    run: Id
+    analysis: NonNegativeInt
+    kept: Position | None
+
+
+class Close(Message):
+    op: Literal["close"] = "close"
+    run: Id
+    finished: bool
+
+
+Request = Propose | Open | Join | Deal | Contribute | Confirm | Reveal | Deliver | Close
+
+
+class Asked(Message):
+    id: Id
+    request: Request = Field(discriminator="op")
+
+
+# Answers, from a silo
+
+
+class Verdict(Message):
+    op: Literal["verdict"] = "verdict"
+    approved: bool
+    min_silos: int
+    min_cell: int
+    runs_left: int | None = None  # under the table's privacy budget
+
+
+class Offer(Message):
+    op: Literal["offer"] = "offer"
+    key: SignedKey
+    versions: dict[Text, Text]
+
+
+class Dealt(Message):
+    op: Literal["dealt"] = "dealt"
+    context: Hex
+    key: SignedKey
+    packets: dict[Name, Hex]
+
+
+class Uploaded(Message):
+    """The payload is the masked words."""
+
+    op: Literal["uploaded"] = "uploaded"
+    layout: Layout
+    repeats: int = 0  # how often this step's noise was drawn again, and so paid for again
+
+
+class Confirmed(Message):
+    op: Literal["confirmed"] = "confirmed"
+    signature: Hex
+
+
+class Revealed(Message):
+    op: Literal["revealed"] = "revealed"
+    shares: dict[Name, Hex]
+
+
+class Done(Message):
+    op: Literal["done"] = "done"
+    gains: dict[Text, float] = {}  # only if the silo's policy shares its scores
+
+
+class Refused(Message):
+    op: Literal["refused"] = "refused"
+    reason: Text
+
+
+class Absent(Message):
+    """The silo has restarted and lost the session; or, from the hub, it did not answer."""
+
+    op: Literal["absent"] = "absent"
+
+
+Answer = Verdict | Offer | Dealt | Uploaded | Confirmed | Revealed | Done | Refused | Absent
+ANSWER: TypeAdapter[Answer] = TypeAdapter(Annotated[Answer, Field(discriminator="op")])
+
+
+class Answered(Message):
+    id: Id
+    answer: Answer = Field(discriminator="op")

@@ -1,0 +1,165 @@
+"""A silo's part in one run: it checks each request for a sum, contributes, and masks."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..learning.model import unpack
+from ..learning.phase import Arrays, Phase, Rows
+from ..learning.plan import Plan, costs
+from ..privacy import fixed_point
+from ..privacy.dropouts import RecoverableSum
+from ..privacy.errors import CosiloError
+from ..privacy.identity import Violation
+from ..privacy.ring import Words, size_in_bytes
+from ..privacy.session import Session
+from . import messages as m
+from .journal import Journal, Locals
+from .ledger import Ledger
+from .reruns import Snapshot
+
+
+@dataclass
+class _Step:
+    position: m.Position
+    digest: str
+    state: Arrays
+    contribution: Arrays | None = None
+
+
+class SiloRun:
+    def __init__(
+        self,
+        plan: Plan,
+        rows: dict[str, Rows],
+        journal: Journal,
+        locals_: Locals,
+        ledger: Ledger,
+        unsaved: dict[str, Snapshot],
+    ) -> None:
+        self.plan, self.rows, self.journal = plan, rows, journal
+        self._locals, self._ledger, self._unsaved = locals_, ledger, unsaved
+        self._step: _Step | None = None
+        self._pending: tuple[m.Sum, RecoverableSum] | None = None
+        self.session_id = ""
+
+    def start_session(self, id: str, session: Session) -> None:
+        self.session_id, self.session, self._pending = id, session, None
+
+    def _phase(self, sum: m.Sum) -> Phase:
+        analysis, index, step = sum.position.order()
+        chains = self.plan.phases
+        if analysis >= len(chains) or index >= len(chains[analysis]):
+            raise Violation("The coordinator asked for a phase that the study does not have.")
+        phase = chains[analysis][index]
+        if step >= phase.steps:
+            raise Violation("The coordinator asked for more rounds than were approved.")
+        if not self.plan.fewest(phase) <= len(sum.invited) <= self.plan.terms.invited(phase.sample):
+            raise Violation("The coordinator asked for a sum over other silos than were approved.")
+        return phase
+
+    def _shown(self, sum: m.Sum, payload: bytes) -> _Step:
+        """The state that this sum is about."""
+        if payload:
+            digest = hashlib.sha256(payload).hexdigest()
+            self.journal.admit(sum.position, digest)
+            step = self._step
+            if step is None or (step.position, step.digest) != (sum.position, digest):
+                self._step = step = None  # frees the last model before the next is unpacked
+                state = unpack(payload)[0] | {"step": np.array(sum.position.step)}
+                self._step = _Step(sum.position, digest, state)
+        if self._step is None or self._step.position != sum.position:
+            raise Violation("The coordinator asked for a sum without its state.")
+        self.journal.admit(sum.position, self._step.digest)
+        return self._step
+
+    def _about(self, sum: m.Sum, step: _Step) -> object:
+        return [sum.position.order(), sum.exponents, step.digest]
+
+    def deal(self, request: m.Deal, payload: bytes) -> m.Dealt:
+        sum = request.sum
+        phase, step = self._phase(sum), self._shown(sum, payload)
+        if not self.plan.survives_dropouts(phase):
+            raise Violation("The coordinator asked for shares in a sum that needs every silo.")
+        threshold, about = self.plan.fewest(phase), self._about(sum, step)
+        recoverable = RecoverableSum(self.session, sum.serial, sum.invited, threshold, about)
+        self._pending = sum, recoverable
+        key, packets = recoverable.deal()
+        self.journal.release("dealt shares", sum, step.digest, None, phase=phase.name)
+        return m.Dealt(context=recoverable.context, key=key, packets=packets)
+
+    def _pay(self, phase: Phase, step: _Step) -> None:
+        record, study = self.journal.record, self.plan.study.name
+        if not record.charged:
+            self._ledger.charge(record.run, study, self.plan.releases())
+            record.charged = True
+            self.journal.save()
+        elif (
+            phase.release and self.journal.admit(step.position, step.digest) and self.journal.draws
+        ):
+            self._ledger.charge(record.run, study, costs(phase, 1))
+
+    def _compute(self, phase: Phase, step: _Step, kept: m.Position | None) -> Arrays:
+        self._pay(phase, step)
+        name = self.plan.names[step.position.analysis]
+        if step.position.phase > 0 and name in self._unsaved:  # past the counts
+            self._unsaved.pop(name).save()
+        if kept and (
+            kept.analysis != step.position.analysis or kept.order() >= step.position.order()
+        ):
+            raise Violation("The coordinator named a sum that cannot have included this silo.")
+        with np.errstate(all="ignore"):  # the sum reports what is not finite
+            given, local = phase.contribute(step.state, self.rows[name], self._locals.load(kept))
+        self._locals.save(step.position, local, kept)
+        return {key: np.asarray(array) for key, array in given.items()}
+
+    def contribute(self, request: m.Contribute, payload: bytes) -> tuple[m.Uploaded, Words]:
+        sum = request.sum
+        phase = self._phase(sum)
+        recovers = self.plan.survives_dropouts(phase)
+        if recovers and (payload or self._pending is None or self._pending[0] != sum):
+            raise Violation("The coordinator asked for an upload before the shares were dealt.")
+        step = self._shown(sum, payload)
+        computed = step.contribution is None
+        if step.contribution is None:
+            step.contribution = self._compute(phase, step, request.kept)
+        arrays = step.contribution
+        if phase.release:
+            # Averaging two totals thins the noise of whoever drew it twice, for every silo's
+            # patients. So in each attempt all silos draw afresh, and all pay.
+            step.contribution = None
+        if sum.exponents is None:
+            arrays = fixed_point.magnitudes(arrays) or arrays
+        words = fixed_point.encode(arrays, len(sum.invited), sum.exponents or [])
+        size = size_in_bytes(words.layout)
+        if size > m.MAX_PAYLOAD_BYTES:
+            raise CosiloError(f"A contribution is over {m.MAX_PAYLOAD_BYTES:,} bytes. Shrink it.")
+        if recovers and self._pending:
+            self._pending[1].mask(words, request.keys, request.packets)
+        else:
+            self.session.mask(words, sum.serial, sum.invited, self._about(sum, step))
+        members = None if recovers else sum.invited
+        facts = {"phase": phase.name, "bytes": size, "computed": computed}
+        self.journal.release("sent masked words", sum, step.digest, members, **facts)
+        repeats = self.journal.draws - 1 if phase.release else 0
+        return m.Uploaded(layout=words.layout, repeats=repeats), words
+
+    def _recoverable(self) -> tuple[m.Sum, RecoverableSum, str]:
+        if self._pending is None or self._step is None:
+            raise Violation("The coordinator asked about a sum that has not begun.")
+        if self._step.position != self._pending[0].position:
+            raise Violation("The coordinator asked again for an earlier round.")
+        return *self._pending, self._step.digest
+
+    def confirm(self, request: m.Confirm) -> m.Confirmed:
+        sum, recoverable, state = self._recoverable()
+        signature = recoverable.confirm(request.survivors)
+        self.journal.release("signed survivors", sum, state, None, survivors=len(request.survivors))
+        return m.Confirmed(signature=signature)
+
+    def reveal(self, request: m.Reveal) -> m.Revealed:
+        sum, recoverable, state = self._recoverable()
+        shares = recoverable.reveal(request.signatures)
+        self.journal.release("revealed shares", sum, state, recoverable.survivors)
+        return m.Revealed(shares=shares)

@@ -1,0 +1,87 @@
+"""A proposed study in plain words, for the operator who decides on it."""
+
+import json
+from datetime import datetime
+
+from ..learning.plan import Plan
+from ..learning.private.guarantee import guarantee
+from ..privacy.errors import CosiloError
+from ..privacy.identity import fingerprint
+from .approvals import Approvals, Listed, runs_a_day
+from .config import SiloConfig
+from .policy import allowed_plan
+
+
+def _short(settings: dict[str, object]) -> str:
+    def text(value: object) -> str:
+        if isinstance(value, list) and len(value) > 20:
+            return f"({len(value)} items)"
+        return json.dumps(value, ensure_ascii=False)
+
+    return ", ".join(f"{key} = {text(value)}" for key, value in settings.items())
+
+
+def _members(config: SiloConfig, entry: Listed, others: list[Listed]) -> list[str]:
+    lines = []
+    for name, key in entry.proposal.members.items():
+        pinned = {
+            o.proposal.members.get(name, key) for o in others if o.decision and o.decision.approved
+        }
+        note = "  (this silo)" if name == config.name else ""
+        if pinned - {key}:
+            note += "  CHANGED since a study that you approved: check it with its operator"
+        lines.append(f"{fingerprint(key)}  {name}{note}")
+    return lines
+
+
+def _analyses(plan: Plan) -> list[tuple[str, list[str]]]:
+    facts = []
+    for (name, method), phases in zip(plan.methods.items(), plan.phases, strict=True):
+        given = method.analysis.model_dump(mode="json", exclude_defaults=True)
+        lines = [f"{name}: {_short(given['model'])}"]
+        lines += [
+            f"only rows where {c}: {_short(rule)}" for c, rule in given.get("where", {}).items()
+        ]
+        lines += [f"training: {_short(given['training'])}"] if given.get("training") else []
+        leaves = [
+            f"{phase.reveals} (up to {phase.steps}x, over {plan.fewest(phase)} or more silos)"
+            for phase in phases
+        ]
+        facts += [("Analysis", lines), ("What leaves", ["masked, and read only as sums:", *leaves])]
+    return facts
+
+
+def in_words(config: SiloConfig, entry: Listed) -> list[tuple[str, list[str]]]:
+    """Headings, each with its lines."""
+    study, decision, approvals = entry.study, entry.decision, Approvals(config)
+    status = approvals.status(entry.id, entry.proposal, study)
+    if status == "approved" and decision is None:
+        status = "approved in advance, by this silo's policy"
+    elif status == "approved" and decision and decision.expires:
+        status += f" until {datetime.fromtimestamp(decision.expires):%Y-%m-%d %H:%M}"
+        status += f", for {decision.runs} run(s)" if decision.runs else ""
+    facts = [
+        ("Study", [f"{study.name}  (id {entry.id[:12]})"]),
+        ("Status", [status]),
+        ("Purpose", [" ".join(study.purpose.split()) or "none given"]),
+        ("Table", [study.table]),
+        ("Members", _members(config, entry, approvals.all())),
+    ]
+    try:
+        plan = allowed_plan(config, study, len(entry.proposal.members))
+    except CosiloError as error:
+        return [*facts, ("Refused", [str(error)])]
+    facts += [("Columns", [", ".join(plan.columns())]), *_analyses(plan)]
+    if config.policy.share_scores and study.privacy is None:
+        facts.append(("Also leaves", ["this silo's own scores, unmasked (share_scores)"]))
+    protection = "No noise is added, so sums and the model can reveal something about rows."
+    if study.privacy:
+        protection = guarantee(study.privacy, study.privacy.epsilon)
+    when = "when the coordinator starts it"
+    if rule := study.schedule:
+        timed = (
+            f"cron {rule.cron!r} ({rule.timezone})" if rule.cron else f"every {rule.interval:g} s"
+        )
+        when = f"{timed}, and {when}"
+    often = f"{when}; at most {runs_a_day(study)} runs a day"
+    return [*facts, ("Privacy", [protection]), ("How often", [often])]
