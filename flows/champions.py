@@ -1,0 +1,58 @@
+"""Registered models that a run draws on: the champions to beat, and warm starts."""
+
+from collections.abc import Callable
+
+from ..learning.method import Method, Predictor
+from ..learning.model import Model
+from ..learning.phase import Arrays
+from ..learning.plan import Plan
+from ..privacy.errors import CosiloError
+from ..registry import models
+from ..registry.store import Store
+
+_FREE_OPTIONS = {"ridge", "robust", "initial"}  # they change the fit, but not what weights mean
+
+
+def champions(store: Store, plan: Plan) -> tuple[dict[str, Model], dict[str, int]]:
+    """Those that can be scored beside the new models, and the version of each that exists."""
+    comparable, versions = {}, {}
+    for name, method in plan.methods.items():
+        if isinstance(method, Predictor) and (found := models.champion(store, name)):
+            model, versions[name] = found
+            own_code = model.analysis.model.code() in (None, method.analysis.model.code())
+            if own_code and _outcomes(model.method) == _outcomes(method):
+                comparable[name] = model
+    return comparable, versions
+
+
+def _outcomes(method: Method) -> list[tuple[object, ...]]:
+    return [(c.name, c.kind, c.levels, c.positive) for c in method.outcomes()]
+
+
+def warm_start(store: Store, name: str, method: Method, tell: Callable[[str], None]) -> Arrays:
+    new, source = method.analysis, method.training.warm_start
+    if source is None:
+        return {}
+    if source == "champion":
+        if (found := models.champion(store, name)) is None:
+            tell("There is no champion yet, so training starts afresh.")
+            return {}
+        source = found[1]
+    reference = f"models:/{name}/{source}" if str(source).isdigit() else str(source)
+    model, uri = models.load(store, reference)
+    old = model.analysis
+    same_model = old.model.model_dump(exclude=_FREE_OPTIONS) == new.model.model_dump(
+        exclude=_FREE_OPTIONS
+    )
+    if list(old.features.items()) != list(new.features.items()) or not same_model:
+        raise CosiloError(
+            f"Cannot start from {uri}: its [features] or [model] differ from this study's. "
+            "Make them the same, or remove warm_start."
+        )
+    if (old.privacy and old.privacy.bounds) != (new.privacy and new.privacy.bounds):
+        raise CosiloError(
+            f"Cannot start from {uri}: both must have [privacy] with the same bounds, or neither. "
+            "A model that was trained without noise would pass on what it remembers."
+        )
+    tell(f"Starting from {uri}.")
+    return model.arrays

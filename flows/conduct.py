@@ -1,0 +1,176 @@
+"""A run from its beginning to its end, apart from the rounds themselves."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..learning.method import Predictor
+from ..learning.model import Model
+from ..learning.plan import Plan, pack_models, terms_for, unpack_models
+from ..learning.private.guarantee import guarantee
+from ..learning.study import Study
+from ..learning.summary import AnalysisSummary, RunSummary
+from ..privacy.identity import fingerprint
+from ..registry.promotion import Comparison
+from ..registry.store import Store
+from ..registry.tracking import Tracker
+from ..silos import messages as m
+from ..storage.atomic import write_atomically
+from . import checkpoint
+from .assembly import assemble, proposal_for
+from .champions import champions, warm_start
+from .checkpoint import Progress
+from .control import Control, HubAway, Payload
+from .events import Events
+from .home import Home
+from .rounds import Round, Rounds, checkpoint_file, spent
+from .runs import Run
+from .sessions import Sessions
+
+_FAREWELL_SECONDS = 2.0
+
+
+class Conductor:
+    def __init__(
+        self, home: Home, run: Run, control: Control, store: Store, tracker: Tracker, events: Events
+    ) -> None:
+        self.run, self.study = run, Study.model_validate_json(run.study)
+        self._home, self._control, self._store, self._tracker = home, control, store, tracker
+        self._events, self._folder = events, run.folder(home)
+        self.tell: Callable[[str], None] = events.note
+        self.prefect_url: str | None = None
+        self.tasks = 0  # how many Prefect tasks were started
+        self._analyses: dict[str, AnalysisSummary] = {}
+        self._models: dict[str, Model] = {}
+        self._compared: dict[str, Comparison] = {}
+        self._gains: dict[str, dict[str, float]] = {}
+        self._late: set[str] = set()  # silos that get their results when they next connect
+
+    async def begin(self) -> None:
+        """Gather the members and settle the terms, or read them back to resume."""
+        run, study, file = self.run, self.study, self._folder / "champions"
+        if checkpoint_file(self._folder, 0).exists():
+            assert run.proposal is not None
+            terms = terms_for(study, len(run.proposal.members), run.min_silos, run.min_cell)
+            silos = checkpoint.load(checkpoint_file(self._folder, 0))[0].silos
+            await self._control.online_soon(set(silos), min(15, study.training.deadline))
+        else:
+            run.proposal = proposal_for(self._control.folder, study)
+            terms, silos = await assemble(
+                self._control, study, run.proposal, self.tell, run.scheduled
+            )
+            comparable, run.champions = champions(self._store, Plan(study, terms))
+            write_atomically(file, pack_models(comparable))
+            run.min_silos, run.min_cell = terms.min_silos, terms.min_cell
+            run.save(self._home)
+        self.plan = Plan(study, terms, unpack_models(file.read_bytes()))
+        self._sessions = Sessions(self._control, run, Payload.whole(file), study.training.deadline)
+        self._progress = Progress(silos=silos)
+
+    def rounds(self, name: str) -> Rounds:
+        method = self.plan.methods[name]
+        self._sessions.deadline = method.training.deadline
+        progress = self._progress.model_copy(update={"analysis": self.plan.names.index(name)})
+        rounds = Rounds(
+            self._sessions,
+            self.plan,
+            self._folder,
+            progress,
+            lambda: warm_start(self._store, name, method, self.tell),
+            self.tell,
+        )
+        for number, metrics in rounds.history().items():  # a crash may have kept them from MLflow
+            self._log(name, number, metrics)
+        return rounds
+
+    def _log(self, name: str, number: int, metrics: dict[str, float]) -> None:
+        prefix = f"{name}/" if self.study.analyses else ""
+        self._tracker.log(number, {prefix + key: value for key, value in metrics.items()})
+
+    def log(self, name: str, round: Round) -> None:
+        if round.number is not None:
+            self._log(name, round.number - 1, round.scores)
+            self._log(name, round.number, round.facts)
+        if self.run.resumes:
+            self.run.resumes = 0
+            self.run.save(self._home)
+        self._events.round(name, round.title, round.number, round.most, round.scores | round.facts)
+
+    async def conclude(self, name: str, rounds: Rounds) -> None:
+        """Sum up an analysis, and give each member its model."""
+        method, state, self._progress = (
+            self.plan.methods[name],
+            rounds.course.state,
+            rounds.progress,
+        )
+        tally, phases = rounds.progress.tallies[-1], rounds.course.phases
+        self._analyses[name] = AnalysisSummary(
+            kind=method.analysis.model.kind,
+            rounds=tally.rounds,
+            outcome=method.outcome(state),
+            reveals=[(phases[i].name, sums, phases[i].reveals) for i, sums in tally.sums.items()],
+            history=[{"round": number, **found} for number, found in rounds.history().items()],
+        )
+        if isinstance(method, Predictor):
+            self._models[name] = Model(method.analysis, method.model(state))
+            scores = tuple(state["_compared"].tolist()) if "_compared" in state else None
+            self._compared[name] = Comparison(method.metric, self.run.champions.get(name), scores)
+            await self._deliver(name)
+
+    async def _deliver(self, name: str) -> None:
+        progress, file = self._progress, self._folder / "model"
+        write_atomically(file, content := self._models[name].to_bytes())
+
+        async def send(silo: str) -> None:
+            kept = progress.kept.get(silo)
+            request = m.Deliver(run=self.run.id, analysis=progress.analysis, kept=kept)
+            answer: m.Answer = m.Absent()
+            with suppress(HubAway):
+                seconds, payload = self._sessions.deadline, Payload.whole(file)
+                answer = await self._control.ask(silo, request, seconds, payload=payload)
+            if isinstance(answer, m.Absent):
+                self._late.add(silo)
+                self._control.post_later(silo, request, content)
+            elif isinstance(answer, m.Refused):
+                self.tell(f"Silo {silo} did not take the model: {answer.reason}")
+            elif isinstance(answer, m.Done) and answer.gains:
+                self._gains[f"{silo} ({name})" if self.study.analyses else silo] = answer.gains
+
+        await asyncio.gather(*map(send, progress.silos))
+        file.unlink()
+
+    async def register(self) -> None:
+        assert self.run.proposal is not None
+        privacy, epsilon = self.study.privacy, spent(self.plan, self._progress)
+        cost = words = None
+        if privacy is not None and epsilon is not None:
+            cost, words = {"epsilon": epsilon, "delta": privacy.delta}, guarantee(privacy, epsilon)
+        summary = RunSummary(
+            run_id=self.run.id,
+            study=self.run.study,
+            silos={
+                name: fingerprint(self.run.proposal.members[name]) for name in self._progress.silos
+            },
+            analyses=self._analyses,
+            min_silos=self.run.min_silos,
+            min_cell=self.run.min_cell,
+            privacy=cost,
+            guarantee=words,
+            prefect_url=self.prefect_url,
+            gains=dict(sorted(self._gains.items())),
+        )
+        finish = self._tracker.finish
+        self.summary = await asyncio.to_thread(finish, summary, self._models, self._compared)
+
+    async def leave(self, finished: bool) -> None:
+        """Let the silos free the run's rows. One that does not hear will drop them in time."""
+        close = m.Close(run=self.run.id, finished=finished)
+        members = set(self.run.proposal.members if self.run.proposal else ())
+        for silo in self._late:
+            self._control.post_later(silo, close)
+        asks = [self._control.ask(silo, close, _FAREWELL_SECONDS) for silo in members - self._late]
+        await asyncio.gather(*asks, return_exceptions=True)
+        if finished:
+            for file in self._folder.iterdir():
+                if file.suffix != ".json":
+                    file.unlink()

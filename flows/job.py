@@ -1,0 +1,225 @@
+"""A run's own process: it opens the run in MLflow and Prefect, runs the flow, and closes both."""
+
+import asyncio
+import dataclasses
+import gc
+import json
+import math
+import os
+import signal
+import sys
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from uuid import UUID
+
+import uvloop
+from filelock import Timeout
+
+from ..learning.study import Study
+from ..privacy.errors import CosiloError
+from ..registry.store import Store
+from ..registry.tracking import Tracker, warm_up
+from ..storage.atomic import write_atomically
+from .assembly import proposal_for
+from .conduct import Conductor
+from .control import Control
+from .events import Events
+from .home import Home
+from .order import Order
+from .prefect_api import Prefect
+from .reconcile import close_dead_runs
+from .runs import Run, Status, find_run
+
+
+def _configure_prefect(order: Order) -> None:
+    server = order.prefect
+    os.environ.update(
+        PREFECT_HOME=str(Home(Path(order.home)).folder("prefect")),
+        PREFECT_API_URL=server.api_url,
+        PREFECT_LOGGING_LEVEL="WARNING",
+        PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW="ignore",
+        PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED="false",
+        PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+        PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS="false",
+        PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    )
+    if server.password:
+        os.environ["PREFECT_API_AUTH_STRING"] = server.password
+
+
+class Job:
+    def __init__(self, order: Order, events: Events) -> None:
+        self._order, self._events = order, events
+        self._home, self._study = Home(Path(order.home)), Study.model_validate_json(order.study)
+        self._store, self._prefect = Store(self._home.path), Prefect(order.prefect)
+
+    def main(self) -> None:
+        _configure_prefect(self._order)
+        self._store.client()  # all this loading overlaps the start of Prefect's server
+        from . import study_flow  # noqa: F401
+
+        warm_up()
+        gc.freeze()
+        self._prefect.flow_id()
+        uvloop.run(self._await_rehearsal())
+        close_dead_runs(self._home, self._prefect, self._store)
+        with ExitStack() as locks:
+            turn = self._home.lock(f"study-{self._study.name}")
+            try:
+                locks.enter_context(turn.acquire(timeout=0))
+            except Timeout:
+                self._events.note(f"Waiting for another run of {self._study.name} to end.")
+                locks.enter_context(turn)
+            run, tracker = self._open(locks)
+            if tracker is not None:
+                uvloop.run(self._conduct(run, tracker))
+        self._events.send("done", result=json.loads(self._result_file(run).read_bytes()))
+
+    async def _await_rehearsal(self) -> None:
+        if self._order.silos:
+            async with Control(Path(self._order.hub)) as control:
+                await control.online_soon(set(self._order.silos), math.inf)
+
+    def _result_file(self, run: Run) -> Path:
+        return run.folder(self._home) / "result.json"
+
+    def _open(self, locks: ExitStack) -> tuple[Run, Tracker | None]:
+        order, home, study = self._order, self._home, self._study
+        if order.resume:
+            locks.enter_context(home.lock(find_run(home, order.resume).lock_name))
+            run = find_run(home, order.resume)
+            if run.status == "finished":
+                return run, None
+            if run.flow_run:
+                self._prefect.close_run(run.flow_run, "CRASHED", "Resumed in another flow run.")
+            run.status, run.reason = "running", ""
+            run.save(home)
+            return run, Tracker.resume(self._store, run.id)
+        silos = list(study.silos or ())
+        with suppress(CosiloError):  # the flow will meet that again, and put it on record
+            silos = list(proposal_for(Path(order.hub), study).members)
+        tracker = Tracker.start(self._store, study, silos)
+        run = Run(
+            id=tracker.run_id,
+            name=study.name,
+            study=order.study,
+            silos_folder=order.silos_folder,
+            scheduled=order.flow_run is not None,
+            flow_run=order.flow_run,
+        )
+        locks.enter_context(home.lock(run.lock_name))
+        run.save(home)
+        return run, tracker
+
+    def _flow_run(self, run: Run) -> str:
+        if self._order.flow_run:
+            return self._order.flow_run
+        made = {
+            "flow_id": self._prefect.flow_id(),
+            "name": f"{run.name} {run.id[:8]}",
+            "parameters": {"study": run.name},
+            "tags": [run.name],
+            "state": {"type": "PENDING", "name": "Pending"},
+        }
+        return str(self._prefect.call("POST", "/flow_runs/", made)["id"])
+
+    def _link(self, run: Run, tracker: Tracker, flow_run: str) -> None:
+        tracker.link(flow_run, self._order.prefect.run_url(flow_run))
+        url = self._store.run_url(self._order.mlflow_url, tracker.experiment_id, run.id)
+        link = {"type": "markdown", "flow_run_id": flow_run, "key": "mlflow-run"}
+        text = f"[This run in MLflow]({url})"
+        self._prefect.call("POST", "/artifacts/", link | {"data": text, "description": text})
+        self._events.send("started", run_id=run.id, url=url)
+
+    async def _conduct(self, run: Run, tracker: Tracker) -> None:
+        from prefect.client.orchestration import get_client
+        from prefect.flow_engine import run_flow_async
+
+        from .study_flow import CONDUCTOR, study_flow
+
+        run.flow_run = flow_run = self._flow_run(run)
+        run.save(self._home)
+        self._link(run, tracker, flow_run)
+        async with Control(Path(self._order.hub)) as control:
+            conductor = Conductor(self._home, run, control, self._store, tracker, self._events)
+            conductor.prefect_url = self._order.prefect.run_url(flow_run)
+            CONDUCTOR.set(conductor)
+            async with get_client() as client:
+                found = await client.read_flow_run(UUID(flow_run))
+            flow = asyncio.create_task(run_flow_async(study_flow, found, {"study": run.name}))
+            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, flow.cancel)
+            watcher = asyncio.create_task(self._watch(flow_run, flow))
+            try:
+                await flow
+                write_atomically(
+                    self._result_file(run),
+                    json.dumps(dataclasses.asdict(conductor.summary)).encode(),
+                )
+                self._end(run, "finished")
+            except asyncio.CancelledError:
+                reason = f"The run was cancelled. To carry on, run `cosilo resume {run.id}`."
+                self._prefect.set_state(flow_run, "CANCELLED", reason)
+                tracker.fail(reason, killed=True)
+                self._end(run, "cancelled", reason)
+                raise CosiloError(reason) from None
+            except Exception as error:
+                tracker.fail(_reason(error))
+                self._end(run, "failed", _reason(error))
+                raise
+            finally:
+                watcher.cancel()
+                await conductor.leave(run.status == "finished")
+                if self._order.prefect.temporary or run.status != "finished":
+                    self._prefect.wait_for_tasks(flow_run, conductor.tasks)
+                else:
+                    await asyncio.to_thread(_drain_events)
+
+    def _end(self, run: Run, status: Status, reason: str = "") -> None:
+        run.status, run.reason = status, reason
+        run.save(self._home)
+
+    async def _watch(self, flow_run: str, flow: "asyncio.Task[object]") -> None:
+        """Cancel the flow when someone does so in Prefect's UI."""
+        while True:
+            await asyncio.sleep(2)
+            with suppress(CosiloError):
+                if await asyncio.to_thread(self._prefect.state, flow_run) in _CANCELLED:
+                    flow.cancel()
+                    return
+
+
+_CANCELLED = ("CANCELLING", "CANCELLED")
+
+
+def _drain_events() -> None:
+    from prefect.events.worker import EventsWorker
+
+    EventsWorker.drain_all(timeout=30)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, CosiloError):
+        return str(error)
+    traceback.print_exception(error)
+    first_line = str(error).partition("\n")[0]
+    return (
+        f"The run failed unexpectedly, with {type(error).__name__}: {first_line}. "
+        "See logs/run.log in cosilo's home folder."
+    )
+
+
+def main() -> None:
+    events = Events(os.fdopen(os.dup(1), "w"))
+    os.dup2(2, 1)  # stray output goes to the log
+    try:
+        Job(Order.model_validate_json(Path(sys.argv[1]).read_bytes()), events).main()
+    except KeyboardInterrupt:
+        events.send("failed", reason="The run was cancelled before it began.")
+    except Exception as error:
+        events.send("failed", reason=_reason(error))
+    os._exit(0)  # all is flushed; unloading Prefect and MLflow would take a second
+
+
+if __name__ == "__main__":
+    main()

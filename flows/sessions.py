@@ -1,0 +1,87 @@
+"""The coordinator's side of a session: asking silos, and relaying their signed keys."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from ..privacy.errors import CosiloError
+from ..silos import messages as m
+from .assembly import refusals
+from .control import Control, Payload
+from .runs import Run
+
+A = TypeVar("A", bound=m.Message)
+
+
+class TooFew(Exception):
+    """An attempt fell short of silos. Nothing was unmasked, so it can be made again."""
+
+    def __init__(self, missing: Iterable[str]) -> None:
+        self.missing = sorted(missing)
+
+
+class Sessions:
+    def __init__(self, control: Control, run: Run, champions: Payload, deadline: float) -> None:
+        self.control, self.run, self.deadline = control, run, deadline
+        self._champions = champions
+        self.id = ""
+        self.members: set[str] = set()  # those known to hold the session's keys
+
+    async def ask(
+        self,
+        names: Iterable[str],
+        request: Callable[[str], m.Request],
+        expected: type[A],
+        fewest: int,
+        payload: Callable[[str], Payload | None] = lambda _: None,
+        total: str | None = None,
+    ) -> dict[str, A]:
+        """One trip. A silo that is away is waited for only if nobody can be spared."""
+        names = list(names)
+        asks = [
+            self.control.ask(
+                name,
+                request(name),
+                self.deadline,
+                patient=len(names) <= fewest,
+                payload=payload(name),
+                total=None if total is None else (self.run.id, total),
+            )
+            for name in names
+        ]
+        answers: dict[str, m.Answer] = {}
+        for name, answer in zip(
+            names, await asyncio.gather(*asks, return_exceptions=True), strict=True
+        ):
+            if isinstance(answer, BaseException):
+                raise answer
+            answers[name] = answer
+        refusals(answers)
+        given = {name: a for name, a in answers.items() if isinstance(a, expected)}
+        missing = answers.keys() - given.keys()
+        self.members -= missing
+        if len(given) < fewest:
+            raise TooFew(missing)
+        return given
+
+    async def open(self, names: Iterable[str], fewest: int) -> None:
+        """Fresh keys for everyone, and so fresh masks."""
+        assert self.run.proposal is not None
+        self.id, self.members = os.urandom(16).hex(), set()
+        opening = m.Open(
+            run=self.run.id,
+            session=self.id,
+            proposal=self.run.proposal,
+            min_silos=self.run.min_silos,
+            min_cell=self.run.min_cell,
+        )
+        offers = await self.ask(
+            names, lambda _: opening, m.Offer, fewest, lambda _: self._champions
+        )
+        versions = {name: offer.versions for name, offer in offers.items()}
+        if any(own != next(iter(versions.values())) for own in versions.values()):
+            raise CosiloError(f"The silos must install the same versions, but have {versions}.")
+        roster = {name: offer.key for name, offer in offers.items()}
+        join = m.Join(run=self.run.id, session=self.id, roster=roster)
+        self.members = set(await self.ask(offers, lambda _: join, m.Done, fewest))
