@@ -1,1 +1,73 @@
-"""Cross-silo federated learning."""
+"""Cross-silo federated learning, in which the coordinator only ever learns sums.
+
+These names are the whole public API. Each loads what it needs when it is called.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .privacy.errors import CosiloError
+from .result import Analysis, Result
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import polars as pl
+
+    from .readiness import Readiness
+
+__all__ = ["Analysis", "CosiloError", "Result", "check", "predict", "resume", "run"]
+
+
+def run(study: str | Path, silos: str | Path | None = None, *, quiet: bool = False) -> Result:
+    """Run a study file: on the hub's silos, or on the silo files in the folder `silos`."""
+    from .flows.home import Home
+    from .launch import launch
+    from .progress import progress
+    from .studies import load_study
+
+    loaded = load_study(Path(study))
+    with progress(quiet) as show:
+        return launch(Home.default(), loaded, None if silos is None else Path(silos), show)
+
+
+def resume(run: str, *, quiet: bool = False) -> Result:
+    """Carry on a run from its last checkpoint, given its id or its study's name."""
+    from .flows.home import Home
+    from .flows.runs import find_run
+    from .launch import launch
+    from .learning.study import Study
+    from .progress import progress
+
+    home = Home.default()
+    found = find_run(home, run)
+    silos = None if found.silos_folder is None else Path(found.silos_folder)
+    with progress(quiet) as show:
+        return launch(home, Study.model_validate_json(found.study), silos, show, resume=found.id)
+
+
+def check(study: str | Path, silos: str | Path | None = None) -> Readiness:
+    """Who is ready for a study, and who would refuse it and why."""
+    from .flows.home import Home
+    from .readiness import readiness
+    from .studies import load_study
+
+    folder = None if silos is None else Path(silos)
+    return readiness(Home.default(), load_study(Path(study)), folder)
+
+
+def predict(model: str, rows: str | Path | pl.DataFrame | pd.DataFrame) -> pl.DataFrame:
+    """One row for each of a file or a frame. `model` is a study's name or a `models:/` URI."""
+    import polars as pl
+
+    from .flows.home import Home
+    from .learning.predict import predict
+    from .registry.models import load
+    from .registry.store import Store
+    from .silos.tables.rows import predict_file
+
+    found, _ = load(Store(Home.default().path), model)
+    if isinstance(rows, str | Path):
+        return predict_file(found, Path(rows))
+    return predict(found, rows if isinstance(rows, pl.DataFrame) else pl.from_pandas(rows))

@@ -31,7 +31,7 @@ def headings(table: Table) -> list[str]:
     return list(dict.fromkeys(name for row in table for name in row))
 
 
-def _inert(cell: Cell) -> Cell:
+def inert(cell: Cell) -> Cell:
     """OWASP's rule against CSV injection: an apostrophe before what could be a formula."""
     if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
         return f"'{cell}"
@@ -41,5 +41,5 @@ def _inert(cell: Cell) -> Cell:
 def as_csv(table: Table) -> str:
     names, text = headings(table), io.StringIO()
     rows: list[list[Cell]] = [[*names], *([row.get(name) for name in names] for row in table)]
-    csv.writer(text).writerows(map(_inert, row) for row in rows)
+    csv.writer(text).writerows(map(inert, row) for row in rows)
     return text.getvalue()

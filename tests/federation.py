@@ -19,7 +19,7 @@ def method_of(toml, silos=3, **terms):
     return method_for(analysis, Terms(**{"silos": silos, "quorum": silos} | terms))
 
 
-def typed(method, frame, unit=None):
+def typed(method, frame, unit=None, first=0):
     """A clean frame as a silo would hand it to the method."""
     frame = pl.DataFrame(frame)
     columns = []
@@ -31,8 +31,8 @@ def typed(method, frame, unit=None):
         elif column.kind != "text":
             cells = cells.cast(pl.Float64).fill_nan(None)
         columns.append(cells)
-    positions = np.arange(frame.height)
-    units = positions if unit is None else frame[unit].rank("dense").cast(pl.Int64)
+    positions = first + np.arange(frame.height)
+    units = positions if unit is None else (frame[unit].hash() // 2).cast(pl.Int64)
     required = [column.name for column in method.columns() if column.required]
     made = pl.DataFrame([*columns, pl.Series(ROW, positions), pl.Series(UNIT, units)])
     return made.drop_nulls(required)
@@ -42,7 +42,7 @@ def rows_of(method, frames, tests=None, unit=None):
     silos = []
     for i, frame in enumerate(frames):
         train = typed(method, frame, unit)
-        test = typed(method, tests[i], unit) if tests else train.clear()
+        test = typed(method, tests[i], unit, len(pl.DataFrame(frame))) if tests else train.clear()
         silos.append(Rows(f"silo{i}", train, test, len(pl.DataFrame(frame)) - train.height))
     return silos
 

@@ -1,1 +1,56 @@
-"""The command line."""
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ..privacy.errors import CosiloError, DataError
+from ..terminal import printable
+from . import coordinator, schedule, silo, study
+
+app = typer.Typer(
+    help="Fit one model on tables that none of their owners may share.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(study.app)
+app.add_typer(coordinator.app)
+app.add_typer(schedule.app, name="schedule")
+app.add_typer(silo.app, name="silo")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"cosilo {version('cosilo')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        app()
+    except CosiloError as error:
+        detail = error.detail if isinstance(error, DataError) else ""
+        sys.exit(printable(f"Error: {error} {detail}".rstrip()))
+    except BrokenPipeError:
+        os._exit(1)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        sys.exit(f"Error: {where}{error.strerror or error}. Check the path, and its permissions.")

@@ -1,0 +1,22 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+StudyFile = Annotated[Path, typer.Argument(metavar="STUDY.toml", help="The study's file.")]
+SiloFile = Annotated[Path, typer.Argument(metavar="SILO.toml", help="This silo's file.")]
+StudyName = Annotated[str, typer.Argument(metavar="STUDY", help="The study's name.")]
+RunName = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's id, its start, or a study's name.")
+]
+RowsFile = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, Parquet or Excel.")]
+Silos = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Rehearse on this machine, with the silo files in DIR."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="FILE.csv", help="Where to write. Default: standard output.")
+]

@@ -1,0 +1,109 @@
+"""Commands that keep a federation: its servers and its members."""
+
+import sys
+from contextlib import suppress
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from ..terminal import say, say_table
+from .arguments import Json
+
+app = typer.Typer()
+SiloName = Annotated[str, typer.Argument(metavar="NAME", help="The name in the silo's file.")]
+UiPort = Annotated[int | None, typer.Option(min=0, max=65535, help="Its port, on loopback.")]
+
+
+@app.command()
+def up(
+    host: Annotated[str, typer.Option(help="The address on which the hub listens.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The hub's port.")] = 8443,
+    public_address: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="What silos dial, if that differs.")
+    ] = None,
+    prefect_port: UiPort = None,
+    mlflow_port: UiPort = None,
+) -> None:
+    """Run the hub, the scheduler and both UIs, until stopped."""
+    from ..flows.home import Home
+    from ..up import up
+
+    with suppress(KeyboardInterrupt):
+        up(Home.default(), host, port, public_address, prefect_port, mlflow_port, say)
+
+
+@app.command()
+def ui(port: UiPort = None) -> None:
+    """Serve MLflow's UI, to browse runs and models."""
+    from .. import services
+    from ..flows.home import Home
+    from ..registry.store import Store
+
+    home = Home.default()
+    store = Store(home.path)
+    if store.served or services.is_up(home):
+        say(store.home_url(services.mlflow_url(home)))
+        return
+    with suppress(KeyboardInterrupt), services.start_mlflow_ui(home, port) as child:
+        services.wait_for_mlflow_ui(home, child)
+        say(store.home_url(services.mlflow_url(home)))
+        print("Open that link. Ctrl-C stops the UI.", file=sys.stderr)
+        child.process.wait()
+
+
+@app.command()
+def invite(
+    name: SiloName,
+    hours: Annotated[float, typer.Option(min=0, max=8760, help="How long it is good for.")] = 72,
+) -> None:
+    """Print a one-use token with which a silo joins."""
+    from ..flows.home import Home
+    from ..flows.roll import Roll
+
+    roll = Roll(Home.default().hub)
+    token = roll.invite(name, hours)
+    if (member := roll.member(name)) and not member.revoked:
+        print(f"{name} has already joined; whoever uses this token replaces it.", file=sys.stderr)
+    print(token.text())
+
+
+@app.command()
+def revoke(name: SiloName) -> None:
+    """Cut a silo off at once, and cancel its invitation."""
+    import asyncio
+
+    from ..flows.control import Control, HubAway
+    from ..flows.home import Home
+    from ..flows.roll import Roll
+
+    async def cut() -> None:
+        async with Control(hub) as control:
+            with suppress(HubAway):
+                await control.forget(name)
+
+    hub = Home.default().hub
+    Roll(hub).revoke(name)
+    asyncio.run(cut())
+    say(f"Revoked {name}.")
+
+
+@app.command()
+def status(json: Json = False) -> None:
+    """Show the hub's silos, studies and recent runs."""
+    from ..flows.home import Home
+    from ..overview import overview
+    from .output import print_json
+
+    found = overview(Home.default())
+    if json:
+        print_json(found)
+        return
+    say(f"Hub: {found['hub']}")
+    for run in found["runs"]:
+        run["started"] = f"{datetime.fromisoformat(run['started']):%Y-%m-%d %H:%M}"
+    for heading in ("silos", "studies", "runs"):
+        rows = found[heading]
+        say(f"\n{heading.title()}:{'' if rows else ' none'}")
+        if rows:
+            say_table(list(rows[0]), (list(row.values()) for row in rows[-1000:]))

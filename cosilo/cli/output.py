@@ -1,0 +1,93 @@
+"""Printing results and predictions."""
+
+import json
+import math
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..privacy.errors import CosiloError
+from ..result import Analysis, Result
+from ..terminal import say, say_table
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_MOST_LINES = 60  # of a table; the report has them all
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_finite(value), indent=1))
+
+
+def _table(rows: list[dict[str, Any]]) -> None:
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    say_table(header, ([row.get(key) for key in header] for row in rows[:_MOST_LINES]))
+    say(f"  ... and {len(rows) - _MOST_LINES} more\n" if len(rows) > _MOST_LINES else "")
+
+
+def _analysis(analysis: Analysis) -> None:
+    facts = [f"{analysis.rows:,} rows"] if analysis.rows is not None else []
+    facts += [f"{analysis.dropped_rows:,} incomplete rows dropped"] if analysis.dropped_rows else []
+    facts += [f"{analysis.rounds} rounds"] if analysis.rounds else []
+    say(", ".join(facts) + "\n")
+    for rows in analysis.tables.values():
+        _table(rows)
+    if metrics := analysis.metrics:
+        names = dict.fromkeys(key.removeprefix("train_").removeprefix("test_") for key in metrics)
+        sides = [s for s in ("train_", "test_", "") if any(s + name in metrics for name in names)]
+        header = ["metric", *(side.rstrip("_") or "value" for side in sides)]
+        say_table(header, ([name, *(metrics.get(s + name) for s in sides)] for name in names))
+        say()
+    for note in analysis.notes:
+        say(note)
+    if analysis.model_uri:
+        say(f"Model {analysis.model_uri}. {analysis.promotion or ''}")
+
+
+def print_result(result: Result, as_json: bool) -> None:
+    if as_json:
+        print_json(asdict(result))
+        return
+    say(f"\nFinished with {len(result.silos)} silos: {', '.join(result.silos)}")
+    for name, analysis in result.analyses.items():
+        say(f"\n== {name} ==")
+        _analysis(analysis)
+    if not result.analyses:
+        _analysis(result)
+    if result.guarantee:
+        say(result.guarantee)
+    say(f"\nBrowse it:  cosilo ui\nSave it:    cosilo report {result.run_id[:8]} --out report")
+
+
+def check_out(out: Path | None, source: Path) -> None:
+    if out is not None and out.exists() and source.exists() and out.samefile(source):
+        raise CosiloError(f"The predictions would replace {source}. Choose another --out.")
+
+
+def write_predictions(predictions: "pl.DataFrame", out: Path | None) -> None:
+    """With the row's number first, so that a row without a prediction is no blank line."""
+    import polars as pl
+
+    from ..registry.text import inert
+
+    columns = []
+    for column in predictions.with_row_index("row", offset=1):
+        if column.dtype == pl.String:
+            column = column.replace({text: inert(text) for text in column.drop_nulls().unique()})
+        columns.append(column.alias(str(inert(column.name))))
+    if out is None:
+        sys.stdout.write(pl.DataFrame(columns).write_csv())
+    else:
+        with out.open("wb") as file:
+            pl.DataFrame(columns).write_csv(file)

@@ -1,0 +1,104 @@
+"""`cosilo schedule`: studies that run unattended."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import typer
+
+from ..privacy.errors import CosiloError
+from ..terminal import say, say_table
+from .arguments import Silos, StudyFile, StudyName
+
+if TYPE_CHECKING:
+    from ..flows.schedules import Schedules
+
+app = typer.Typer(help="Run studies unattended.", no_args_is_help=True)
+
+
+@contextmanager
+def _schedules() -> Iterator["Schedules"]:
+    from ..flows.home import Home
+    from ..flows.prefect_api import Prefect
+    from ..flows.schedules import Schedules
+    from ..services import prefect_server
+
+    home = Home.default()
+    with prefect_server(home) as server:
+        yield Schedules(home, Prefect(server))
+
+
+def _name(study: str) -> str:
+    from pathlib import Path
+
+    from ..studies import load_study
+
+    return load_study(Path(study)).name if study.endswith(".toml") else study
+
+
+@app.command()
+def add(study: StudyFile, silos: Silos = None) -> None:
+    """Schedule a study as its [schedule] says. After changing the file, add it again."""
+    from ..flows.home import Home
+    from ..readiness import readiness
+    from ..rehearsal import silos_in
+    from ..services import is_up
+    from ..studies import load_study
+
+    home, loaded = Home.default(), load_study(study)
+    if loaded.schedule is None:
+        raise CosiloError(f'{study} has no [schedule]. Add one, with cron = "0 2 * * 1" say.')
+    if silos:
+        silos_in(silos, loaded)
+    elif is_up(home):  # so that operators can approve before the first run
+        for name, silo in readiness(home, loaded, None, inspect=False).silos.items():
+            if silo.status != "ready":
+                say(f"Silo {name} is not ready. {silo.reason}")
+    with _schedules() as schedules:
+        schedules.add(loaded, silos.absolute() if silos else None)
+    say(f"Scheduled {loaded.name}." + ("" if is_up(home) else " It runs while `cosilo up` does."))
+
+
+@app.command(name="list")
+def list_() -> None:
+    """Show each schedule and its next run."""
+    with _schedules() as schedules:
+        listed = schedules.listed()
+    rows = [
+        (
+            entry.name,
+            entry.rule,
+            "paused" if entry.paused else "active",
+            entry.next_run and f"{entry.next_run.astimezone():%Y-%m-%d %H:%M:%S %Z}",
+            entry.silos_folder or "the hub's",
+        )
+        for entry in listed
+    ]
+    if rows:
+        say_table(["study", "schedule", "status", "next run", "silos"], rows)
+    else:
+        say("Nothing is scheduled.")
+
+
+@app.command()
+def pause(study: StudyName) -> None:
+    """Start no more runs of a study until it is resumed."""
+    with _schedules() as schedules:
+        schedules.pause(name := _name(study))
+    say(f"Paused {name}.")
+
+
+@app.command()
+def resume(study: StudyName) -> None:
+    """Let a paused schedule go on."""
+    with _schedules() as schedules:
+        schedules.resume(name := _name(study))
+    say(f"Resumed {name}.")
+
+
+@app.command()
+def remove(study: StudyName) -> None:
+    """Remove a schedule. Its runs and models stay."""
+    with _schedules() as schedules:
+        schedules.remove(name := _name(study))
+    say(f"Removed the schedule of {name}.")

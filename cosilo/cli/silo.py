@@ -1,0 +1,211 @@
+"""`cosilo silo`: what an institution's operator types. None of it loads Prefect or MLflow."""
+
+import json
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..privacy.errors import CosiloError
+from ..terminal import say, say_table
+from .arguments import Json, Out, RowsFile, SiloFile, StudyName
+
+if TYPE_CHECKING:
+    from ..silos.approvals import Listed
+    from ..silos.config import SiloConfig
+
+app = typer.Typer(help="Take part as an institution, and stay in control.", no_args_is_help=True)
+
+
+def _config(file: Path) -> "SiloConfig":
+    from ..silos.config import SiloConfig
+
+    return SiloConfig.load(file)
+
+
+def _fingerprint(config: "SiloConfig") -> str:
+    from ..privacy.identity import fingerprint
+    from ..silos.keys import identity
+
+    return fingerprint(identity(config).public)
+
+
+def _proposed(config: "SiloConfig", study: str) -> list["Listed"]:
+    """By name or id or, to be sure of the content, by the study's own file."""
+    from ..silos.approvals import Approvals
+    from ..studies import load_study
+
+    if not study.endswith(".toml"):
+        return Approvals(config).find(study)
+    wanted = load_study(Path(study))
+    if same := [entry for entry in Approvals(config).find(wanted.name) if entry.study == wanted]:
+        return same
+    raise CosiloError(f"The proposed study differs from {study}. Read it: `cosilo silo studies`.")
+
+
+def _show(config: "SiloConfig", entry: "Listed") -> None:
+    from ..silos.wording import in_words
+
+    for heading, lines in in_words(config, entry):
+        for i, line in enumerate(lines):
+            say(f"{'' if i else heading:<13}{line.replace(chr(10), ' ')}")
+    say()
+
+
+@app.command()
+def join(silo: SiloFile, token: Annotated[str, typer.Argument(help="The invitation.")]) -> None:
+    """Make this silo's keys, and get its certificate from the hub."""
+    from ..silos.membership import Membership
+    from ..silos.messages import Token
+
+    config = _config(silo)
+    Membership(config).join(Token.parse(token))
+    say(f"Joined as {config.name}, with the fingerprint {_fingerprint(config)}.")
+    say(f"Give that to the other silos' operators directly. Next: cosilo silo serve {silo}")
+
+
+@app.command()
+def serve(silo: SiloFile) -> None:
+    """Stay connected to the hub, and take part in approved studies."""
+    from ..silos.serve import serve
+
+    with suppress(KeyboardInterrupt):
+        serve(_config(silo), lambda text: say(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}"))
+
+
+@app.command()
+def check(
+    silo: SiloFile,
+    study: Annotated[
+        str | None, typer.Argument(help="A study's name or file. Default: all that are proposed.")
+    ] = None,
+) -> None:
+    """Explain what is wrong with this silo's file, tables or connection."""
+    from ..learning.study import Study
+    from ..silos.approvals import Approvals
+    from ..silos.diagnosis import diagnose
+    from ..studies import load_study
+
+    config = _config(silo)
+    studies: list[tuple[Study, int | None]]
+    if study and study.endswith(".toml"):
+        studies = [(load_study(Path(study)), None)]
+    else:
+        listed = Approvals(config).find(study) if study else Approvals(config).all()
+        latest = {entry.study.name: entry for entry in listed if entry.status != "rejected"}
+        studies = [(entry.study, len(entry.proposal.members)) for entry in latest.values()]
+    say(f"ok     silo {config.name}: fingerprint {_fingerprint(config)}")
+    failed = []
+    for what, passed, text in diagnose(config, studies):
+        say(f"{'ok' if passed else 'FAULT':<7}{what}: {text}")
+        failed += [] if passed else [what]
+    if failed:
+        raise CosiloError(f"Not in order: {', '.join(failed)}. The causes are above.")
+
+
+@app.command()
+def studies(silo: SiloFile) -> None:
+    """Show in plain words each study that has been proposed."""
+    from ..silos.approvals import Approvals
+
+    config = _config(silo)
+    for entry in (listed := Approvals(config).all()):
+        _show(config, entry)
+    if not listed:
+        say("No study has been proposed to this silo yet.")
+
+
+@app.command()
+def approve(
+    silo: SiloFile,
+    study: StudyName,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    days: Annotated[float, typer.Option(min=0, max=3650, help="When it expires.")] = 365,
+    runs: Annotated[int | None, typer.Option(min=1, help="The most runs in all.")] = None,
+) -> None:
+    """Approve the latest proposal of a study, with its members."""
+    from ..silos.approvals import Approvals
+
+    config = _config(silo)
+    entry = _proposed(config, study)[-1]
+    _show(config, entry)
+    if not yes:
+        question = "Do the fingerprints match those that the other operators gave you? Approve"
+        if not typer.confirm(question):
+            raise CosiloError("Nothing was approved.")
+    Approvals(config).approve(entry, days, runs)
+    say(f"Approved {entry.study.name} for {days:g} days.")
+
+
+@app.command()
+def reject(silo: SiloFile, study: StudyName) -> None:
+    """Reject a study, or withdraw its approval. A run under way stops at its next step."""
+    from ..silos.approvals import Approvals
+
+    config = _config(silo)
+    for entry in _proposed(config, study):
+        Approvals(config).reject(entry)
+    say(f"Rejected {study}.")
+
+
+@app.command()
+def budget(silo: SiloFile) -> None:
+    """Show the privacy that each table has spent, and what it may still spend."""
+    from ..silos.ledger import Ledger
+
+    config = _config(silo)
+    for table in config.tables:
+        found = Ledger(config, table).statement()
+        limit = f"of a budget of {found.budget.epsilon:g}" if found.budget else "with no budget"
+        say(f"{table}: epsilon {found.spent:.4g} spent {limit}, at delta {found.delta:g}")
+        rows = [(f"{e.time:%Y-%m-%d %H:%M}", e.study, e.run, e.epsilon) for e in found.entries]
+        if rows:
+            say_table(["time (UTC)", "study", "run", "epsilon alone"], rows)
+
+
+@app.command()
+def log(silo: SiloFile, as_json: Json = False) -> None:
+    """Show the audit log, and verify its chain of hashes."""
+    from ..silos.audit import AuditLog
+
+    entries = AuditLog(_config(silo).home).verified()
+    if as_json:
+        print(json.dumps({"entries": list(entries)}))
+        return
+    count = 0
+    for count, entry in enumerate(entries, 1):
+        hidden = ("format", "time", "event", "previous", "state", "scaled", "computed")
+        facts = " ".join(f"{k}={json.dumps(v)}" for k, v in entry.items() if k not in hidden)
+        say(f"{count:>5} {entry['time']} {entry['event']}: {facts}")
+    say(f"The log is intact: {count} entries verified.")
+
+
+@app.command()
+def predict(silo: SiloFile, study: StudyName, file: RowsFile, out: Out = None) -> None:
+    """Predict each row of a file, with the model that this silo received."""
+    from ..silos.results import received
+    from ..silos.tables.rows import predict_file
+    from .output import check_out, write_predictions
+
+    check_out(out, file)
+    config = _config(silo)
+    found = received(config, study)
+    write_predictions(predict_file(found.model, file, config.tables.get(found.study.table)), out)
+
+
+@app.command()
+def compare(silo: SiloFile, study: StudyName, json: Json = False) -> None:
+    """Did we gain? Score the federated model against one trained on this silo's rows alone."""
+    from ..silos.results import compare
+    from .output import print_json
+
+    scores = compare(_config(silo), study)
+    if json:
+        print_json(scores)
+        return
+    names = dict.fromkeys(key.partition("_")[2] for key in scores if "silo_mean" not in key)
+    say("On this silo's held-out rows. These scores have not left it.")
+    rows = ([name, scores.get(f"federated_{name}"), scores.get(f"alone_{name}")] for name in names)
+    say_table(["metric", "federated", "alone"], rows)

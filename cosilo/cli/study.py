@@ -1,0 +1,118 @@
+"""Commands that run a study and use its results."""
+
+import shutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import cosilo
+
+from ..privacy.errors import CosiloError
+from ..terminal import say, say_table
+from .arguments import Json, Out, RowsFile, RunName, Silos, StudyFile
+from .output import check_out, print_json, print_result, write_predictions
+
+app = typer.Typer()
+EXAMPLES = Path(cosilo.__file__).parent / "examples"
+DEMO = "admissions"
+_LEFTOVERS = shutil.ignore_patterns(".cosilo", "__pycache__")
+
+
+@app.command()
+def demo(json: Json = False) -> None:
+    """Train a model on real data from six sites, on this machine."""
+    from ..flows.home import Home
+
+    folder = Home.default().path / "demo"
+    shutil.copytree(EXAMPLES / DEMO, folder, dirs_exist_ok=True, ignore=_LEFTOVERS)
+    print(
+        "Who is admitted to hospital? Six sites of the RAND Health Insurance Experiment each\n"
+        "train on their own rows and send only masked updates. Starting the servers...",
+        file=sys.stderr,
+    )
+    print_result(cosilo.run(folder / "study.toml", folder / "silos"), json)
+    if not json:
+        say("Make it yours:  cosilo init my-study")
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    example: Annotated[str, typer.Option(help="Which bundled example to copy.")] = DEMO,
+) -> None:
+    """Write a study and silo files to start from."""
+    from ..learning.settings import suggestion
+
+    known = sorted(file.parent.name for file in EXAMPLES.glob("*/study.toml"))
+    if example not in known:
+        raise CosiloError(f"There is no example {example!r}; {suggestion(example, known)}")
+    for entry in (EXAMPLES / example).iterdir():
+        if (folder / entry.name).exists():
+            raise CosiloError(f"{folder / entry.name} already exists. Choose a new folder.")
+    shutil.copytree(EXAMPLES / example, folder, dirs_exist_ok=True, ignore=_LEFTOVERS)
+    say(f"Wrote the example {example!r}. Next:")
+    say(f"  cd {folder}\n  cosilo run study.toml --silos silos")
+
+
+@app.command()
+def check(study: StudyFile, silos: Silos = None, json: Json = False) -> None:
+    """Show who is ready for a study, and who would refuse it and why."""
+    found = cosilo.check(study, silos)
+    if json:
+        print_json(asdict(found) | {"ready": found.ready})
+    else:
+        rows = ((name, s.fingerprint, s.status, s.reason) for name, s in found.silos.items())
+        say_table(["silo", "fingerprint", "status", ""], rows)
+        if found.epsilon is not None:
+            say(f"\nOne run costs epsilon {found.epsilon:.4g}.")
+        if left := {s.runs_left: n for n, s in found.silos.items() if s.runs_left is not None}:
+            say(f"The budgets allow {min(left)} more run(s); the tightest is {left[min(left)]}'s.")
+    if not found.ready:
+        names = [name for name, silo in found.silos.items() if silo.status != "ready"]
+        raise CosiloError(found.fault or f"Not ready: {', '.join(names)}. The reasons are above.")
+
+
+@app.command()
+def run(study: StudyFile, silos: Silos = None, json: Json = False) -> None:
+    """Run a study, and register its model in MLflow."""
+    print_result(cosilo.run(study, silos), json)
+
+
+@app.command()
+def resume(run: RunName, json: Json = False) -> None:
+    """Carry on a run from its last checkpoint."""
+    print_result(cosilo.resume(run), json)
+
+
+@app.command()
+def predict(
+    model: Annotated[str, typer.Argument(help="A study's name, or a models:/ URI.")],
+    file: RowsFile,
+    out: Out = None,
+) -> None:
+    """Predict each row of a file, with the champion or else the latest model."""
+    check_out(out, file)
+    write_predictions(cosilo.predict(model, file), out)
+
+
+@app.command()
+def report(
+    run: RunName,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("report"),
+) -> None:
+    """Write a run's HTML report and its tables as CSV."""
+    from contextlib import suppress
+
+    from ..flows.home import Home
+    from ..flows.runs import find_run
+    from ..registry.report import write_report
+    from ..registry.store import Store
+
+    home = Home.default()
+    with suppress(CosiloError):  # an outside MLflow may hold runs that this home does not
+        run = find_run(home, run).id
+    for file in write_report(Store(home.path), run, out):
+        say(file)
