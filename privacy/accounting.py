@@ -1,9 +1,11 @@
-"""Pricing releases, in Gaussian differential privacy.
+"""Pricing releases, in Rényi differential privacy.
 
-Dong, Roth and Su, "Gaussian Differential Privacy" (JRSS B 2022): a Gaussian mechanism with noise
-multiplier z is mu-GDP for mu = 1/z, and mu squared adds up under composition. Here that square is
-called the cost. dp-accounting turns it into (epsilon, delta) exactly, by Balle and Wang,
-"Improving the Gaussian Mechanism for Differential Privacy" (ICML 2018).
+Mironov, "Rényi Differential Privacy" (CSF 2017): at order a, a Gaussian mechanism with noise
+multiplier z has divergence a / (2 z^2), and divergences add up. So one number, the sum of 1 / z^2,
+prices any set of releases. Here it is called the cost. dp-accounting turns it into epsilon.
+
+An exact Gaussian accountant would allow about 7% less noise. The margin is kept, so that the stated
+epsilon also holds under the accountants that reviewers commonly check with.
 """
 
 import math
@@ -11,10 +13,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+import numpy as np
+
 from .release import Reads, Release
 
 # A plan stays this far below its limit, so that rounding in the sum of its parts cannot pass it.
 _HEADROOM = 1 - 1e-7
+_ORDERS = (1 + np.geomspace(0.02, 1e9, 600)).tolist()
 
 
 def cost(releases: Sequence[Release]) -> float:
@@ -44,12 +49,12 @@ def patient_cost(releases: Sequence[Release]) -> float:
 
 @lru_cache(maxsize=1024)
 def epsilon_at(spent: float, delta: float) -> float:
-    """The least epsilon that a cost satisfies."""
+    """The epsilon of a cost, at the best order."""
     if spent == 0:
         return 0.0
-    from dp_accounting import get_epsilon_gaussian
+    from dp_accounting.rdp import compute_epsilon
 
-    return float(get_epsilon_gaussian(1 / math.sqrt(spent), delta))
+    return float(compute_epsilon(_ORDERS, [order * spent / 2 for order in _ORDERS], delta)[0])
 
 
 def epsilon(releases: Sequence[Release], delta: float) -> float:
@@ -60,9 +65,9 @@ def epsilon(releases: Sequence[Release], delta: float) -> float:
 @lru_cache(maxsize=64)
 def allowance(epsilon: float, delta: float) -> float:
     """The greatest cost that satisfies (epsilon, delta)."""
-    from dp_accounting import get_sigma_gaussian
+    from scipy.optimize import brentq
 
-    return 1 / float(get_sigma_gaussian(epsilon, delta)) ** 2
+    return math.exp(brentq(lambda log: epsilon_at(math.exp(log), delta) - epsilon, -80, 30))
 
 
 def calibrated(epsilon: float, delta: float, share: float, sums: int, reads: Reads) -> Release:

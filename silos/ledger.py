@@ -1,8 +1,8 @@
 """What a table's patients have given away over all runs, and the budget that limits it.
 
 Runs are chosen after seeing earlier results. Stopping before their summed cost passes a fixed
-limit is valid even so: Smith and Thakurta, "Fully Adaptive Composition for Gaussian Differential
-Privacy" (2022).
+limit is valid even so: Feldman and Zrnic, "Individual Privacy Accounting via a Rényi Filter"
+(NeurIPS 2021).
 """
 
 import math

@@ -12,11 +12,11 @@ from cosilo.privacy.release import Release
 PLAN = [Release(30.0), Release(20.0, 4), Release(28.0, 40), Release(25.0, 2)]
 
 
-def test_epsilon_agrees_with_composing_loss_distributions_numerically():
+def test_epsilon_is_a_little_above_that_of_the_exact_loss_distribution():
     accountant = PLDAccountant()
     for release in PLAN:
         accountant.compose(GaussianDpEvent(release.noise_multiplier), release.count)
-    assert epsilon(PLAN, 1e-6) == pytest.approx(accountant.get_epsilon(1e-6), abs=1e-3)
+    assert 1 < epsilon(PLAN, 1e-6) / accountant.get_epsilon(1e-6) < 1.1
 
 
 @pytest.mark.parametrize(("stated", "delta"), [(0.1, 1e-6), (1, 1e-6), (1, 1e-4), (8, 1e-5)])
@@ -28,10 +28,10 @@ def test_the_stated_epsilon_meets_the_definition_by_integration(stated, delta):
 
     start = stated * sigma**2 + 0.5  # where the excess turns positive
     found, _ = integrate.quad(excess, start, start + 12 * sigma, epsabs=1e-15)
-    assert 0.999 * delta < found <= delta
+    assert 0.1 * delta < found < 0.4 * delta
 
 
-def test_opendp_finds_the_same_cost():
+def test_opendp_finds_no_higher_epsilon():
     dp.enable_features("contrib")
     space = dp.atom_domain(T=float, nan=False), dp.absolute_distance(T=float)
     gaussians = [
@@ -39,9 +39,8 @@ def test_opendp_finds_the_same_cost():
     ]
     composed = dp.c.make_composition(gaussians)
     assert cost(PLAN) == pytest.approx(2 * composed.map(1.0))  # rho is half of mu squared
-    # Its conversion holds for any mechanism of that rho, so it is a little looser.
     theirs = dp.c.make_zCDP_to_approxDP(composed).map(1.0).epsilon(1e-6)
-    assert 0.9 * theirs < epsilon(PLAN, 1e-6) <= theirs
+    assert theirs <= epsilon(PLAN, 1e-6) < 1.001 * theirs
 
 
 def test_held_out_patients_pay_apart_from_training_patients():
@@ -56,3 +55,9 @@ def test_a_silo_level_release_costs_a_patient_four_times_as_much():
 
 def test_no_release_costs_nothing():
     assert epsilon([], 1e-6) == 0
+
+
+@pytest.mark.parametrize("stated", [1e-6, 0.01, 1, 1000])
+@pytest.mark.parametrize("delta", [1e-15, 1e-6, 0.1])
+def test_a_plan_keeps_within_any_limit_that_a_study_may_state(stated, delta):
+    assert epsilon([calibrated(stated, delta, 1, 1, "train")], delta) <= stated
