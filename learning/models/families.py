@@ -84,6 +84,14 @@ class Independent(Likelihood):
     def pieces(self, eta: Array, batch: Array | slice = slice(None)) -> Pieces:
         return self.family.pieces(eta + self.offset[batch], self.y[batch])
 
+    def descent(self, weights: Array) -> tuple[float, Array]:
+        loss, gradient = 0.0, np.zeros(len(weights))
+        for block in blocks(self.x):
+            pieces = self.pieces(self.x[block] @ weights, block)
+            loss += pieces.loss
+            gradient += pieces.slope @ self.x[block]
+        return loss, gradient
+
     def derivatives(self, weights: Array) -> tuple[float, Array, Array]:
         loss, gradient, hessian = 0.0, np.zeros(len(weights)), np.zeros((len(weights),) * 2)
         for block in blocks(self.x):

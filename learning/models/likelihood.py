@@ -7,7 +7,7 @@ import numpy as np
 
 from ..phase import Array
 
-_BLOCK_BYTES = 1 << 20  # a block of rows stays in the cache while it is used three times
+_BLOCK_BYTES = 1 << 21  # a block of rows stays in the cache while it is used three times
 
 
 class Pieces(NamedTuple):
@@ -54,6 +54,11 @@ class Likelihood(ABC):
     @abstractmethod
     def pieces(self, eta: Array, batch: Array | slice = slice(None)) -> Pieces:
         """For the rows `batch`, whose linear predictor, without any offset, is `eta`."""
+
+    def descent(self, weights: Array) -> tuple[float, Array]:
+        """The summed loss and its gradient."""
+        pieces = self.pieces(self.x @ weights)
+        return pieces.loss, pieces.slope @ self.x
 
     @abstractmethod
     def derivatives(self, weights: Array) -> tuple[float, Array, Array]:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...privacy.errors import CosiloError
-from ..phase import Array, Arrays, Phase, Rows
+from ..phase import Array, Arrays, Phase, Rows, nested, under
+from .bfgs import bfgs
 from .checks import collinearity, involved, listed
 from .likelihood import symmetric, upper
 
@@ -25,6 +26,7 @@ _SEPARATED = 1e-9
 # A step that loses more information than this has overshot into a flat tail, even if its loss is
 # lower. Under separation a step keeps about 1/e.
 _OVERSHOT = 0.02
+_COSTLY = 1e9  # rows times terms squared, from which a Hessian takes longer than a few more sums
 
 
 def _information_kept(before: Array, after: Array) -> float:
@@ -46,7 +48,7 @@ class Newton(Phase):
 
     def begin(self, state: Arrays) -> Arrays:
         # Any other start is tried as the first step, so that a bad one can be halved away.
-        return state | {"weights": self.method.empty_model(state)}
+        return {"weights": self.method.empty_model(state)} | state
 
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
         likelihood = self.method.likelihood_of(state, rows)
@@ -131,6 +133,51 @@ class Newton(Phase):
 
     def progress(self, state: Arrays) -> dict[str, float]:
         return {"train_loss": float(state["_train_loss"])}
+
+
+class Approach(Newton):
+    """On a large table, Newton's first step and then quasi-Newton ones, which need no Hessian.
+
+    It ends once they arrive or slow down. `Newton` treats the weights as one step to be checked.
+    """
+
+    name = "approach"
+    trains = False
+
+    def __init__(self, method: "Regression") -> None:
+        self.method = method
+        self.steps = self.steps_per_round = 15
+
+    def finished(self, state: Arrays) -> bool:
+        cheap = int(state["rows"]) * len(self.method.names) ** 2 < _COSTLY
+        return cheap or self.method.has_dispersion or "_arrived" in state
+
+    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+        if state["step"] == 0:
+            return super().contribute(state, rows, local)
+        loss, gradient = self.method.likelihood_of(state, rows).descent(state["weights"])
+        return {"loss": np.array(loss), "gradient": gradient}, local
+
+    def advance(self, state: Arrays, total: Arrays) -> Arrays:
+        weights, penalty = state["weights"], self.method.penalty(state)
+        loss = np.asarray(total["loss"] / state["rows"] + penalty @ weights**2 / 2)
+        gradient = total["gradient"] / state["rows"] + penalty * weights
+        here = nested("_last", {"weights": weights, "loss": loss, "gradient": gradient})
+        if state["step"] == 0:
+            state = super().advance(state, total)
+            return state | here | {"_pace": np.linalg.inv(state["_hessian"])}
+        last, arrived = under("_last", state), {"_arrived": np.array(True)}
+        if loss > last["loss"] + 1e-11 * (1 + abs(loss)):
+            return state | arrived | {"weights": (weights + last["weights"]) / 2}
+        taken = weights - last["weights"]
+        pace = bfgs(state["_pace"], taken, gradient - last["gradient"])
+        step = -pace @ gradient
+        length = np.linalg.norm(step)
+        done = length < 2 * _LAST_STEP or (state["step"] > 3 and length > np.linalg.norm(taken))
+        return state | here | {"weights": weights + step, "_pace": pace} | (arrived if done else {})
+
+    def end(self, state: Arrays) -> Arrays:
+        return state
 
 
 class Sandwich(Phase):

@@ -2,8 +2,8 @@
 
 Silos multiply their gradients by one public matrix, `pace`. It starts as the inverse of the terms'
 pooled covariance, which is the same as training on whitened terms. The coordinator then corrects
-it from the rounds' own gradients by the BFGS formula (Nocedal and Wright, "Numerical
-Optimization", 2nd ed., 2006, equation 6.17), and takes back a round that made the loss worse.
+it from the rounds' own gradients by the BFGS formula, and takes back a round that made the loss
+worse.
 """
 
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from ..learner import Problem
 from ..phase import Array, Arrays, Phase, Rows
 from ..stopping import stopped
 from ..strategies import strategy_for
+from .bfgs import bfgs
 from .checks import collinearity, involved, listed
 from .likelihood import gram, symmetric, upper
 
@@ -92,9 +93,8 @@ class Paced(Phase):
 
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
         given, local = self.strategy.contribute(state, rows, local)
-        likelihood = self.method.likelihood_of(state, rows)
-        pieces = likelihood.pieces(likelihood.x @ state["weights"])
-        return given | {"loss": np.array(pieces.loss), "slope": pieces.slope @ likelihood.x}, local
+        loss, slope = self.method.likelihood_of(state, rows).descent(state["weights"])
+        return given | {"loss": np.array(loss), "slope": slope}, local
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
         size, weights = max(int(total["size"]), 1), state["weights"]
@@ -114,7 +114,7 @@ class Paced(Phase):
                 "pace": state["pace"] / 2,
                 "_last_loss": state["_loss"],
             }
-        pace = _bfgs(state["pace"], weights - state["_weights"], gradient - state["_gradient"])
+        pace = bfgs(state["pace"], weights - state["_weights"], gradient - state["_gradient"])
         return after | here | {"pace": pace}
 
     def finished(self, state: Arrays) -> bool:
@@ -180,17 +180,3 @@ def cautions(method: "Regression", state: Arrays) -> list[str]:
             'fit. Raise rounds, or set strategy = "newton", which also detects separation.'
         )
     return notes
-
-
-def _bfgs(pace: Array, step: Array, turn: Array) -> Array:
-    """The pace under which the change of gradient `turn` would have called for `step`."""
-    bend = float(step @ turn)
-    if bend <= 1e-14:
-        return pace
-    pace = pace * np.clip(bend / (turn @ pace @ turn), 1, 2)  # BFGS is slow to lengthen steps
-    paced = pace @ turn
-    cross = np.outer(step, paced)
-    updated: Array = (
-        pace + ((1 + turn @ paced / bend) * np.outer(step, step) - cross - cross.T) / bend
-    )
-    return updated

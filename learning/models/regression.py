@@ -21,7 +21,7 @@ from ..study import Analysis
 from .checks import Opening, check_settings
 from .inference import INTERCEPT, coefficient_outcome, own_units
 from .likelihood import Likelihood
-from .newton import Newton, Sandwich
+from .newton import Approach, Newton, Sandwich
 from .options import RegressionOptions
 from .pacing import Descent, Paced, Settle, Whiten, cautions
 
@@ -103,7 +103,8 @@ class Regression(Learner):
         if self.scaled:
             phases.append(Scale(design, self.scaled_target(), exact=exact, centered=self.centered))
         if exact:
-            phases += [Newton(self), Sandwich(self)] if self.shared.robust else [Newton(self)]
+            phases += [Approach(self), Newton(self)]
+            phases += [Sandwich(self)] if self.shared.robust else []
         else:
             phases += [Whiten(self), Paced(self), Settle(self)] if self.scaled else [Paced(self)]
         return [*phases, Evaluate(self, exact=exact), Compare(self, exact=exact)]

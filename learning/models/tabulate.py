@@ -76,7 +76,7 @@ class Tabulate(Phase):
 
 
 class Measure(Phase):
-    """Leaves `mean.i`, `_deviation.i` and `_brackets.i` for the i-th feature, if it is a measure."""
+    """Leaves `mean.i`, `_deviation.i` and `_brackets.i` for each feature i that is a measure."""
 
     name = "measure"
     exact = True

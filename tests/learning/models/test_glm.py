@@ -6,6 +6,7 @@ from pooled import FEATURES, NAMES, assert_exact, column, patients, sites, terms
 
 from cosilo.learning.course import fit_here
 from cosilo.learning.model import Model
+from cosilo.learning.models import newton
 from cosilo.privacy.errors import CosiloError
 
 DATA = patients()
@@ -15,6 +16,13 @@ FAMILIES = {
     "poisson": sm.families.Poisson(),
 }
 each_kind = pytest.mark.parametrize("kind", FAMILIES)
+
+
+@pytest.fixture(params=["small", "large"])
+def any_size(request, monkeypatch):
+    """A large table is approached by quasi-Newton steps."""
+    if request.param == "large":
+        monkeypatch.setattr(newton, "_COSTLY", 0)
 
 
 def study(kind, more="", features=FEATURES):
@@ -27,7 +35,7 @@ def pooled(kind, x=None, data=DATA, offset=None, **how):
 
 
 @each_kind
-def test_the_whole_table_is_that_of_the_pooled_rows(kind):
+def test_the_whole_table_is_that_of_the_pooled_rows(kind, any_size):
     outcome, expected = fit(study(kind), sites(DATA))[2], pooled(kind)
     assert list(outcome.coefficients) == NAMES
     assert_exact(outcome, expected.params, expected.bse)
@@ -81,7 +89,7 @@ def test_robust_errors_are_clustered_by_unit(kind):
 
 @each_kind
 @pytest.mark.parametrize("standardize", [True, False])
-def test_ridge_zeroes_the_gradient_of_the_stated_objective(kind, standardize):
+def test_ridge_zeroes_the_gradient_of_the_stated_objective(kind, standardize, any_size):
     more = f"ridge = 0.3\nstandardize = {str(standardize).lower()}"
     outcome = fit(study(kind, more), sites(DATA))[2]
     x, estimates = terms(DATA), column(outcome)
@@ -138,7 +146,7 @@ def test_a_silo_without_rows_changes_nothing(kind):
 
 
 @pytest.mark.parametrize("kind", ["logistic", "poisson"])
-def test_a_huge_but_finite_effect_is_not_taken_for_separation(kind):
+def test_a_huge_but_finite_effect_is_not_taken_for_separation(kind, any_size):
     rng = np.random.default_rng(1)
     rare = np.arange(30_000) < 300
     y = rng.random(30_000) < np.where(rare, 0.99, 0.001)
@@ -149,7 +157,7 @@ def test_a_huge_but_finite_effect_is_not_taken_for_separation(kind):
     assert_exact(fit(study(kind), sites(data))[2], expected.params, expected.bse)
 
 
-def test_a_wild_start_is_halved_away():
+def test_a_wild_start_is_halved_away(any_size):
     outcome, expected = (
         fit(study("logistic", "initial.age = 50"), sites(DATA))[2],
         pooled("logistic"),
@@ -179,7 +187,7 @@ def test_a_warm_start_gives_the_same_fit_of_new_rows():
         ("poisson", {"poisson": 0.0}, "'poisson' is zero in every row"),
     ],
 )
-def test_data_that_have_no_fit_are_refused_by_name(kind, change, message):
+def test_data_that_have_no_fit_are_refused_by_name(kind, change, message, any_size):
     with pytest.raises(CosiloError, match=message):
         fit(study(kind), sites(DATA.assign(**change)))
 

@@ -109,7 +109,7 @@ def test_a_warm_start_begins_at_the_earlier_model():
 
 
 def test_early_stopping_keeps_the_best_round():
-    method, state, outcome = fit(study("logistic", "patience = 2"), sites(DATA), sites(patients()))
+    _, state, outcome = fit(study("logistic", "patience = 2"), sites(DATA), sites(patients()))
     assert outcome.metrics["test_auroc"] == pytest.approx(state["_best_score"])
 
 
