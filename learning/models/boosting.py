@@ -94,7 +94,8 @@ class Boost(Phase):
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
         age, level = divmod(int(state["step"]), self.steps_per_round)
-        bins, fixed = Bins(self.columns, state), FixedPoint(int(state["rows"]))
+        bins = Bins(self.columns, state)
+        fixed = FixedPoint(int(state["rows"]), self.trees.terms.silos)
         splitter = Splitter(bins, fixed, self.options.l2, self.trees.min_leaf)
         histograms, tree = total["histograms"], Sapling(splitter, under("_tree", state))
         if level == 0:
@@ -102,7 +103,7 @@ class Boost(Phase):
             if stopped(state):
                 return state
             curvature = max(fixed.curvatures(splitter.whole(histograms)).sum(), 1e-300)
-            noise = self.options.pruning * total["squares"] / curvature
+            noise = self.options.pruning * float(total["squares"]) / curvature
             tree = Sapling.plant(splitter, histograms, self.options.leaves, noise)
         rng = np.random.default_rng([self.trees.training.seed, len(state["sizes"]), level])
         tree.weigh(state["asked"], histograms, rng)

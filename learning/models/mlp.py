@@ -14,7 +14,6 @@ from .perceptron import Perceptron, unit_norms
 from .supervised import TargetOptions
 
 MAX_WEIGHTS = 50_000_000
-_PRIOR = 15.0  # the default l2 times the rows: a fixed prior, which more rows outweigh
 
 
 class MlpOptions(TargetOptions):
@@ -25,7 +24,7 @@ class MlpOptions(TargetOptions):
         None,
         ge=0,
         description="Adds l2/2 times the squared weights to the mean loss. "
-        f"Default: {_PRIOR:g} over the number of rows.",
+        "Default: 0.6 for each input, at most 15, over the number of rows.",
     )
 
 
@@ -55,9 +54,11 @@ class Mlp(Neural):
     def penalty(self, state: Arrays) -> Array:
         """Each weight's l2; biases have none. Times the weights, it is the penalty's gradient."""
         network, l2 = self.network(state), self.options.l2
+        if l2 is None:  # a fixed prior: more inputs can fit more noise, and more rows outweigh it
+            l2 = min(0.6 * len(self.design.names), 15) / max(float(state["rows"]), 100)
         penalty = np.zeros(network.size, np.float32)
         for layer in network.layers(penalty):
-            layer[:-1] = _PRIOR / max(float(state["rows"]), 100) if l2 is None else l2
+            layer[:-1] = l2
         return penalty
 
     def problem(self, state: Arrays, rows: Rows, local: Arrays) -> Problem:

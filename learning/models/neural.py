@@ -1,6 +1,8 @@
 """What `mlp` and `torch` share: standardised terms in, a strategy's rounds, and scores out."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -9,14 +11,15 @@ from .. import study
 from ..design import Design
 from ..evaluate import Compare, Evaluate
 from ..learner import Learner
-from ..phase import Array, Arrays, Phase, Rows, Terms, nested, under
+from ..phase import Array, Arrays, Phase, Rows, Terms
 from ..scale import Impute, Scale, scaling
 from ..strategies import strategy_for
-from .supervised import CountClasses, Supervised
+from .census import Census
+from .supervised import Supervised
 
 CHUNK = 8192  # rows scored at once, which bounds memory
 _REACH = 5.0  # in standard deviations: no input lies further out
-_LARGEST_STEP = 2.0  # the norm of a batch's gradient
+_LARGEST_STEP = 10.0  # the norm of a batch's gradient
 
 
 def tamed(gradient: Array) -> Array:
@@ -27,21 +30,43 @@ def tamed(gradient: Array) -> Array:
     return gradient
 
 
+class _Terms(Design):
+    """Imputes by default, and sees no value of an unusable feature."""
+
+    def __init__(self, method: Supervised) -> None:
+        super().__init__(method)
+        self.blanked = method.blanked
+        self.imputed = [
+            column
+            for column in self.columns
+            if (self.features[column.name].missing or method.default_missing) == "impute"
+        ]
+
+    def terms(self, state: Arrays, frame: pl.DataFrame) -> Iterator[Array]:
+        return super().terms(state, self.blanked(state, frame))
+
+
+class _Impute(Impute):
+    def __init__(self, method: "Neural") -> None:
+        super().__init__(method.design)
+        self.blanked = method.blanked
+
+    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+        shown = replace(rows, train=self.blanked(state, rows.train))
+        return super().contribute(state, shown, local)
+
+
 class Neural(Supervised, Learner):
     default_missing = "impute"
 
     def __init__(self, analysis: study.Analysis, terms: Terms) -> None:
-        features = {
-            name: feature.model_copy(update={"missing": feature.missing or self.default_missing})
-            for name, feature in analysis.features.items()
-        }
-        super().__init__(analysis.model_copy(update={"features": features}), terms)
-        self.design = Design(self)
+        super().__init__(analysis, terms)
+        self.design = _Terms(self)
 
     def phases(self) -> list[Phase]:
         return [
-            CountClasses(self),
-            Impute(self.design),
+            Census(self),
+            _Impute(self),
             Scale(self.design, self.target if self.task == "regression" else None),
             strategy_for(self),
             Evaluate(self),
@@ -49,8 +74,8 @@ class Neural(Supervised, Learner):
         ]
 
     def model(self, state: Arrays) -> Arrays:
-        own = {name: state[name] for name in ("weights", "classes") if name in state}
-        return own | scaling(state) | nested("buffer", under("buffer", state))
+        own = {name: state[name] for name in ("weights", "classes", "usable") if name in state}
+        return own | scaling(state)
 
     def inputs(self, state: Arrays, frame: pl.DataFrame) -> Array:
         """Standardised terms, with outliers drawn in smoothly, as in Holzmüller et al., "Better

@@ -25,10 +25,15 @@ class Perceptron:
         return layers
 
     def initial(self, rng: np.random.Generator) -> Array:
-        """He et al., "Delving Deep into Rectifiers" (ICCV 2015), with outputs that start at 0."""
+        """He et al., "Delving Deep into Rectifiers" (ICCV 2015), with small outputs."""
         weights = np.zeros(self.size, np.float32)
-        for layer in self.layers(weights)[:-1]:
+        layers = self.layers(weights)
+        for layer in layers:
             layer[:-1] = rng.normal(0, np.sqrt(2 / (len(layer) - 1)), layer[:-1].shape)
+        # Without biases every unit bends at the mean, and a curve in few inputs is learnt slowly.
+        for first in layers[:-1][:1]:
+            first[-1] = rng.normal(0, 0.5, first.shape[1])
+        layers[-1] *= 0.3
         return weights
 
     def activations(self, weights: Array, inputs: Array) -> list[Array]:

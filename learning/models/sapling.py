@@ -11,7 +11,7 @@ class Sapling:
     """Its `arrays` are plain state, and are replaced rather than written to.
 
     By leaf: its rows' summed `words`, its `histogram`, and its best split (`offer`, `feature`,
-    `left`). By split, numbered as the leaf that it adds: `parent`, `used` feature, `gain`, `profit`.
+    `left`). By split, numbered as its new leaf: `parent`, `used` feature, `gain` and `profit`.
     """
 
     def __init__(self, splitter: Splitter, arrays: Arrays) -> None:

@@ -1,7 +1,7 @@
 """What trees and networks share: a binary, multiclass or numeric target, and its scores."""
 
 from abc import abstractmethod
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import polars as pl
@@ -9,10 +9,9 @@ from pydantic import Field
 
 from ...privacy.errors import CosiloError
 from .. import scores, study
-from ..columns import Column, Level
-from ..count import Count
+from ..columns import Column, Level, exactly
 from ..evaluate import evaluation
-from ..method import Predictor
+from ..method import Predictor, merged
 from ..outcome import Outcome
 from ..phase import Array, Arrays, Terms
 
@@ -39,7 +38,7 @@ class TargetOptions(study.Options):
 class Supervised(Predictor):
     """A subclass gives `outputs`: log odds, one logit a class, or the standardised target."""
 
-    Options = TargetOptions
+    Options: ClassVar[type[study.Options]] = TargetOptions
 
     def __init__(self, analysis: study.Analysis, terms: Terms) -> None:
         super().__init__(analysis, terms)
@@ -85,6 +84,16 @@ class Supervised(Predictor):
         if self.task == "binary":
             return [Column(self.target, "binary", positive=self.positive, outcome=True)]
         return [Column(self.target, "number", outcome=True)]
+
+    def unusable(self, state: Arrays) -> list[str]:
+        """The features whose sums could be those of a few rows or silos."""
+        pairs = zip(self.features(), state.get("usable", ()), strict=False)
+        return [column.name for column, usable in pairs if not usable]
+
+    def blanked(self, state: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
+        """The frame with every value of those features missing."""
+        blanks = [pl.when(False).then(exactly(name)) for name in self.unusable(state)]
+        return frame.with_columns(blanks) if blanks else frame
 
     def codes(self, state: Arrays) -> Array:
         """Which of `classes` a multiclass model has outputs for."""
@@ -156,30 +165,9 @@ class Supervised(Predictor):
         return scores.curves_of(sums)
 
     def outcome(self, state: Arrays) -> Outcome:
-        return evaluation(self, state)
-
-
-class CountClasses(Count):
-    """Also leaves `classes`, where the study does not list them: the codes that rows have."""
-
-    def __init__(self, method: Supervised, *, exact: bool = False) -> None:
-        super().__init__(method, exact=exact)
-        self.method = method
-
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        state, method = super().advance(state, total), self.method
-        if state["step"] == 0 or method.task == "regression":
-            return state
-        counts = self.counts(state)
-        cells = [f"Level {name!r}" for name in method.classes] or ["Value 0", "Value 1"]
-        found = np.flatnonzero([counts[f"{cell} of {method.target!r}"] for cell in cells])
-        if len(found) < 2:
-            raise CosiloError(
-                f"All training rows have the same {method.target!r}, so there is nothing to "
-                "learn. Check positive, and the study's [where] filter."
-            )
-        if not method.finds_classes:
-            return state
-        if not np.isin(found, state.get("classes", found)).all():
-            raise CosiloError("The target has a class that warm_start's model lacks; remove it.")
-        return {"classes": found} | state
+        notes = [
+            f"Feature {name!r} was left out: fewer than {self.terms.min_silos} silos (min_silos) "
+            f"or {self.terms.min_cell} rows (min_cell) have a value for it."
+            for name in self.unusable(state)
+        ]
+        return merged(evaluation(self, state), Outcome(notes=notes))

@@ -1,4 +1,4 @@
-"""What trees need before the first one: usable features, a baseline, and pooled quantiles."""
+"""What trees need before the first one: a baseline, and pooled quantiles."""
 
 from itertools import pairwise
 
@@ -8,7 +8,7 @@ from ...privacy.errors import CosiloError
 from ..phase import Array, Arrays, Phase, Rows, nested, under
 from .supervised import Supervised
 
-MAX_ROWS = 50_000_000
+MAX_ROWS = 30_000_000
 SORTED = "sorted features"  # in a silo's memo
 
 _POWERS = 2.0 ** np.arange(-126, 128)
@@ -17,12 +17,12 @@ _FINER = 4  # a grid's cells hold at most 1/4 of a bin, unless their rows share 
 
 
 class Survey(Phase):
-    """Leaves `usable` and `baseline`, and the center and scale of a numeric target."""
+    """Leaves `baseline`, and the center and scale of a numeric target."""
 
     name = "survey"
     steps = steps_per_round = 2
     exact = True
-    reveals = "how many silos hold each feature, and the target's class sizes, or mean and spread"
+    reveals = "the target's class sizes, or mean and spread"
 
     def __init__(self, method: Supervised) -> None:
         self.method = method
@@ -32,31 +32,23 @@ class Survey(Phase):
         if state["step"] == 1:
             offsets = train[method.target].to_numpy() - state["target_center"]
             return {"squares": np.array(offsets @ offsets)}, local
-        known = np.array([train[column.name].count() for column in method.features()], np.int64)
-        given = {"holders": np.minimum(known, 1), "known": np.minimum(known, method.terms.min_cell)}
         if method.task == "regression":
-            return given | {"target": np.array(train[method.target].to_numpy().sum())}, local
+            return {"target": np.array(train[method.target].to_numpy().sum())}, local
         labels = method.labels(state, train).astype(np.int64)
-        return given | {"target": np.bincount(labels, minlength=max(method.width(state), 2))}, local
+        return {"target": np.bincount(labels, minlength=max(method.width(state), 2))}, local
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        method, terms, rows = self.method, self.method.terms, state["rows"]
+        method, rows = self.method, state["rows"]
         if state["step"] == 1:
             return state | {"target_scale": np.array(np.sqrt(total["squares"] / rows) or 1.0)}
         if rows > MAX_ROWS:
             raise CosiloError(f"Trees take at most {MAX_ROWS:,} rows; narrow [where].")
-        usable = (total["holders"] >= terms.min_silos) & (total["known"] >= terms.min_cell)
-        if not usable.any():
-            raise CosiloError(
-                f"No feature has values in {terms.min_silos} silos (min_silos). "
-                "Add silos, or choose features that they share."
-            )
         if method.task == "regression":
             found = {"baseline": np.zeros(1), "target_center": np.array(total["target"] / rows)}
         else:
             logs = np.log(np.maximum(total["target"], 0.5) / rows)
             found = {"baseline": np.diff(logs) if method.task == "binary" else logs}
-        return found | state | {"usable": usable}  # a warm start keeps its own baseline
+        return found | state  # a warm start keeps its own baseline
 
     def finished(self, state: Arrays) -> bool:
         needs_scale = self.method.task == "regression" and "target_scale" not in state

@@ -11,6 +11,8 @@ import numpy as np
 
 from ..phase import Array
 
+_BLOCK = 64
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -42,10 +44,15 @@ def add_leaf(outputs: Array, rows: Array, value: Array) -> None:
 
 @_compiled
 def encode(
-    words: Array, errors: Array, squared_loss: bool, scales: tuple[float, float], shift: int
+    words: Array,
+    errors: Array,
+    squared_loss: bool,
+    scales: tuple[float, float],
+    shift: int,
+    largest: float,
 ) -> float:
     """Fill `words` as `FixedPoint` describes, and return the sum of the squared errors."""
-    squares, largest = 0.0, 2.0 ** (62 - shift)
+    squares = 0.0
     for row in range(len(errors)):
         for k in range(errors.shape[1]):
             error = errors[row, k]
@@ -68,9 +75,17 @@ def tally(histogram: Array, rows: Array, cells: Array, starts: Array, words: Arr
                     histogram[place, k] += words[row, k]
         return
     flat, one, two = histogram.reshape(-1), np.uint64(1), np.uint64(2)
-    for row in rows:
-        error, curvature = words[row, 0], words[row, 1]
-        for feature in range(len(starts)):
-            place = two * (starts[feature] + cells[row, feature])
-            flat[place] += error
-            flat[place + one] += curvature
+    ahead = np.empty((_BLOCK, 3), np.int64)
+    for start in range(0, len(rows), _BLOCK):
+        block = rows[start : start + _BLOCK]
+        # A deep leaf's rows lie far apart. Touching a block of them first overlaps the waits for
+        # memory, which otherwise take longer than the additions.
+        for i, row in enumerate(block):
+            ahead[i, 0], ahead[i, 1] = words[row, 0], words[row, 1]
+            ahead[i, 2] = cells[row, 0] + cells[row, -1]
+        for i, row in enumerate(block):
+            error, curvature = ahead[i, 0], ahead[i, 1]
+            for feature in range(len(starts)):
+                place = two * (starts[feature] + cells[row, feature])
+                flat[place] += error
+                flat[place + one] += curvature

@@ -64,10 +64,11 @@ class TrainingWalk(Walk):
     def histograms(self, state: Arrays) -> Array:
         """For each leaf that is asked for, the rows' words summed by feature and bin."""
         if self.squares is None:
-            fixed, squared_loss = FixedPoint(int(state["rows"])), self.method.task == "regression"
+            fixed = FixedPoint(int(state["rows"]), self.method.terms.silos)
+            squared_loss = self.method.task == "regression"
             errors = self.method.errors(self.outputs, self.labels)
             self.squares = tree_loops.encode(
-                self.words, errors, squared_loss, fixed.scales, fixed.shift
+                self.words, errors, squared_loss, fixed.scales, fixed.shift, fixed.largest
             )
         shape = (len(state["asked"]), self.bins.counts.sum(), self.words.shape[1])
         histograms, starts = np.zeros(shape, np.int64), self.bins.starts.astype(np.uint64)

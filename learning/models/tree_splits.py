@@ -17,13 +17,17 @@ class FixedPoint:
     """A row as two integers an output, so that sums are exact and the same however rows are dealt.
 
     The first is its error. The second is its curvature, above `shift` bits that count the row.
-    The scales are the finest at which the pooled rows cannot overflow 63 bits.
+    The scales are the finest at which a silo that held every row would stay within its share of
+    the ring.
     """
 
-    def __init__(self, rows: int) -> None:
-        self.shift = bits = rows.bit_length()
+    def __init__(self, rows: int, silos: int) -> None:
+        self.shift = rows.bit_length()
+        room = 62 - (silos - 1).bit_length() - self.shift  # the bits of one row's word
+        self.largest = 2.0**room
         # No standardised value exceeds the root of the number of rows.
-        self.scales = (2.0 ** min(30, 60 - 3 * bits // 2), 2.0 ** min(30, 62 - 2 * bits))
+        error_bits = min(28, room - 2 - self.shift // 2)
+        self.scales = (2.0**error_bits, 2.0 ** min(22, room - self.shift))
 
     def errors(self, words: Array) -> Array:
         return words[..., 0::2] / self.scales[0]

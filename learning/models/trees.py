@@ -11,8 +11,10 @@ from ..method import merged
 from ..phase import Array, Arrays, Phase, Terms
 from ..scale import scaling
 from .boosting import BARREN, Boost, EvaluateTrees
+from .census import Census
+from .checks import refuse_keys
 from .forest import GROWN, Bins, Forest
-from .supervised import CountClasses, Supervised, TargetOptions
+from .supervised import Supervised, TargetOptions
 from .tree_bins import Quantiles, Survey
 
 MAX_LEAF_VALUES = 2_000_000  # in a forest, which is broadcast with every sum
@@ -51,9 +53,7 @@ class Trees(Supervised):
         self.rounds = self.training.rounds or 100
         self.learning_rate = self.training.learning_rate or 0.1
         self.min_leaf = max(self.options.min_leaf, terms.min_cell)
-        for key in _NOT_FOR_TREES:
-            if getattr(self.training, key) != study.Training.model_fields[key].default:
-                raise CosiloError(f"Trees have no use for {key}; remove it from [training].")
+        refuse_keys(self.training, _NOT_FOR_TREES, "has no meaning for trees. Remove it.")
         if self.learning_rate > 1:
             raise CosiloError("For trees, learning_rate is a share of a step; set it to 1 or less.")
         for column in self.features():
@@ -81,7 +81,7 @@ class Trees(Supervised):
 
     def phases(self) -> list[Phase]:
         return [
-            CountClasses(self, exact=True),
+            Census(self, exact=True),
             Survey(self),
             Quantiles(self, self.options.bins),
             Boost(self),
@@ -97,11 +97,7 @@ class Trees(Supervised):
 
     def outcome(self, state: Arrays) -> outcome.Outcome:
         names, trees = [column.name for column in self.features()], len(state["sizes"])
-        notes = [
-            f"Feature {names[i]!r} was left out: fewer than {self.terms.min_silos} silos "
-            f"(min_silos) or {self.terms.min_cell} rows (min_cell) have a value for it."
-            for i in np.flatnonzero(~state["usable"])
-        ]
+        notes = []
         if state["_barren"] == BARREN:
             notes.append(
                 f"Boosting ended with {trees} trees: no further split with {self.min_leaf} rows "

@@ -1,0 +1,58 @@
+"""`Count` for trees and networks, which keep incomplete rows and may not know their classes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ...privacy.errors import CosiloError
+from ..count import Count
+from ..phase import Arrays, Rows
+from .supervised import Supervised
+
+
+class Census(Count):
+    """Also leaves `usable`, by feature, and `classes` where the study does not list them."""
+
+    reveals = f"{Count.reveals}, and how many silos have values of each feature"
+
+    def __init__(self, method: Supervised, *, exact: bool = False) -> None:
+        super().__init__(method, exact=exact)
+        self.method = method
+
+    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+        if state["step"] > 0:
+            shown = replace(rows, train=self.method.blanked(state, rows.train))
+            return super().contribute(state, shown, local)
+        given, local = super().contribute(state, rows, local)
+        known = np.array([rows.train[c.name].count() for c in self.method.features()], np.int64)
+        capped = {"holders": np.minimum(known, 1), "known": np.minimum(known, self.terms.min_cell)}
+        return given | capped, local
+
+    def advance(self, state: Arrays, total: Arrays) -> Arrays:
+        state, terms = super().advance(state, total), self.terms
+        if state["step"] > 0:
+            return state if self.method.task == "regression" else self._with_classes(state)
+        usable = (total["holders"] >= terms.min_silos) & (total["known"] >= terms.min_cell)
+        if not usable.any():
+            raise CosiloError(
+                f"No feature has values in {terms.min_silos} silos (min_silos) and "
+                f"{terms.min_cell} rows (min_cell). Add silos, or choose features that they share."
+            )
+        return state | {"usable": usable}
+
+    def _with_classes(self, state: Arrays) -> Arrays:
+        method, counts = self.method, self.counts(state)
+        cells = [f"Level {name!r}" for name in method.classes] or ["Value 0", "Value 1"]
+        found = np.flatnonzero([counts[f"{cell} of {method.target!r}"] for cell in cells])
+        if len(found) < 2:
+            raise CosiloError(
+                f"All training rows have the same {method.target!r}, so there is nothing to "
+                "learn. Check positive, and the study's [where] filter."
+            )
+        if not method.finds_classes:
+            return state
+        if not np.isin(found, state.get("classes", found)).all():
+            raise CosiloError(
+                "The target has a class that the warm start lacks. Remove warm_start."
+            )
+        return {"classes": found} | state
