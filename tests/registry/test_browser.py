@@ -1,6 +1,10 @@
 """MLflow's real pages, in headless Chromium."""
 
+import os
 import re
+import sys
+from pathlib import Path
+from subprocess import PIPE
 
 import httpx
 import psutil
@@ -23,13 +27,15 @@ QUIET = [
 
 @pytest.fixture(scope="module")
 def ui(store, finished, serving):
-    with serving(lambda port: ["-m", "cosilo.registry.ui", store.home, port]) as started:
-        yield started
+    """The address, the process and the printed link of `cosilo ui`."""
+    cosilo = Path(sys.executable).with_name("cosilo")
+    options = {"env": os.environ | {"COSILO_HOME": str(store.home)}, "stdout": PIPE, "text": True}
+    with serving(lambda port: [cosilo, "ui", "--port", port], **options) as (url, command):
+        yield url, command, command.stdout.readline().strip()
 
 
-def test_the_link_leads_to_curves_report_and_model(chromium, ui, store, trial):
-    url, _ = ui
-    link = store.home_url(url)
+def test_the_link_leads_to_curves_report_and_model(chromium, ui, trial):
+    url, _, link = ui
     expect.set_options(timeout=30_000)
     beyond, alerts = [], []
     with sync_playwright() as playwright:
@@ -71,15 +77,14 @@ def test_the_link_leads_to_curves_report_and_model(chromium, ui, store, trial):
 
 
 def test_the_ui_is_one_guarded_process(ui):
-    url, server = ui
+    url, command, _ = ui
     search = "/ajax-api/2.0/mlflow/experiments/search"
     with httpx.Client(base_url=url, trust_env=False) as client:
         assert client.post(search, json={"max_results": 1}).status_code == 200
         for stranger in ({"Host": "other.invalid"}, {"Origin": "http://other.invalid"}):
             assert client.post(search, json={"max_results": 1}, headers=stranger).status_code == 403
         assert client.get("/ajax-api/3.0/mlflow/assistant/config").status_code == 404
-    process = psutil.Process(server.pid)
-    assert not process.children()
+    (process,) = psutil.Process(command.pid).children(recursive=True)
     assert {connection.laddr.ip for connection in process.net_connections()} == {"127.0.0.1"}
 
 
