@@ -34,10 +34,7 @@ class Cox(Regression):
         super().__init__(analysis, terms)
 
     def outcomes(self) -> list[Column]:
-        return [
-            Column(self.options.time, "number", outcome=True),
-            Column(self.options.event, "binary", positive=self.options.positive, outcome=True),
-        ]
+        return self.options.columns()
 
     def _follow_up(self, frame: pl.DataFrame) -> tuple[Array, Array]:
         return frame[self.options.time].to_numpy(), frame[self.options.event].to_numpy()

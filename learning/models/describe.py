@@ -151,7 +151,7 @@ def _values(row: dict[str, Cell]) -> list[Cell]:
     return list(row.values())[3:]
 
 
-def _cell(value: np.number, hidden: bool) -> Cell:
+def _cell(value: np.float64 | np.int64, hidden: bool) -> Cell:
     if hidden:
         return SUPPRESSED
     return None if np.isnan(value) else value.item()

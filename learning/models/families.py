@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..phase import Array
-from .likelihood import Likelihood, Pieces, blocks, gram
+from .likelihood import Likelihood, Pieces, gram
 
 # A step that overshoots must give a large loss, to be halved, and not an infinite one.
 _LARGEST_LOG = 50.0
@@ -51,7 +51,7 @@ class Binomial(Family):
         # All from the odds of the less likely class, which are accurate in both tails.
         odds = np.exp(-np.abs(eta))
         lesser = odds / (1 + odds)
-        wrong = (eta > 0) - y
+        wrong: Array = (eta > 0) - y
         loss = np.log1p(odds).sum() + wrong @ eta
         return Pieces(float(loss), wrong + np.where(eta > 0, -lesser, lesser), lesser / (1 + odds))
 
@@ -84,23 +84,9 @@ class Independent(Likelihood):
     def pieces(self, eta: Array, batch: Array | slice = slice(None)) -> Pieces:
         return self.family.pieces(eta + self.offset[batch], self.y[batch])
 
-    def descent(self, weights: Array) -> tuple[float, Array]:
-        loss, gradient = 0.0, np.zeros(len(weights))
-        for block in blocks(self.x):
-            pieces = self.pieces(self.x[block] @ weights, block)
-            loss += pieces.loss
-            gradient += pieces.slope @ self.x[block]
-        return loss, gradient
-
     def derivatives(self, weights: Array) -> tuple[float, Array, Array]:
-        loss, gradient, hessian = 0.0, np.zeros(len(weights)), np.zeros((len(weights),) * 2)
-        for block in blocks(self.x):
-            x = self.x[block]
-            pieces = self.pieces(x @ weights, block)
-            loss += pieces.loss
-            gradient += pieces.slope @ x
-            hessian += gram(x, pieces.curvature)
-        return loss, gradient, hessian
+        loss, slope, curvature = self.pieces(self.x @ weights)
+        return loss, slope @ self.x, gram(self.x, curvature)
 
     def scores(self, weights: Array) -> Array:
         scores: Array = self.x * self.pieces(self.x @ weights).slope[:, None]

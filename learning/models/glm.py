@@ -1,5 +1,7 @@
 """Linear, logistic and Poisson regression."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import polars as pl
 
@@ -10,6 +12,7 @@ from ..phase import Array, Arrays, Rows, Terms
 from ..scores import binary_sums, curves_of, metrics_of, regression_sums
 from ..study import Analysis
 from .families import Binomial, Counts, Family, Gaussian, Independent
+from .likelihood import Likelihood
 from .options import GlmOptions, LogisticOptions, PoissonOptions
 from .regression import Regression
 
@@ -31,6 +34,10 @@ class Glm(Regression):
         y = frame[self.target].to_numpy() - state.get("target_center", 0.0)
         y /= state.get("target_scale", 1.0)
         return Independent(self.family, x, y, self.offset(frame), frame[UNIT].to_numpy())
+
+    def parts(self, state: Arrays, rows: Rows) -> Iterator[Likelihood]:
+        """Making the terms again in slices costs little, and halves a silo's memory."""
+        return (self.likelihood(state, part) for part in self.slices(rows.train))
 
     def totals(self, frame: pl.DataFrame) -> Array:
         """The target's sum, and the exposure over which it arose."""
@@ -168,7 +175,9 @@ class Poisson(Glm):
 
     def first_curvatures(self, state: Arrays, frame: pl.DataFrame) -> Array:
         """A row's curvature is its mean: the overall one at first, and near its count at last."""
-        return super().first_curvatures(state, frame) + frame[self.target].to_numpy()
+        curvatures = super().first_curvatures(state, frame)
+        curvatures += frame[self.target].to_numpy()
+        return curvatures
 
     def sums(self, model: Arrays, eta: Array, y: Array) -> Arrays:
         return super().sums(model, eta, y) | {"loss": np.array(self.family.pieces(eta, y).loss)}

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..phase import Array
 
-_BLOCK_BYTES = 1 << 21  # a block of rows stays in the cache while it is used three times
+_BLOCK_BYTES = 1 << 21  # a block of rows stays in the cache between being weighted and multiplied
 
 
 class Pieces(NamedTuple):
@@ -18,15 +18,12 @@ class Pieces(NamedTuple):
     curvature: Array
 
 
-def blocks(x: Array) -> list[slice]:
-    step = max(1024, _BLOCK_BYTES // (8 * x.shape[1]))
-    return [slice(start, start + step) for start in range(0, len(x), step)]
-
-
 def gram(x: Array, weights: Array) -> Array:
     """X'WX. NumPy sends a product of a matrix with itself to `syrk`, at half the work."""
     total = np.zeros((x.shape[1], x.shape[1]))
-    for block in blocks(x):
+    step = max(1024, _BLOCK_BYTES // (8 * x.shape[1]))
+    for start in range(0, len(x), step):
+        block = slice(start, start + step)
         rooted = x[block] * np.sqrt(weights[block])[:, None]
         total += rooted.T @ rooted
     return total

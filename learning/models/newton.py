@@ -3,7 +3,9 @@
 The sums are those of the pooled rows, so the estimates and standard errors are too.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +31,10 @@ _OVERSHOT = 0.02
 _COSTLY = 1e9  # rows times terms squared, from which a Hessian takes longer than a few more sums
 
 
+def _added(parts: Iterable[Sequence[Any]]) -> Sequence[Any]:
+    return reduce(lambda sums, part: [a + b for a, b in zip(sums, part, strict=True)], parts)
+
+
 def _information_kept(before: Array, after: Array) -> float:
     """The least ratio of two Hessians, over all directions."""
     whitening = np.linalg.inv(np.linalg.cholesky(before))
@@ -51,8 +57,8 @@ class Newton(Phase):
         return {"weights": self.method.empty_model(state)} | state
 
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        likelihood = self.method.likelihood_of(state, rows)
-        loss, gradient, hessian = likelihood.derivatives(state["weights"])
+        parts = self.method.parts(state, rows)
+        loss, gradient, hessian = _added(part.derivatives(state["weights"]) for part in parts)
         return {"loss": np.array(loss), "gradient": gradient, "hessian": upper(hessian)}, local
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
@@ -155,7 +161,8 @@ class Approach(Newton):
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
         if state["step"] == 0:
             return super().contribute(state, rows, local)
-        loss, gradient = self.method.likelihood_of(state, rows).descent(state["weights"])
+        parts = self.method.parts(state, rows)
+        loss, gradient = _added(part.descent(state["weights"]) for part in parts)
         return {"loss": np.array(loss), "gradient": gradient}, local
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:

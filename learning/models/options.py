@@ -1,4 +1,4 @@
-"""`[model]` for the regressions."""
+"""`[model]` for the regressions, and for times to an event."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from ...privacy.errors import CosiloError
-from ..columns import Level
+from ..columns import Column, Level
 from ..settings import suggestion
 from ..study import Options
 
@@ -26,7 +26,7 @@ class RegressionOptions(Options):
         False, description="Sandwich standard errors, clustered by each table's `unit`."
     )
     standardize: bool = Field(
-        True, description="Scale the terms for gradient steps and for the ridge penalty."
+        True, description="With `false`, `ridge` and a stated `learning_rate` act on the raw terms."
     )
     initial: dict[str, float] = Field(
         {}, description="Starting coefficients, by name and in the columns' own units."
@@ -74,12 +74,21 @@ class PoissonOptions(GlmOptions):
     )
 
 
-class CoxOptions(RegressionOptions):
+class FollowUpOptions(Options):
     time: str = Field(description="The column with the time to the event or to censoring.")
     event: str = Field(description="The column that says whether the event was seen.")
     positive: Level | None = Field(
         None, description="The value of `event` that means it was seen. Default: 1, yes or true."
     )
+
+    def columns(self) -> list[Column]:
+        return [
+            Column(self.time, "number", outcome=True),
+            Column(self.event, "binary", positive=self.positive, outcome=True),
+        ]
+
+
+class CoxOptions(RegressionOptions, FollowUpOptions):
     ties: Literal["efron", "breslow"] = Field(
         "efron", description="How events at the same time are handled."
     )

@@ -102,7 +102,8 @@ class Paced(Phase):
         loss = np.asarray(total["loss"] / size + penalty @ weights**2 / 2)
         gradient = total["slope"] / size + penalty * weights
         after = {"_first_loss": loss} | self.strategy.advance(state, total) | {"_last_loss": loss}
-        if "pace" not in state or size != state["rows"]:  # other silos' losses do not compare
+        after["_partial"] = np.array(size != state["rows"])
+        if "pace" not in state or after["_partial"]:  # other silos' losses do not compare
             return after
         here = {"_weights": weights, "_gradient": gradient, "_loss": loss}
         if "_loss" not in state or self.method.training.learning_rate is not None:
@@ -174,7 +175,11 @@ def cautions(method: "Regression", state: Arrays) -> list[str]:
     notes = []
     if "_start" in state and (fault := collinearity(method, state, state["_start"])):
         notes.append(fault)
-    if "_gradient" in state and np.abs(way := state["pace"] @ state["_gradient"]).max() > _NEAR:
+    if method.training.learning_rate and state["_last_loss"] > 1.01 * state["_first_loss"]:
+        notes.append("The training loss rose. Lower learning_rate, or remove it.")
+    if state["_partial"]:
+        notes.append("The last round lacked some silos, so the fit only approaches the pooled one.")
+    elif "_gradient" in state and np.abs(way := state["pace"] @ state["_gradient"]).max() > _NEAR:
         notes.append(
             f"The coefficients of {listed(involved(method, way))} had not converged to the pooled "
             'fit. Raise rounds, or set strategy = "newton", which also detects separation.'

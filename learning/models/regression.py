@@ -4,6 +4,7 @@
 """
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
@@ -25,7 +26,7 @@ from .newton import Approach, Newton, Sandwich
 from .options import RegressionOptions
 from .pacing import Descent, Paced, Settle, Whiten, cautions
 
-_PREDICTED_AT_ONCE = 1 << 16
+_CELLS_AT_ONCE = 3_000_000  # of a matrix of terms that is not kept
 
 
 class Regression(Learner):
@@ -42,7 +43,8 @@ class Regression(Learner):
         assert isinstance(analysis.model, RegressionOptions)
         self.shared = analysis.model
         self.exact = self.training.strategy in (None, "newton")
-        self.scaled = self.exact or self.shared.standardize
+        # Steps on the raw terms need a learning rate from someone who knows their units.
+        self.scaled = self.shared.standardize or self.training.learning_rate is None
         self.design = Design(self, self.shared.crossed([c.name for c in self.features()]))
         self.names = [INTERCEPT] * self.intercept + self.design.names
         batched = self.training.batch_size not in (None, "all")
@@ -86,6 +88,15 @@ class Regression(Learner):
     def likelihood_of(self, state: Arrays, rows: Rows) -> Likelihood:
         key = (id(self), *(array.tobytes() for array in scaling(state).values()))
         return rows.remember(key, lambda: self.likelihood(state, rows.train))
+
+    def slices(self, frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
+        """There is at least one, even of no rows."""
+        size = max(8192, _CELLS_AT_ONCE // len(self.names))
+        return (frame.slice(start, size) for start in range(0, max(frame.height, 1), size))
+
+    def parts(self, state: Arrays, rows: Rows) -> Iterator[Likelihood]:
+        """Likelihoods that add up to the silo's. There is at least one."""
+        yield self.likelihood_of(state, rows)
 
     def penalty(self, state: Arrays) -> Array:
         """For each weight w, the p in the penalty p w^2 / 2 on the mean loss."""
@@ -131,7 +142,7 @@ class Regression(Learner):
 
     def learning_rate(self, state: Arrays) -> float:
         training = self.training
-        if training.learning_rate or "pace" not in state:
+        if training.learning_rate:
             return super().learning_rate(state)
         # All the local steps of a round add up to one full step, which keeps silos from drifting.
         steps = float(training.local_epochs or 1)
@@ -147,9 +158,9 @@ class Regression(Learner):
         """In the target's scaled units, and without an offset."""
         parts = [
             self.design.matrix(model, part, ones=self.intercept) @ model["weights"]
-            for part in frame.iter_slices(_PREDICTED_AT_ONCE)
+            for part in self.slices(frame)
         ]
-        return np.concatenate([np.zeros(0), *parts])
+        return np.concatenate(parts)
 
     def estimates(self, model: Arrays) -> Array:
         """The coefficients in the columns' own units."""

@@ -33,7 +33,7 @@ def suppressed(counts: Array, terms: Terms) -> Array:
     Once it takes in the overall column, r is unknown and the bounds are 0 and c.
     """
     small, least = terms.small(counts), terms.min_cell
-    rows, columns = small.any(axis=1), small.any(axis=0)
+    rows, columns = np.array(small.any(axis=1)), np.array(small.any(axis=0))
     overall = bool(terms.small(counts.sum(axis=1)).any())
     while small.any():
         block = counts * np.outer(rows, columns)
@@ -41,14 +41,14 @@ def suppressed(counts: Array, terms: Terms) -> Array:
         short = (c < least) if overall else (c < least) | (t - r < least)
         narrow = not overall and (small & ((r < least) | (t - c < least))).any()
         if (small & short).any() or rows.sum() < 2:
-            row = _nearest(rows, counts[:, columns].any(axis=1))
+            row = _nearest(rows, counts[:, columns].sum(axis=1) > 0)
             if row is not None:
                 rows[row] = True
                 continue
             narrow = not overall
         if not narrow:
             break
-        if (column := _nearest(columns, counts[rows].any(axis=0))) is None:
+        if (column := _nearest(columns, counts[rows].sum(axis=0) > 0)) is None:
             overall = True
         else:
             columns[column] = True

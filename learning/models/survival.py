@@ -10,25 +10,22 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from ...privacy.errors import CosiloError
-from ..columns import Column, Level, exactly
+from ..columns import Column, exactly
 from ..count import Count
 from ..method import Method
 from ..outcome import Cell, Curves, Line, Outcome, Table
 from ..phase import Array, Arrays, Phase, Rows, Terms
-from ..study import Analysis, Options
+from ..study import Analysis
 from .checks import listed
 from .groups import Groups, refuse_training
+from .options import FollowUpOptions
 
 _INTERVALS = 60  # the most in a grid that the study does not state
-_Z = 1.959963984540054
+_Z = 1.959963984540054  # the normal quantile of a 95% band
+_CURVE = ("survival", "ci_low", "ci_high")
 
 
-class SurvivalOptions(Options):
-    time: str = Field(description="The column with the time to the event or to censoring.")
-    event: str = Field(description="The column that says whether the event was seen.")
-    positive: Level | None = Field(
-        None, description="The value of `event` that means it was seen. Default: 1, yes or true."
-    )
+class SurvivalOptions(FollowUpOptions):
     by: str | None = Field(None, description="A feature with levels: one curve for each.")
     grid: tuple[float, ...] = Field(
         (),
@@ -60,10 +57,8 @@ class Survival(Method):
         self.grid = options.grid or (listed_time.grid if listed_time else ())
 
     def outcomes(self) -> list[Column]:
-        return [
-            Column(self.options.time, "number", minimum=0, outcome=True),
-            Column(self.options.event, "binary", positive=self.options.positive, outcome=True),
-        ]
+        time, event = self.options.columns()
+        return [replace(time, minimum=0), event]
 
     def features(self) -> list[Column]:
         by = [column for column in super().features() if column.name == self.groups.by]
@@ -91,7 +86,11 @@ class Survival(Method):
             x = [0.0, *curve["time"].tolist()]
             y, low, high = ([1.0, *curve[key].tolist()] for key in _CURVE)
             lines.append(Line(label, x, y, low, high))
-            sizes = {"group": label, "rows": int(left[g].sum()), "events": int(events[g].sum())}
+            sizes: dict[str, Cell] = {
+                "group": label,
+                "rows": int(left[g].sum()),
+                "events": int(events[g].sum()),
+            }
             medians = zip(("median", "median_low", "median_high"), (y, low, high), strict=True)
             summary.append(sizes | {name: _median(x, values) for name, values in medians})
         tables, metrics = {"groups": summary, "kaplan_meier": table}, {}
@@ -108,9 +107,6 @@ class Survival(Method):
         plot = Curves("Kaplan-Meier", self.options.time, "Survival", lines, steps=True)
         rows, dropped = int(state["rows"]), int(state["_dropped"])
         return Outcome(rows, dropped, {}, metrics, tables, {"kaplan_meier": plot}, notes)
-
-
-_CURVE = ("survival", "ci_low", "ci_high")
 
 
 def _median(times: list[float], curve: list[float]) -> float | None:

@@ -117,7 +117,7 @@ class Measure(Phase):
             return np.asarray(values.sum())
         if state["step"] == 1:
             return np.asarray(((values - state[f"mean.{i}"][group]) ** 2).sum())
-        return np.searchsorted(np.sort(values), state[f"cuts.{i}"][group], "right")
+        return np.asarray(np.searchsorted(np.sort(values), state[f"cuts.{i}"][group], "right"))
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
         found = {}

@@ -6,7 +6,7 @@ from pooled import FEATURES, NAMES, assert_exact, column, patients, sites, terms
 
 from cosilo.learning.course import fit_here
 from cosilo.learning.model import Model
-from cosilo.learning.models import newton
+from cosilo.learning.models import newton, regression
 from cosilo.privacy.errors import CosiloError
 
 DATA = patients()
@@ -20,9 +20,10 @@ each_kind = pytest.mark.parametrize("kind", FAMILIES)
 
 @pytest.fixture(params=["small", "large"])
 def any_size(request, monkeypatch):
-    """A large table is approached by quasi-Newton steps."""
+    """A large table is approached by quasi-Newton steps, and read in slices."""
     if request.param == "large":
         monkeypatch.setattr(newton, "_COSTLY", 0)
+        monkeypatch.setattr(regression, "_CELLS_AT_ONCE", 0)
 
 
 def study(kind, more="", features=FEATURES):

@@ -93,6 +93,16 @@ def test_the_last_round_never_leaves_a_worse_model(rounds):
     assert outcome.metrics["train_loss"] <= state["_loss"] * (1 + 1e-9)
 
 
+def test_raw_terms_need_no_learning_rate_either():
+    found = fit(study("logistic", model="standardize = false"), sites(DATA))[2]
+    assert column(found) == pytest.approx(column(fit(study("logistic"), sites(DATA))[2]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_sampling_silos_ends_near_the_pooled_fit(kind):
+    assert gap(kind, DATA.assign(site=DATA.site * 4 + DATA.index % 4), "sample = 0.5") < 2
+
+
 def test_ridge_means_the_same_as_in_the_exact_fit():
     exact, found = (
         fit(study("linear", strategy=strategy, model="ridge = 0.5"), sites(DATA))[2]
