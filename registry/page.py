@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 _MOST_ROWS = 300  # of a table on the page; its CSV file has them all
-_MOST_CURVES = 4
+_MOST_CURVES = 3
 _WORDS = {
     "auroc": "AUROC",
     "auprc": "AUPRC",
@@ -34,6 +34,7 @@ _WORDS = {
     "std_error": "Standard error",
     "ci_low": "95% low",
     "ci_high": "95% high",
+    "round_seconds": "Seconds",
     "p_value": "p-value",
 }
 
@@ -115,7 +116,7 @@ def _by_round(history: list[dict[str, float]]) -> dict[str, Plot]:
         if len({value for _, value in points}) > 1 and not metric.endswith("_silo_mean"):
             line = Line(words(rows or name), [x for x, _ in points], [y for _, y in points])
             groups.setdefault(metric, []).append(line)
-    costs = ("silos", "seconds", "bytes")
+    costs = ("silos", "round_seconds", "upload_bytes")
     chosen = sorted(groups, key=lambda metric: (metric in costs, metric != "loss"))[:_MOST_CURVES]
     return {
         f"rounds_{i if not metric.isidentifier() else metric}": Curves(

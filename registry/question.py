@@ -6,12 +6,7 @@ from ..learning.columns import Feature
 from ..learning.outcome import Table
 from ..learning.study import Analysis
 
-_MISSING = {
-    "drop": "row left out",
-    "impute": "imputed",
-    "level": "a level of its own",
-    None: "the kind's default",
-}
+_MISSING = {"drop": "row left out", "impute": "imputed", "level": "a level of its own"}
 
 
 def _listed(values: Iterable[object]) -> str:
@@ -29,10 +24,12 @@ def _described(feature: Feature) -> str:
 
 
 def features_table(analysis: Analysis) -> Table:
-    return [
-        {"column": name, "read_as": _described(feature), "if_missing": _MISSING[feature.missing]}
-        for name, feature in analysis.features.items()
-    ]
+    table: Table = []
+    for name, feature in analysis.features.items():
+        table.append({"column": name, "read_as": _described(feature)})
+        if feature.missing:
+            table[-1]["if_missing"] = _MISSING[feature.missing]
+    return table
 
 
 def settings_table(analysis: Analysis) -> Table:
