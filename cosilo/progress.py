@@ -31,7 +31,7 @@ def _lines() -> Callable[[Event], None]:
         elif event["event"] == "started":
             print(f"Run {event['run_id']}", file=sys.stderr)
         elif event["number"] is None:
-            print(event["title"], file=sys.stderr)
+            print(f"{event['title']}: done", file=sys.stderr)
         elif event["most"] <= _EVERY_LINE_UP_TO or time.monotonic() - last > 1:
             last = time.monotonic()
             print(f"{event['title']}/{event['most']}  {_scores(event)}", file=sys.stderr)

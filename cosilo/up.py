@@ -62,7 +62,11 @@ def up(
 
         tell("Hub      {}:{}".format(*address))
         tell(f"MLflow   {store.home_url(services.mlflow_url(home))}")
-        login = "" if PrefectServer.outside() else f"  (login: {home.path}/prefect/password)"
+        login = (
+            ""
+            if PrefectServer.outside()
+            else f"  (its password is in {home.path}/prefect/password)"
+        )
         tell(f"Prefect  {server.ui_url}{login}")
         tell("Ready. Invite a silo with `cosilo invite NAME`. Ctrl-C stops all this.")
         _supervise(children, Scheduler(home, prefect, tell), tell)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..learning.method import Method, Predictor
 from ..learning.model import Model
 from ..learning.phase import Arrays
-from ..learning.plan import Plan
+from ..learning.plan import Plan, comparable
 from ..privacy.errors import CosiloError
 from ..registry import models
 from ..registry.store import Store
@@ -15,18 +15,13 @@ _FREE_OPTIONS = {"ridge", "robust", "initial"}  # they change the fit, but not w
 
 def champions(store: Store, plan: Plan) -> tuple[dict[str, Model], dict[str, int]]:
     """Those that can be scored beside the new models, and the version of each that exists."""
-    comparable, versions = {}, {}
+    rivals, versions = {}, {}
     for name, method in plan.methods.items():
         if isinstance(method, Predictor) and (found := models.champion(store, name)):
             model, versions[name] = found
-            own_code = model.analysis.model.code() in (None, method.analysis.model.code())
-            if own_code and _outcomes(model.method) == _outcomes(method):
-                comparable[name] = model
-    return comparable, versions
-
-
-def _outcomes(method: Method) -> list[tuple[object, ...]]:
-    return [(c.name, c.kind, c.levels, c.positive) for c in method.outcomes()]
+            if comparable(model, method):
+                rivals[name] = model
+    return rivals, versions
 
 
 def warm_start(store: Store, name: str, method: Method, tell: Callable[[str], None]) -> Arrays:

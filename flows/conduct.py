@@ -1,7 +1,6 @@
 """A run from its beginning to its end, apart from the rounds themselves."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
 from ..learning.method import Predictor
@@ -37,7 +36,6 @@ class Conductor:
         self.run, self.study = run, Study.model_validate_json(run.study)
         self._home, self._control, self._store, self._tracker = home, control, store, tracker
         self._events, self._folder = events, run.folder(home)
-        self.tell: Callable[[str], None] = events.note
         self.prefect_url: str | None = None
         self.tasks = 0  # how many Prefect tasks were started
         self._analyses: dict[str, AnalysisSummary] = {}
@@ -45,6 +43,12 @@ class Conductor:
         self._compared: dict[str, Comparison] = {}
         self._gains: dict[str, dict[str, float]] = {}
         self._late: set[str] = set()  # silos that get their results when they next connect
+
+    def tell(self, text: str) -> None:
+        """To whoever started the run and, until it moves on, to `cosilo status`."""
+        self._events.note(text)
+        self.run.reason = text
+        self.run.save(self._home)
 
     async def begin(self) -> None:
         """Gather the members and settle the terms, or read them back to resume."""
@@ -64,7 +68,9 @@ class Conductor:
             run.min_silos, run.min_cell = terms.min_silos, terms.min_cell
             run.save(self._home)
         self.plan = Plan(study, terms, unpack_models(file.read_bytes()))
-        self._sessions = Sessions(self._control, run, Payload.whole(file), study.training.deadline)
+        self._sessions = Sessions(
+            self._control, run, Payload.whole(file), study.training.deadline, self.tell
+        )
         self._progress = Progress(silos=silos)
 
     def rounds(self, name: str) -> Rounds:
@@ -91,8 +97,8 @@ class Conductor:
         if round.number is not None:
             self._log(name, round.number - 1, round.scores)
             self._log(name, round.number, round.facts)
-        if self.run.resumes:
-            self.run.resumes = 0
+        if self.run.resumes or self.run.reason:
+            self.run.resumes, self.run.reason = 0, ""
             self.run.save(self._home)
         self._events.round(name, round.title, round.number, round.most, round.scores | round.facts)
 

@@ -151,7 +151,7 @@ class Hub:
         mailbox = self.mailboxes[name]
         if isinstance(answer, m.Uploaded):
             # Only a whole upload may be added. Large ones wait on disk, to keep memory flat.
-            with tempfile.SpooledTemporaryFile(_CHUNK_BYTES, dir=self.folder) as upload:
+            with tempfile.SpooledTemporaryFile(_CHUNK_BYTES, dir=str(self.folder)) as upload:
                 while chunk := (await request.content.readchunk())[0]:
                     upload.write(chunk)
                 letter = mailbox.letters.get(answered.id)

@@ -83,7 +83,17 @@ class ControlServer:
         return web.Response(body=collected.model_dump_json().encode())
 
 
+def _notice_dead_links(listener: socket.socket) -> None:
+    """Without this, a silo behind a cut link would seem busy until the deadline."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 30_000}
+    for name, value in options.items():
+        if hasattr(socket, name):
+            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 async def serve(folder: Path, public: socket.socket) -> None:
+    _notice_dead_links(public)
     hub = Hub(folder)
     control, loopback = ControlServer(hub), socket.create_server(("127.0.0.1", 0), backlog=2048)
     tls = Authority(folder).server_context()

@@ -15,6 +15,7 @@ from .home import Home
 
 FLOW_NAME = "cosilo study"
 _START_SECONDS = 180
+_PAUSES = (0.1, 0.3, 1, 2, 4, 8, 0)  # between tries while its database is busy
 
 
 def password_of(home: Home) -> str:
@@ -72,7 +73,10 @@ class Prefect:
     def call(self, method: str, path: str, body: object = None) -> Any:
         """The answer's JSON, or None if there is no such thing."""
         try:
-            response = self._http.request(method, path, json=body)
+            for pause in _PAUSES:
+                if (response := self._http.request(method, path, json=body)).status_code != 503:
+                    break
+                time.sleep(pause)
             if response.status_code in (204, 404):
                 return None
             return response.raise_for_status().json()

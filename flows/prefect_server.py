@@ -32,7 +32,7 @@ def settings(home: Home, port: int, lasting: bool) -> dict[str, str]:
         f"{_SERVICES}LATE_RUNS_ENABLED": on,
         f"{_SERVICES}CANCELLATION_CLEANUP_ENABLED": on,
         f"{_SERVICES}TASK_RUN_RECORDER_BATCH_SIZE": "200",
-        f"{_SERVICES}TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.5",
+        f"{_SERVICES}TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",  # a fraction would be read as 0
         f"{_SERVICES}EVENT_PERSISTER_BATCH_SIZE": "200",
         f"{_SERVICES}EVENT_PERSISTER_FLUSH_INTERVAL": "1",
     }

@@ -12,6 +12,7 @@ from .control import Control, Payload
 from .runs import Run
 
 A = TypeVar("A", bound=m.Message)
+_QUIET_SECONDS = 15  # before the user is told who is being waited for
 
 
 class TooFew(Exception):
@@ -22,7 +23,15 @@ class TooFew(Exception):
 
 
 class Sessions:
-    def __init__(self, control: Control, run: Run, champions: Payload, deadline: float) -> None:
+    def __init__(
+        self,
+        control: Control,
+        run: Run,
+        champions: Payload,
+        deadline: float,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._tell = tell
         self.control, self.run, self.deadline = control, run, deadline
         self._champions = champions
         self.id = ""
@@ -50,13 +59,19 @@ class Sessions:
             )
             for name in names
         ]
-        answers: dict[str, m.Answer] = {}
-        for name, answer in zip(
-            names, await asyncio.gather(*asks, return_exceptions=True), strict=True
-        ):
-            if isinstance(answer, BaseException):
-                raise answer
-            answers[name] = answer
+        tasks = dict(zip(names, map(asyncio.ensure_future, asks), strict=True))
+        try:
+            if (await asyncio.wait(tasks.values(), timeout=_QUIET_SECONDS))[1]:
+                late = [name for name, task in tasks.items() if not task.done()]
+                self._tell(f"Waiting for silo {', '.join(late)}.")
+                await asyncio.wait(tasks.values())
+        finally:
+            for task in tasks.values():
+                task.cancel()
+        for error in [task.exception() for task in tasks.values()]:
+            if error is not None:
+                raise error
+        answers = {name: task.result() for name, task in tasks.items()}
         refusals(answers)
         given = {name: a for name, a in answers.items() if isinstance(a, expected)}
         missing = answers.keys() - given.keys()

@@ -96,7 +96,7 @@ class Cells:
     def _typed(self, column: Column) -> Reading:
         name = column.name
         if column.kind == "text":
-            return Reading(self.text(name))
+            return Reading(as_text(self.raw[name]) if column.verbatim else self.text(name))
         if column.kind == "number":
             numbers = self.numbers(name)
             if column.minimum is None:

@@ -133,4 +133,5 @@ class Column:
     minimum: float | None = None
     required: bool = True  # a row that lacks it is dropped, or gets no prediction
     outcome: bool = False  # not needed to predict
+    verbatim: bool = False  # text as it was typed: a space at its end, or "NA", means something
     may_be_absent: bool = False  # a table without the column reads as all missing

@@ -78,7 +78,7 @@ class Count(Phase):
             flags = {
                 "without_rows": rows.train.is_empty(),
                 "without_test": rows.test.is_empty(),
-                "changed": min(rows.changed, self.terms.min_cell),
+                "changed": np.minimum(rows.changed, self.terms.min_cell),
                 "many_valued": _tally(rows.train, others) > 0,
             }
             return {name: np.array(flag, np.int64) for name, flag in flags.items()}, local
@@ -127,17 +127,19 @@ class Count(Phase):
                 f"A sum could have fewer than {terms.min_silos} silos (min_silos) that hold rows "
                 "for this study. Add silos, leave out those with no rows, or widen the filter."
             )
-        if terms.small(total["changed"]):
+        train, test, counted = total["changed"]
+        if terms.small(train) or terms.small(counted) or (terms.small(test) and not train):
             raise CosiloError(
                 f"Too few rows have changed since this study's last run: fewer than "
-                f"{terms.min_cell} (min_cell) over all silos, so the difference between the runs "
-                "would give them away. Run it again when more have changed."
+                f"{terms.min_cell} (min_cell) of the rows that it trains on, over all silos, so "
+                "the difference between the runs would give them away. Run it again when more "
+                "have changed."
             )
         return {
             "two_valued": total["many_valued"] == 0,
             "silos_without_test": total["without_test"],
             "_holds_test": np.array(total["without_test"] < total["silos"]),
-            "test_allowed": np.array(True),
+            "test_allowed": ~terms.small(test),
         }
 
     def counts(self, state: Arrays) -> dict[str, int]:

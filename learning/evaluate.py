@@ -53,7 +53,7 @@ class Compare(Phase):
 
     name = "compare"
     steps = steps_per_round = 2
-    reveals = "the same for the champion, if there is one, on the held-out rows"
+    reveals = "the same on the held-out rows for the best earlier model, if there is one"
 
     def __init__(self, method: Predictor, *, exact: bool = False) -> None:
         self.method, self.exact = method, exact
@@ -97,8 +97,8 @@ def evaluation(method: Predictor, state: Arrays) -> Outcome:
         metrics |= prefixed("test", method.metrics(test))
     elif state["_holds_test"]:
         notes.append(
-            "Held-out metrics are left out: too few silos (min_silos) or too few rows of an "
-            "outcome class (min_cell) are held out."
+            "Held-out metrics are left out: too few silos hold such rows (min_silos), or too few "
+            "of them are in an outcome class or have changed since the last run (min_cell)."
         )
     counted = Outcome(int(state["rows"]), int(state["_dropped"]), metrics=metrics, notes=notes)
     return merged(counted, method.score_outcome(test or train))

@@ -16,7 +16,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
@@ -70,6 +70,14 @@ class Terms:
         return np.asarray((count > 0) & (count < self.min_cell))
 
 
+class Changed(NamedTuple):
+    """How many rows differ from those that earlier runs of the study used."""
+
+    train: int = 0
+    test: int = 0
+    counted: int = 0  # training rows, since a run that went no further than the counts
+
+
 @dataclass(frozen=True)
 class Rows:
     """One silo's rows for one analysis, typed as its `Column`s ask."""
@@ -78,7 +86,7 @@ class Rows:
     train: pl.DataFrame
     test: pl.DataFrame
     dropped: int = 0  # training rows that passed the filter but lack a required value
-    changed: int = 0  # rows that differ from this study's last run
+    changed: Changed = field(default_factory=Changed)
     private: tuple[str, ...] = ()  # binary columns whose very names stay in the silo
     rival: pl.DataFrame | None = None  # the test rows that the champion can score, typed for it
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)

@@ -42,6 +42,18 @@ def unpack_models(content: bytes) -> dict[str, Model]:
     return {n.removeprefix("model "): Model.from_bytes(a.tobytes()) for n, a in arrays.items()}
 
 
+def comparable(champion: Model, method: Method) -> bool:
+    """Whether a champion predicts the same outcome, and runs no other code to do it."""
+
+    def outcomes(of: Method) -> list[tuple[object, ...]]:
+        return [(c.name, c.kind, c.levels, c.positive) for c in of.outcomes()]
+
+    options = champion.analysis.model
+    if options.code() is not None and options != method.analysis.model:
+        return False
+    return outcomes(champion.method) == outcomes(method)
+
+
 class Plan:
     """The methods of a study's analyses, in order, and every phase that they may run."""
 
@@ -51,9 +63,12 @@ class Plan:
         for name, analysis in study.parts().items():
             self.methods[name] = method = method_for(analysis, terms)
             if isinstance(method, Predictor) and name in champions:
+                if not comparable(champions[name], method):
+                    raise CosiloError("The champion is no model of this study's outcome.")
                 method.rival = champions[name].method, champions[name].arrays
         self.names = list(self.methods)
         self.phases = [method.phases() for method in self.methods.values()]
+        self.always_everyone = all(self.fewest(p) == terms.silos for c in self.phases for p in c)
         if study.privacy and any(p.release is None for chain in self.phases for p in chain):
             raise CosiloError("This model has a phase without noise, so it cannot use [privacy].")
 

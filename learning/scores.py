@@ -11,7 +11,8 @@ _EDGE = 10.0
 
 
 def sigmoid(logits: Array) -> Array:
-    probabilities: Array = np.exp(-np.logaddexp(0, -logits))
+    with np.errstate(over="ignore"):
+        probabilities: Array = 1 / (1 + np.exp(-logits))
     return probabilities
 
 

@@ -21,7 +21,12 @@ Arrays = dict[str, NDArray[Any]]
 MAGNITUDES = "__magnitudes__"
 MAX_EXPONENT = 120  # 2^120 and its inverse are both normal float32 values
 _LIMB_WEIGHTS = 2.0 ** (32 * (np.arange(LIMBS) - LIMBS // 2))
-_RANGE = {"float64": 2 ** (16 * LIMBS - 1), "int64": 2**63, "int32": 2**31, "float32": 2**31}
+_RANGE: dict[str, int] = {
+    "float64": 2 ** (16 * LIMBS - 1),
+    "int64": 2**63,
+    "int32": 2**31,
+    "float32": 2**31,
+}
 _CHECK, _OVERFLOW, _NOT_FINITE = range(CONTROL_WORDS)
 
 

@@ -95,11 +95,12 @@ class Admission:
     def _may_score(self, plan: Plan, champion: Predictor) -> bool:
         """A champion reads only columns of this study, or of one that is still approved."""
         names = [column.name for column in champion.columns()]
-        if barred_columns(self.config.policy, names):
+        policy, kind = self.config.policy, champion.analysis.model.kind
+        if barred_columns(policy, names) or kind not in (policy.kinds or [kind]):
             return False
         return (
             self.rehearsal
-            or set(names) <= set(plan.columns())
+            or set(names) <= {c.name for method in plan.methods.values() for c in method.columns()}
             or any(
                 champion.analysis in entry.study.parts().values()
                 and entry.study.table == plan.study.table
@@ -132,7 +133,7 @@ class Admission:
             self.check_rate(id, study)
 
         rows, key = self._rows(plan), keys.row_key(config)
-        snapshots = {name: Snapshot(config.home, name, rows[name], key) for name in rows}
+        snapshots = {name: Snapshot(config.home, name, id, rows[name], key) for name in rows}
         tables = digest("tables", [snapshot.digest for snapshot in snapshots.values()])
         terms = terms_digest(request, payload)
         if record and (record.id, record.terms) != (id, terms):

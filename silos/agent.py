@@ -150,7 +150,8 @@ class Agent:
         return m.Done(gains=gains)
 
     def _close(self, request: m.Close) -> m.Done:
-        self._runs.pop(request.run, None)
+        if self._runs.pop(request.run, None):
+            self._tell(f"Run {request.run} has {'finished' if request.finished else 'stopped'}.")
         folder = run_folder(self.config.home, request.run)
         if request.finished and (record := RunRecord.read(folder / "run.json")):
             record.closed = True

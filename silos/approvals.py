@@ -20,6 +20,7 @@ DAY = 86400
 DEFAULT_DAYS = 365
 UNSCHEDULED_RUNS_A_DAY = 100
 MAX_WAITING = 100
+ID_DIGITS = 20  # too many for a coordinator to find another proposal that begins the same
 
 
 class Proposed(Record):
@@ -103,7 +104,7 @@ class Approvals:
         if file.exists():
             file.touch()
             return False
-        waiting = [old for old in self._proposed() if self.decision(old.name[:32]) is None]
+        waiting = [old for old in self._proposed() if not self._has_been_seen(old.name[:32])]
         for old in waiting[: 1 - MAX_WAITING]:
             old.unlink()
         members = {name: fingerprint(key) for name, key in proposal.members.items()}
@@ -131,9 +132,9 @@ class Approvals:
 
     def find(self, name_or_id: str) -> list[Listed]:
         listed = self.all()
-        found = [entry for entry in listed if entry.study.name == name_or_id] or [
-            entry for entry in listed if len(name_or_id) >= 8 and entry.id.startswith(name_or_id)
-        ]
+        # Ids come first: the coordinator chooses names, and could name a study after an id.
+        found = [e for e in listed if len(name_or_id) >= ID_DIGITS and e.id.startswith(name_or_id)]
+        found = found or [entry for entry in listed if entry.study.name == name_or_id]
         if not found:
             names = [entry.study.name for entry in listed]
             hint = f" ({suggestion(name_or_id, names)})" if names else ""
@@ -142,6 +143,29 @@ class Approvals:
                 "serve` running here, ask the coordinator to `cosilo check` or `cosilo run` it."
             )
         return found
+
+    def _has_been_seen(self, id: str) -> bool:
+        return (self.folder / f"{id}.seen").exists() or self.decision(id) is not None
+
+    def mark_seen(self, entry: Listed) -> None:
+        (self.folder / f"{entry.id}.seen").touch(0o600)
+
+    def changed_identities(self, entry: Listed) -> list[str]:
+        """Members whose identity differs from the one in the latest approval that has them."""
+        approved = [e for e in self.all() if e.decision and e.decision.approved]
+        pinned: dict[str, str] = {}
+        for earlier in sorted(approved, key=lambda e: e.decision.since if e.decision else 0):
+            pinned |= earlier.proposal.members
+        return [n for n, key in entry.proposal.members.items() if pinned.get(n, key) != key]
+
+    def is_a_surprise(self, entry: Listed) -> bool:
+        """Whether approving it unread could approve other than what the operator has checked."""
+        if self._has_been_seen(entry.id):
+            return False
+        undecided = [e for e in self.find(entry.study.name) if e.decision is None]
+        return any(self._has_been_seen(e.id) for e in undecided) or bool(
+            self.changed_identities(entry)
+        )
 
     def approve(self, entry: Listed, days: float = DEFAULT_DAYS, runs: int | None = None) -> None:
         now = time.time()

@@ -74,6 +74,7 @@ class Journal:
         self._last: tuple[int, ...] = ()
         self._state = ""
         self._members: dict[bool, str] = {}  # of the last step's two sums, once they could be read
+        self._upload: tuple[list[int], list[int] | None] | None = None  # the last, and its `kept`
         self.releases = 0  # of the last step
         self.draws = 0  # of its noise
         for entry in self._audit.since(record.audit_offset):
@@ -88,6 +89,8 @@ class Journal:
             self._last, self._state = tuple(entry["position"]), entry["state"]
             self._members, self.releases, self.draws = {}, 0, 0
         self.releases += 1
+        if "kept" in entry:
+            self._upload = list(entry["position"]), entry["kept"] and list(entry["kept"])
         self.draws += entry.get("computed", False)
         if "members" in entry:
             self._members[entry["scaled"]] = entry["members"]
@@ -103,6 +106,18 @@ class Journal:
         if self.releases >= MAX_REPEATS:
             raise CosiloError(f"One sum was tried {MAX_REPEATS} times. Check the network.")
         return True
+
+    def admit_kept(self, position: Position, kept: Position | None, always_included: bool) -> None:
+        """`kept` picks the private state that this silo trains from, so it is no free choice."""
+        allowed: list[list[int] | None] = [None]
+        if self._upload and self._upload[0][0] == position.analysis:
+            last, kept_then = self._upload
+            if tuple(last) == position.order():
+                allowed = [kept_then]
+            else:
+                allowed = [last] if always_included else [last, kept_then]
+        if (kept and list(kept.order())) not in allowed:
+            raise Violation("The coordinator misstated the last sum that included this silo.")
 
     def release(
         self, event: str, sum: Sum, state: str, members: Sequence[str] | None, **facts: object

@@ -99,7 +99,8 @@ class Link:
             cause = "the name is not known here. Check DNS, or set HTTPS_PROXY"
         else:
             cause = (
-                f"{error or type(error).__name__}. Check that `cosilo up` is running, and that "
+                f"{getattr(error, 'strerror', None) or str(error) or type(error).__name__}. "
+                "Check that `cosilo up` is running, and that "
                 "the firewall lets this machine dial out to that port, or set HTTPS_PROXY"
             )
         return f"Cannot reach the hub at {self.address}{route}: {cause}."

@@ -25,6 +25,7 @@ LENGTH = struct.Struct(">I")
 
 Id = Annotated[str, Field(pattern=r"^[0-9a-zA-Z-]{1,64}$")]
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]*$", max_length=512)]
+Exponent = Annotated[int, Field(ge=-2 * MAX_EXPONENT, le=MAX_EXPONENT)]
 Text = Annotated[str, Field(max_length=5000)]
 
 
@@ -142,7 +143,7 @@ class Sum(Message):
     position: Position
     invited: list[Name]
     # Absent until the magnitudes of any float32 arrays have been summed.
-    exponents: list[Annotated[int, Field(ge=-2 * MAX_EXPONENT, le=MAX_EXPONENT)]] | None = None
+    exponents: list[Exponent] | None = Field(None, min_length=1)
 
 
 class Deal(InSession):

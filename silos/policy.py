@@ -17,10 +17,6 @@ def _check_kind(policy: Policy, analysis: Analysis) -> None:
             f"Its policy does not allow the kind {analysis.model.kind!r}. "
             "Its operator can add that to [policy] kinds."
         )
-    _check_code(policy, analysis)
-
-
-def _check_code(policy: Policy, analysis: Analysis) -> None:
     if (package := analysis.model.code()) is not None and package not in policy.packages:
         raise CosiloError(
             f"Its policy does not allow the package {package!r}. "
@@ -57,8 +53,6 @@ def allowed_plan(
     # Building a plan may import a package, so those are checked first.
     for analysis in study.parts().values():
         _check_kind(policy, analysis)
-    for champion in champions.values():
-        _check_code(policy, champion.analysis)
     plan = Plan(study, terms_for(study, silos, min_silos, min_cell), champions)
     if barred := barred_columns(policy, plan.columns()):
         raise CosiloError(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..learning.columns import UNIT
 from ..learning.model import pack, unpack
-from ..learning.phase import Rows
+from ..learning.phase import Arrays, Changed, Rows
 from ..storage.atomic import write_atomically
 from .tables.hashes import row_hashes
 
@@ -21,21 +21,38 @@ def changed_rows(new: NDArray[np.uint64], old: NDArray[np.uint64]) -> int:
 
 
 class Snapshot:
-    """The rows of one analysis, as hashes."""
+    """The rows of one analysis as hashes, and those that earlier releases were computed from."""
 
-    def __init__(self, home: Path, name: str, rows: Rows, key: bytes) -> None:
-        self._file = home / "last_rows" / f"{name}.safetensors"
-        frames = (rows.train, rows.test)
-        self._hashes = np.concatenate([row_hashes(frame, key) for frame in frames])
-        whole = hashlib.sha256(self._hashes.data)
-        for frame in frames:
-            whole.update(b"%d " % frame.height + frame[UNIT].to_numpy().tobytes())
+    def __init__(self, home: Path, name: str, id: str, rows: Rows, key: bytes) -> None:
+        train, test = row_hashes(rows.train, key), row_hashes(rows.test, key)
+        whole = hashlib.sha256()
+        for hashes, frame in ((train, rows.train), (test, rows.test)):
+            whole.update(
+                b"%d " % frame.height + hashes.tobytes() + frame[UNIT].to_numpy().tobytes()
+            )
         self.digest = whole.hexdigest()
+        folder = home / "last_rows" / name
+        # Counts are kept by proposal, so that filtering out a refused level is not itself refused.
+        self._unsaved = {
+            "train": (folder / "train.safetensors", train),
+            "test": (folder / "test.safetensors", test),
+            "counted": (folder / f"counted-{id}.safetensors", train),
+        }
 
-    def changed(self) -> int:
-        if not self._file.exists():
-            return 0
-        return changed_rows(np.sort(self._hashes), unpack(self._file.read_bytes())[0]["hashes"])
+    def changed(self) -> Changed:
+        return Changed(
+            **{
+                part: changed_rows(np.sort(hashes), unpack(file.read_bytes())[0]["hashes"])
+                for part, (file, hashes) in self._unsaved.items()
+                if file.exists()
+            }
+        )
 
-    def save(self) -> None:
-        write_atomically(self._file, pack({"hashes": np.sort(self._hashes)}, {"format": 1}))
+    def note(self, phase: int, state: Arrays) -> None:
+        """Before a sum: remember the rows that it draws on."""
+        parts = ["counted"] if phase or state["step"] else []
+        if phase:
+            parts += ["train", "test"] if state.get("test_allowed", True) else ["train"]
+        for part in self._unsaved.keys() & parts:
+            file, hashes = self._unsaved.pop(part)
+            write_atomically(file, pack({"hashes": np.sort(hashes)}, {"format": 1}))

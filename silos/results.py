@@ -89,4 +89,6 @@ def gains(model: Model, rows: Rows) -> dict[str, float]:
 def compare(config: SiloConfig, name: str) -> dict[str, float]:
     found = received(config, name)
     methods = {key: method_for(analysis) for key, analysis in found.study.parts().items()}
-    return gains(found.model, load_rows(config, found.study, methods, row_key(config))[name])
+    rows = load_rows(config, found.study, methods, row_key(config))[name]
+    counts = {"federated_test_rows": rows.test.height, "alone_test_rows": rows.test.height}
+    return gains(found.model, rows) | counts

@@ -1,6 +1,7 @@
 """A silo's part in one run: it checks each request for a sum, contributes, and masks."""
 
 import hashlib
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,10 +37,10 @@ class SiloRun:
         journal: Journal,
         locals_: Locals,
         ledger: Ledger,
-        unsaved: dict[str, Snapshot],
+        snapshots: dict[str, Snapshot],
     ) -> None:
         self.plan, self.rows, self.journal = plan, rows, journal
-        self._locals, self._ledger, self._unsaved = locals_, ledger, unsaved
+        self._locals, self._ledger, self._snapshots = locals_, ledger, snapshots
         self._step: _Step | None = None
         self._pending: tuple[m.Sum, RecoverableSum] | None = None
         self.session_id = ""
@@ -93,7 +94,7 @@ class SiloRun:
         record, study = self.journal.record, self.plan.study.name
         if not record.charged:
             self._ledger.charge(record.run, study, self.plan.releases())
-            record.charged = True
+            record.charged, record.started = True, time.time()
             self.journal.save()
         elif (
             phase.release and self.journal.admit(step.position, step.digest) and self.journal.draws
@@ -103,12 +104,8 @@ class SiloRun:
     def _compute(self, phase: Phase, step: _Step, kept: m.Position | None) -> Arrays:
         self._pay(phase, step)
         name = self.plan.names[step.position.analysis]
-        if step.position.phase > 0 and name in self._unsaved:  # past the counts
-            self._unsaved.pop(name).save()
-        if kept and (
-            kept.analysis != step.position.analysis or kept.order() >= step.position.order()
-        ):
-            raise Violation("The coordinator named a sum that cannot have included this silo.")
+        if name in self._snapshots:
+            self._snapshots[name].note(step.position.phase, step.state)
         with np.errstate(all="ignore"):  # the sum reports what is not finite
             given, local = phase.contribute(step.state, self.rows[name], self._locals.load(kept))
         self._locals.save(step.position, local, kept)
@@ -121,6 +118,8 @@ class SiloRun:
         if recovers and (payload or self._pending is None or self._pending[0] != sum):
             raise Violation("The coordinator asked for an upload before the shares were dealt.")
         step = self._shown(sum, payload)
+        everyone = self.plan.always_everyone
+        self.journal.admit_kept(sum.position, request.kept, everyone)
         computed = step.contribution is None
         if step.contribution is None:
             step.contribution = self._compute(phase, step, request.kept)
@@ -140,7 +139,8 @@ class SiloRun:
         else:
             self.session.mask(words, sum.serial, sum.invited, self._about(sum, step))
         members = None if recovers else sum.invited
-        facts = {"phase": phase.name, "bytes": size, "computed": computed}
+        facts: dict[str, object] = {"phase": phase.name, "bytes": size, "computed": computed}
+        facts["kept"] = request.kept and request.kept.order()
         self.journal.release("sent masked words", sum, step.digest, members, **facts)
         repeats = self.journal.draws - 1 if phase.release else 0
         return m.Uploaded(layout=words.layout, repeats=repeats), words

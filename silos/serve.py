@@ -36,9 +36,9 @@ class Server:
                     trouble, self._wait = str(refusal), _LONGEST_WAIT
                 except NETWORK_ERRORS as error:
                     trouble = link.explain(error)
-            if trouble != self._trouble:
+            if trouble != self._trouble and self._wait > _FIRST_WAIT:  # once is no cause for alarm
                 self._tell(f"{trouble} Trying again.")
-            self._trouble = trouble
+                self._trouble = trouble
             time.sleep(self._wait * random.uniform(0.5, 1))
             self._wait = min(2 * self._wait, _LONGEST_WAIT)
 

@@ -7,7 +7,7 @@ from ..learning.plan import Plan
 from ..learning.private.guarantee import guarantee
 from ..privacy.errors import CosiloError
 from ..privacy.identity import fingerprint
-from .approvals import Approvals, Listed, runs_a_day
+from .approvals import ID_DIGITS, Approvals, Listed, runs_a_day
 from .config import SiloConfig
 from .policy import allowed_plan
 
@@ -21,17 +21,12 @@ def _short(settings: dict[str, object]) -> str:
     return ", ".join(f"{key} = {text(value)}" for key, value in settings.items())
 
 
-def _members(config: SiloConfig, entry: Listed, others: list[Listed]) -> list[str]:
-    lines = []
-    for name, key in entry.proposal.members.items():
-        pinned = {
-            o.proposal.members.get(name, key) for o in others if o.decision and o.decision.approved
-        }
-        note = "  (this silo)" if name == config.name else ""
-        if pinned - {key}:
-            note += "  CHANGED since a study that you approved: check it with its operator"
-        lines.append(f"{fingerprint(key)}  {name}{note}")
-    return lines
+def _members(config: SiloConfig, entry: Listed) -> list[str]:
+    changed = "CHANGED since a study that you approved: check it with its operator"
+    notes = dict.fromkeys(Approvals(config).changed_identities(entry), changed)
+    notes[config.name] = "(this silo)"
+    members = entry.proposal.members.items()
+    return [f"{fingerprint(key)}  {name}  {notes.get(name, '')}".rstrip() for name, key in members]
 
 
 def _analyses(plan: Plan) -> list[tuple[str, list[str]]]:
@@ -60,12 +55,15 @@ def in_words(config: SiloConfig, entry: Listed) -> list[tuple[str, list[str]]]:
     elif status == "approved" and decision and decision.expires:
         status += f" until {datetime.fromtimestamp(decision.expires):%Y-%m-%d %H:%M}"
         status += f", for {decision.runs} run(s)" if decision.runs else ""
+    elif status == "waiting":
+        status += f" for you: `cosilo silo approve {config.file.name} {study.name}`, or `reject`"
+    held_out = f", {study.holdout:.0%} held out for testing" if study.holdout else ""
     facts = [
-        ("Study", [f"{study.name}  (id {entry.id[:12]})"]),
+        ("Study", [f"{study.name}  (id {entry.id[:ID_DIGITS]})"]),
         ("Status", [status]),
         ("Purpose", [" ".join(study.purpose.split()) or "none given"]),
-        ("Table", [study.table]),
-        ("Members", _members(config, entry, approvals.all())),
+        ("Table", [study.table + held_out]),
+        ("Members", _members(config, entry)),
     ]
     try:
         plan = allowed_plan(config, study, len(entry.proposal.members))

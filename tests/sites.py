@@ -1,65 +1,35 @@
-"""One silo's file and table, read for a study."""
+"""Silo files and studies to test with."""
 
-import tomllib
-
+import numpy as np
 import polars as pl
-import pytest
 
-from cosilo.learning.columns import ROW, UNIT
-from cosilo.learning.method import method_for
-from cosilo.learning.study import Study
-from cosilo.privacy.errors import DataError
-from cosilo.silos.config import SiloConfig
-from cosilo.silos.tables.rows import load_rows
-
-KEY = bytes(range(32))
-LOGISTIC = """
-[features]
-age = "number"
-sex = ["m", "f"]
-[model]
-kind = "logistic"
-target = "y"
-"""
+LEVELS = ["good", "fair", "poor"]
+FEATURES = f'[features]\nage = "number"\ndose = "number"\nhealth = {LEVELS}\n'
 
 
-def linear(feature='"number"', more=""):
-    return f'[features]\nx = {feature}\n[model]\nkind = "linear"\ntarget = "y"\n{more}'
+def patients(seed, count=200):
+    rng = np.random.default_rng(seed)
+    age, dose = rng.normal(60 + seed % 7, 10, count).round(1), rng.gamma(2, 1, count).round(3)
+    health = rng.integers(0, 3, count)
+    logits = 0.08 * (age - 60) - 0.6 * dose + 0.7 * health
+    died = (rng.random(count) < 1 / (1 + np.exp(-logits))).astype(int)
+    noise = rng.normal(size=count).round(3)
+    return pl.DataFrame(
+        {"age": age, "dose": dose, "health": np.array(LEVELS)[health], "noise": noise, "died": died}
+    )
 
 
-def study_of(toml):
-    return Study.model_validate({"name": "s", "table": "t"} | tomllib.loads(toml))
+def write_silo(folder, name, frame, extra=""):
+    """`extra` continues the table's section, and may open others."""
+    folder.mkdir(parents=True, exist_ok=True)
+    frame.write_csv(folder / f"{name}.csv")
+    file = folder / f"{name}.toml"
+    file.write_text(f'name = "{name}"\n[tables.patients]\npath = "{name}.csv"\n{extra}\n')
+    return file
 
 
-def methods_of(study):
-    return {name: method_for(analysis) for name, analysis in study.parts().items()}
-
-
-class Site:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def config(self, table, keys="", name="t.csv"):
-        """`table` is text, bytes, a frame, or None for one that is already there."""
-        if isinstance(table, pl.DataFrame):
-            kind = name.rpartition(".")[2].replace("xlsx", "excel")
-            getattr(table, f"write_{kind}")(self.folder / name)
-        elif table is not None:
-            (self.folder / name).write_bytes(table.encode() if isinstance(table, str) else table)
-        path = f'path = "{name}"' if name else ""
-        (self.folder / "silo.toml").write_text(f'name = "a"\n[tables.t]\n{path}\n{keys}')
-        return SiloConfig.load(self.folder / "silo.toml")
-
-    def rows(self, table, keys="", study=LOGISTIC, name="t.csv", key=KEY):
-        study = study_of(study)
-        rows = load_rows(self.config(table, keys, name), study, methods_of(study), key)
-        return rows.get("s", rows)
-
-    def train(self, *args, **kwargs):
-        return self.rows(*args, **kwargs).train.drop(ROW, UNIT).rows()
-
-    def fault(self, *args, **kwargs):
-        with pytest.raises(DataError) as caught:
-            self.rows(*args, **kwargs)
-        assert str(self.folder) not in str(caught.value)
-        return caught.value
+def study_text(name, training="", model='kind = "logistic"', top="", features=FEATURES, more=""):
+    return (
+        f'name = "{name}"\ntable = "patients"\n{top}\n{features}'
+        f'[model]\n{model}\ntarget = "died"\n[training]\n{training}\n{more}\n'
+    )

@@ -65,6 +65,9 @@ def invite(
     token = roll.invite(name, hours)
     if (member := roll.member(name)) and not member.revoked:
         print(f"{name} has already joined; whoever uses this token replaces it.", file=sys.stderr)
+    if token.host in ("127.0.0.1", "::1", "localhost"):
+        hint = "For others, start `cosilo up --host 0.0.0.0 --public-address NAME`."
+        print(f"This token works on this machine alone. {hint}", file=sys.stderr)
     print(token.text())
 
 

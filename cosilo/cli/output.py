@@ -91,3 +91,4 @@ def write_predictions(predictions: "pl.DataFrame", out: Path | None) -> None:
     else:
         with out.open("wb") as file:
             pl.DataFrame(columns).write_csv(file)
+        print(f"Wrote {predictions.height:,} rows to {out}.", file=sys.stderr)

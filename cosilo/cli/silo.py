@@ -46,8 +46,10 @@ def _proposed(config: "SiloConfig", study: str) -> list["Listed"]:
 
 
 def _show(config: "SiloConfig", entry: "Listed") -> None:
+    from ..silos.approvals import Approvals
     from ..silos.wording import in_words
 
+    Approvals(config).mark_seen(entry)
     for heading, lines in in_words(config, entry):
         for i, line in enumerate(lines):
             say(f"{'' if i else heading:<13}{line.replace(chr(10), ' ')}")
@@ -130,7 +132,13 @@ def approve(
 
     config = _config(silo)
     entry = _proposed(config, study)[-1]
+    surprise = Approvals(config).is_a_surprise(entry)
     _show(config, entry)
+    if yes and surprise:
+        raise CosiloError(
+            "This is not the proposal, or these are not the identities, that you saw before. "
+            "Nothing was approved. Check the above, then give the same command again."
+        )
     if not yes:
         question = "Do the fingerprints match those that the other operators gave you? Approve"
         if not typer.confirm(question):
@@ -206,6 +214,6 @@ def compare(silo: SiloFile, study: StudyName, json: Json = False) -> None:
         print_json(scores)
         return
     names = dict.fromkeys(key.partition("_")[2] for key in scores if "silo_mean" not in key)
-    say("On this silo's held-out rows. These scores have not left it.")
+    say("On this silo's held-out rows. A loss or error is better lower, and the rest higher.")
     rows = ([name, scores.get(f"federated_{name}"), scores.get(f"alone_{name}")] for name in names)
     say_table(["metric", "federated", "alone"], rows)

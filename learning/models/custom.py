@@ -12,7 +12,8 @@ from ..phase import Terms
 
 class CustomOptions(study.Options):
     package: str = Field(
-        pattern=r"^\w+(\.\w+)*:\w+$", description="A subclass of `Method`, as `module:Class`."
+        pattern=r"^[^\W_]\w*(\.[^\W_]\w*)*:[^\W_]\w*$",
+        description="A subclass of `Method`, as `module:Class`.",
     )
     settings: dict[str, str | int | float | bool] = Field({}, description="Its own settings.")
 

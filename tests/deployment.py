@@ -1,0 +1,183 @@
+"""A real coordinator and real silos, driven through the command line."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import httpx
+import psutil
+from sites import patients, write_silo
+
+
+def wait_for(condition, seconds=180, pause=0.1):
+    give_up = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < give_up, f"gave up waiting for {condition}"
+        time.sleep(pause)
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Shell:
+    """A folder to type commands in, with a home of its own."""
+
+    def __init__(self, folder):
+        self.folder, self.home = folder, folder / "home"
+        self.env = os.environ | {"COSILO_HOME": str(self.home)}
+        self.started = []
+
+    def start(self, *words, **streams):
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+        command = [sys.executable, "-P", "-m", "cosilo", *map(str, words)]
+        process = subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **streams)
+        self.started.append(process)
+        return process
+
+    def finish(self, process, fails=False):
+        out, err = process.communicate(timeout=600)
+        assert "Traceback" not in err, err
+        assert (process.returncode != 0) == fails, out + err
+        return out + err if fails else out
+
+    def __call__(self, *words, fails=False):
+        return self.finish(self.start(*words), fails)
+
+    def json(self, *words):
+        return json.loads(self(*words, "--json"))
+
+    def write(self, name, text):
+        (self.folder / name).write_text(text)
+        return name
+
+    def runs(self, study):
+        records = [json.loads(file.read_text()) for file in self.home.glob("runs/*/run.json")]
+        return sorted((r for r in records if r["name"] == study), key=lambda r: r["started"])
+
+    def mlflow(self):
+        from mlflow import MlflowClient
+
+        uri = f"sqlite:///{self.home}/mlflow.db"
+        return MlflowClient(uri, uri)
+
+    def close(self):
+        for process in self.started:
+            process.kill()
+            process.communicate()
+
+
+def child_of(process, module):
+    with suppress(psutil.Error):
+        for child in psutil.Process(process.pid).children():
+            if module in child.cmdline() and child.status() != psutil.STATUS_ZOMBIE:
+                return child
+    return None
+
+
+class Proxy:
+    """An HTTP proxy to one port on loopback, whose connections can be cut."""
+
+    def __init__(self, port):
+        self._port, self._open, self.tunnels = port, [], 0
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        while True:
+            near = self._listener.accept()[0]
+            with suppress(OSError):
+                if near.recv(4096).startswith(b"CONNECT 127.0.0.1:%d " % self._port):
+                    far = socket.create_connection(("127.0.0.1", self._port))
+                    near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                    self._open += [near, far]
+                    self.tunnels += 1
+                    for ends in ((near, far), (far, near)):
+                        ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, sink):
+        with suppress(OSError):
+            while chunk := source.recv(1 << 16):
+                sink.sendall(chunk)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def cut(self):
+        while self._open:
+            with suppress(OSError):
+                self._open.pop().shutdown(socket.SHUT_RDWR)
+
+
+class Federation(Shell):
+    """`cosilo up`, and three silos that have joined. The last dials through a proxy."""
+
+    NAMES = ("north", "south", "west")
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.port, self.silos = free_port(), {}
+        self.proxy = Proxy(self.port)
+        self.start_up()
+        wait_for((self.home / "hub" / "control.json").exists)
+        for i, name in enumerate(self.NAMES):
+            self.add_silo(name, patients(i, 400))
+        self.wait_until_up()
+
+    def start_up(self):
+        ports = "--port", self.port, "--prefect-port", 0, "--mlflow-port", 0
+        with (self.folder / "up.log").open("w") as log:
+            self.up = self.start("up", *ports, stdout=log, stderr=log)
+
+    def wait_until_up(self):
+        wait_for(lambda: "Ready." in (self.folder / "up.log").read_text())
+
+    def file(self, name):
+        return self.folder / name / f"{name}.toml"
+
+    def add_silo(self, name, frame):
+        write_silo(self.folder / name, name, frame)
+        self("silo", "join", self.file(name), self("invite", name).strip())
+        self.serve(name)
+
+    def serve(self, name):
+        env = self.env
+        if name == self.NAMES[-1]:
+            self.env = env | {"https_proxy": self.proxy.url, "no_proxy": ""}
+        with (self.folder / f"{name}.log").open("a") as log:
+            self.silos[name] = self.start("silo", "serve", self.file(name), stdout=log, stderr=log)
+        self.env = env
+
+    def propose(self, text):
+        """Write a study, and have it approved."""
+        name = text.split('"')[1]
+        file = self.write(f"{name}.toml", text)
+        found = json.loads(self.start("check", file, "--json").communicate()[0])
+        approvals = [
+            self.start("silo", "approve", self.file(n), name, "--yes") for n in found["silos"]
+        ]
+        for approval in approvals:
+            self.finish(approval)
+        return file
+
+    def prefect(self, path, body=None, password=True):
+        port = json.loads((self.home / "ports.json").read_text())["prefect"]
+        login = tuple((self.home / "prefect" / "password").read_text().split(":"))
+        url, auth = f"http://127.0.0.1:{port}/api{path}", login if password else None
+        for _ in range(20):
+            response = httpx.post(url, json=body or {}, auth=auth, trust_env=False, timeout=60)
+            if response.status_code != 503:  # its database was busy
+                break
+        return response
+
+    def flow_runs(self, study):
+        query = {"flow_runs": {"tags": {"all_": [study]}}, "sort": "EXPECTED_START_TIME_ASC"}
+        return self.prefect("/flow_runs/filter", query).json()

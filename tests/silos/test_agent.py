@@ -1,0 +1,392 @@
+"""A coordinator that cheats meets a refusal or a useless total."""
+
+import io
+import itertools
+import json
+import os
+import tomllib
+
+import numpy as np
+import pytest
+from sites import patients, study_text, write_silo
+
+from cosilo.learning.model import Model, pack
+from cosilo.learning.plan import pack_models
+from cosilo.learning.study import Study
+from cosilo.privacy import fixed_point
+from cosilo.privacy.errors import CosiloError
+from cosilo.privacy.identity import Identity, fingerprint
+from cosilo.privacy.ring import Words
+from cosilo.privacy.session import Session
+from cosilo.silos import keys
+from cosilo.silos import messages as m
+from cosilo.silos.agent import Agent
+from cosilo.silos.approvals import Approvals
+from cosilo.silos.audit import AuditLog
+from cosilo.silos.config import SiloConfig
+from cosilo.silos.ledger import Ledger
+from cosilo.silos.reruns import changed_rows
+
+FEDAVG = 'strategy = "fedavg"\nrounds = 3\n'
+PRIVATE = "[privacy]\nepsilon = 1.0\ndelta = 1e-6\nbounds = { age = [0, 110], dose = [0, 20] }"
+
+
+class Coordinator:
+    """Speaks to agents directly, and says whatever a test wants."""
+
+    def __init__(self, folder, count=3, extra="", study=None):
+        self.names = [f"s{i}" for i in range(count)]
+        self.files = {
+            name: write_silo(folder, name, patients(i), extra) for i, name in enumerate(self.names)
+        }
+        self.restart()
+        self.members = {n: keys.identity(a.config).public for n, a in self.agents.items()}
+        self.proposal = self.proposal_of(study or study_text("s", FEDAVG))
+        self.serials, self.run = itertools.count(), "run1"
+
+    def restart(self):
+        self.agents = {n: Agent(SiloConfig.load(f), lambda _: None) for n, f in self.files.items()}
+
+    def proposal_of(self, text, **more_members):
+        study = Study.model_validate(tomllib.loads(text))
+        return m.Proposal(study=study.model_dump_json(), members=self.members | more_members)
+
+    def ask(self, name, request, payload=b""):
+        return self.agents[name].answer(request, payload)[0]
+
+    def approve(self, **terms):
+        for name, agent in self.agents.items():
+            assert isinstance(self.ask(name, m.Propose(proposal=self.proposal)), m.Verdict)
+            approvals = Approvals(agent.config)
+            approvals.approve(approvals.all()[-1], **terms)
+        return self
+
+    def offer(self, name, **changes):
+        given = {"run": self.run, "session": "x", "proposal": self.proposal}
+        request = m.Open(**given | {"min_silos": 3, "min_cell": 5} | changes)
+        return self.ask(name, request, pack_models({}))
+
+    def roster(self):
+        return {name: self.offer(name).key for name in self.names}
+
+    def join(self, name, roster):
+        return self.ask(name, m.Join(run=self.run, session="x", roster=roster))
+
+    def open(self):
+        roster = self.roster()
+        assert all(isinstance(self.join(name, roster), m.Done) for name in self.names)
+        return self
+
+    def sum(self, phase=0, step=0, invited=None):
+        position = m.Position(analysis=0, phase=phase, step=step)
+        return m.Sum(serial=next(self.serials), position=position, invited=invited or self.names)
+
+    def contribute(self, name, sum, state=None, **more):
+        given = {"run": self.run, "session": "x", "sum": sum, "kept": None} | more
+        payload = b"" if "keys" in more else pack(state or {})
+        return self.agents[name].answer(m.Contribute(**given), payload)
+
+    def total(self, sum, states=None):
+        uploads = [self.contribute(n, sum, (states or {}).get(n))[1] for n in self.names]
+        total = Words(uploads[0].layout)
+        total.add([io.BytesIO(b"".join(words.buffers())).readinto for words in uploads])
+        return fixed_point.decode(total, [])
+
+    def upload_with_shares(self):
+        sum = self.sum()
+        deal = m.Deal(run=self.run, session="x", sum=sum)
+        dealt = {name: self.ask(name, deal, pack({})) for name in self.names}
+        for name in self.names:
+            packets = {peer: d.packets[name] for peer, d in dealt.items() if peer != name}
+            found = {peer: d.key for peer, d in dealt.items()}
+            assert self.contribute(name, sum, keys=found, packets=packets)[1] is not None
+
+    def confirm(self, name, survivors):
+        return self.ask(name, m.Confirm(run=self.run, session="x", survivors=survivors))
+
+    def reveal(self, name, signatures):
+        return self.ask(name, m.Reveal(run=self.run, session="x", signatures=signatures))
+
+
+def refused(answer, words):
+    answer = answer[0] if isinstance(answer, tuple) else answer
+    return isinstance(answer, m.Refused) and words in answer.reason
+
+
+@pytest.fixture
+def coordinator(tmp_path):
+    return Coordinator(tmp_path).approve()
+
+
+@pytest.fixture
+def seven(tmp_path):
+    return Coordinator(tmp_path, 7, study=study_text("s", FEDAVG + "quorum = 5")).approve().open()
+
+
+def test_an_honest_sum_is_answered(coordinator):
+    assert coordinator.open().total(coordinator.sum())["without_test"] == 3
+
+
+def test_nothing_runs_without_approval(tmp_path):
+    coordinator = Coordinator(tmp_path)
+    assert not coordinator.ask("s0", m.Propose(proposal=coordinator.proposal)).approved
+    assert refused(coordinator.offer("s0"), "waiting")
+
+
+def test_approval_binds_the_whole_study(coordinator):
+    longer = coordinator.proposal_of(study_text("s", 'strategy = "fedavg"\nrounds = 4'))
+    assert refused(coordinator.offer("s0", proposal=longer), "waiting")
+
+
+def test_approval_expires(tmp_path):
+    assert refused(Coordinator(tmp_path).approve(days=0).offer("s0"), "expired")
+
+
+def test_withdrawal_stops_a_run_at_its_next_step(coordinator):
+    coordinator.open().total(coordinator.sum())
+    approvals = Approvals(coordinator.agents["s0"].config)
+    approvals.reject(approvals.all()[-1])
+    assert refused(coordinator.contribute("s0", coordinator.sum(step=1)), "withdrawn")
+
+
+def test_no_more_runs_than_were_approved(tmp_path):
+    coordinator = Coordinator(tmp_path).approve(runs=1)
+    coordinator.open().total(coordinator.sum())
+    coordinator.run = "run2"
+    assert refused(coordinator.offer("s0"), "used up")
+
+
+def test_a_swapped_key_is_refused(coordinator):
+    roster = coordinator.roster()
+    forged = Session("s1", Identity(os.urandom(32)), coordinator.members, "anything").offer
+    assert refused(coordinator.join("s0", roster | {"s1": forged}), "signature")
+    swapped = roster["s1"]._replace(key=forged.key)
+    assert refused(coordinator.join("s0", roster | {"s1": swapped}), "signature")
+
+
+def test_an_added_member_is_refused(coordinator):
+    identity = Identity(os.urandom(32))
+    larger = coordinator.proposal_of(study_text("s", FEDAVG), made_up=identity.public)
+    assert refused(coordinator.offer("s0", proposal=larger), "waiting")
+    extra = {"made_up": Session("made_up", identity, {}, "anything").offer}
+    assert refused(coordinator.join("s0", coordinator.roster() | extra), "not an approved member")
+
+
+def test_a_sum_over_fewer_silos_is_refused(coordinator):
+    sum = coordinator.open().sum(invited=["s0", "s1"])
+    assert refused(coordinator.contribute("s0", sum), "other silos")
+    assert refused(coordinator.contribute("s0", coordinator.sum(invited=["s0"] * 3)), "distinct")
+
+
+def test_limits_below_the_policy_are_refused(coordinator):
+    assert refused(coordinator.offer("s0", min_cell=1), "below this silo's policy")
+
+
+def test_showing_two_silos_different_models_gives_a_useless_total(coordinator):
+    with pytest.raises(fixed_point.UselessTotal):
+        coordinator.open().total(coordinator.sum(), {"s0": {"weights": np.ones(1)}})
+
+
+def test_showing_one_silo_two_models_is_refused_even_after_a_restart(coordinator):
+    coordinator.open().total(coordinator.sum())
+    coordinator.restart()
+    other = {"weights": np.ones(1)}
+    assert refused(coordinator.open().contribute("s0", coordinator.sum(), other), "two different")
+
+
+def test_a_replayed_round_is_refused_even_after_a_restart(coordinator):
+    first = coordinator.open().sum()
+    coordinator.total(first)
+    assert refused(coordinator.contribute("s0", first), "already used")
+    state = {"two_valued": np.zeros(2, bool), "silos_without_test": np.array(3)}
+    state |= {"test_allowed": np.array(False)}
+    assert refused(coordinator.contribute("s0", coordinator.sum(step=1), state), "misstated")
+    assert coordinator.contribute("s0", coordinator.sum(step=1), state, kept=first.position)[1]
+    coordinator.restart()
+    assert refused(coordinator.open().contribute("s0", coordinator.sum()), "earlier round")
+
+
+def test_more_rounds_or_phases_than_were_approved_are_refused(coordinator):
+    phases = coordinator.open().agents["s0"]._runs["run1"].plan.phases[0]
+    fit = next(i for i, phase in enumerate(phases) if phase.trains)
+    assert refused(coordinator.contribute("s0", coordinator.sum(fit, 3)), "more rounds")
+    assert refused(coordinator.contribute("s0", coordinator.sum(len(phases))), "does not have")
+
+
+def test_a_changed_table_cannot_be_resumed(coordinator, tmp_path):
+    coordinator.open()
+    patients(99).write_csv(tmp_path / "s0.csv")
+    coordinator.restart()
+    assert refused(coordinator.offer("s0"), "table has changed")
+
+
+def test_a_silo_signs_one_survivor_list(seven):
+    seven.upload_with_shares()
+    assert isinstance(seven.confirm("s0", seven.names), m.Confirmed)
+    assert refused(seven.confirm("s0", seven.names[:-1]), "twice")
+
+
+def test_two_survivor_lists_unmask_nothing(seven):
+    seven.upload_with_shares()
+    lists = {name: seven.names if name < "s3" else seven.names[1:] for name in seven.names}
+    signed = {name: seven.confirm(name, lists[name]).signature for name in seven.names}
+    assert refused(seven.reveal("s0", signed), "signature")
+    assert refused(seven.reveal("s6", {n: signed[n] for n in seven.names[3:]}), "at least 5")
+
+
+def test_a_short_survivor_list_is_refused(seven):
+    seven.upload_with_shares()
+    assert refused(seven.confirm("s0", seven.names[:4]), "at least 5")
+
+
+def test_an_unmasked_sum_is_not_repeated_with_other_silos(seven):
+    answers = []
+    for survivors in (seven.names, seven.names[:-1]):
+        seven.upload_with_shares()
+        signed = {name: seven.confirm(name, survivors).signature for name in survivors}
+        answers.append(seven.reveal("s0", signed))
+        seven.restart()
+        seven.open()
+    assert isinstance(answers[0], m.Revealed)
+    assert refused(answers[1], "with other silos")
+
+
+def test_a_quorum_of_two_thirds_or_less_is_refused(tmp_path):
+    coordinator = Coordinator(tmp_path, 6, study=study_text("s", FEDAVG + "quorum = 4"))
+    assert refused(coordinator.ask("s0", m.Propose(proposal=coordinator.proposal)), "two thirds")
+
+
+@pytest.mark.parametrize(
+    ("policy", "words"),
+    [
+        ('columns = ["age", "dose", "died"]', "column 'health'"),
+        ('kinds = ["describe"]', "kind 'logistic'"),
+        ("min_silos = 4", "at least 4"),
+    ],
+)
+def test_policy_refuses_before_anyone_is_asked(tmp_path, policy, words):
+    coordinator = Coordinator(tmp_path, extra=f"[policy]\n{policy}")
+    assert refused(coordinator.ask("s0", m.Propose(proposal=coordinator.proposal)), words)
+
+
+def test_a_package_is_not_imported_unless_the_policy_allows_it(tmp_path, monkeypatch):
+    (tmp_path / "stranger.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    study = 'name = "s"\ntable = "patients"\n[model]\nkind = "custom"\npackage = "stranger:X"'
+    coordinator = Coordinator(tmp_path, study=study)
+    assert refused(coordinator.ask("s0", m.Propose(proposal=coordinator.proposal)), "package")
+    assert not (tmp_path / "imported").exists()
+
+
+def test_approval_in_advance_holds_among_pinned_members_alone(tmp_path):
+    coordinator = Coordinator(tmp_path)
+    pins = "\n".join(f'{n} = "{fingerprint(key)}"' for n, key in coordinator.members.items())
+    write_silo(tmp_path, "s0", patients(0), f"[policy.auto_approve.members]\n{pins}")
+    assert coordinator.ask("s0", m.Propose(proposal=coordinator.proposal)).approved
+    swapped = coordinator.proposal_of(study_text("s"), s1=Identity(os.urandom(32)).public)
+    assert not coordinator.ask("s0", m.Propose(proposal=swapped)).approved
+
+
+def test_the_budget_is_charged_before_anything_leaves_and_again_for_a_repeat(tmp_path):
+    budget = "budget = { epsilon = 1.2, delta = 1e-5 }"
+    coordinator = Coordinator(tmp_path, extra=budget, study=study_text("s", more=PRIVATE)).approve()
+    ledger = Ledger(coordinator.agents["s0"].config, "patients")
+    coordinator.open()
+    coordinator.run = "run2"  # opened before the first has paid
+    coordinator.open()
+    assert coordinator.contribute("s0", coordinator.sum())[0].repeats == 0
+    once = ledger.statement().spent
+    assert once > 0.8
+    assert coordinator.contribute("s0", coordinator.sum())[0].repeats == 1
+    assert ledger.statement().spent > once
+    coordinator.run = "run1"
+    assert refused(coordinator.contribute("s0", coordinator.sum()), "budget")
+    coordinator.restart()
+    for text in (study_text("renamed", more=PRIVATE), study_text("plain")):
+        proposal = coordinator.proposal_of(text)
+        assert refused(coordinator.ask("s0", m.Propose(proposal=proposal)), "budget")
+
+
+def test_a_fault_in_a_table_names_the_column_and_keeps_the_cell(coordinator, tmp_path):
+    table = tmp_path / "s0.csv"
+    table.write_text(table.read_text() + "SECRET-7,1,good,0,1\n")
+    answer = coordinator.offer("s0")
+    assert refused(answer, "'age'") and "SECRET" not in answer.reason
+    assert "SECRET-7" in (coordinator.agents["s0"].config.home / "faults.log").read_text()
+
+
+@pytest.mark.parametrize("tamper", ["edit", "remove", "cut", "cut and go on"])
+def test_the_audit_log_shows_tampering(coordinator, tamper):
+    coordinator.open().total(coordinator.sum())
+    log = AuditLog(coordinator.agents["s0"].config.home)
+    events = [entry["event"] for entry in log.verified()]
+    assert events == ["proposed", "approved", "began a run", "agreed keys", "sent masked words"]
+    lines = log.file.read_text().splitlines(keepends=True)
+    if tamper == "edit":
+        lines[1] = json.dumps(json.loads(lines[1]) | {"days": 1}) + "\n"
+    else:
+        del lines[2 if tamper == "remove" else -1]
+    log.file.write_text("".join(lines))
+    if tamper == "cut and go on":
+        log.append("approved")
+    with pytest.raises(CosiloError, match="audit log"):
+        list(log.verified())
+
+
+def test_the_audit_log_survives_a_crash_in_mid_line(tmp_path):
+    log = AuditLog(tmp_path)
+    log.append("one")
+    with log.file.open("a") as file:
+        file.write('{"format": 1, "ti')
+    log.append("two")
+    assert [entry["event"] for entry in log.verified()] == ["one", "two"]
+
+
+def test_a_silos_secrets_are_for_its_owner_alone(coordinator):
+    coordinator.open().total(coordinator.sum())
+    home = coordinator.agents["s0"].config.home
+    assert all(path.stat().st_mode & 0o077 == 0 for path in [home, *home.rglob("*.json*")])
+
+
+@pytest.mark.parametrize(
+    ("new", "old", "changed"),
+    [([1, 2, 3], [1, 2, 3], 0), ([1, 2, 4], [1, 2, 3], 1), ([1, 1, 1, 2], [1, 2], 2), ([], [1], 1)],
+)
+def test_changed_rows_counts_repeats_and_an_edit_once(new, old, changed):
+    assert changed_rows(np.array(new, np.uint64), np.array(old, np.uint64)) == changed
+
+
+def test_a_proposal_that_replaces_the_one_that_was_read_is_a_surprise(tmp_path):
+    coordinator = Coordinator(tmp_path)
+    approvals = Approvals(coordinator.agents["s0"].config)
+    coordinator.ask("s0", m.Propose(proposal=coordinator.proposal))
+    (read,) = approvals.all()
+    assert not approvals.is_a_surprise(read)
+    approvals.mark_seen(read)
+    forged = Identity(os.urandom(32)).public
+    for name in (read.id, "s"):
+        coordinator.ask(
+            "s0", m.Propose(proposal=coordinator.proposal_of(study_text(name), s1=forged))
+        )
+    assert approvals.find(read.id) == [read]
+    assert approvals.is_a_surprise(approvals.find("s")[-1])
+
+
+def test_a_champion_of_another_outcome_is_refused(coordinator):
+    text = study_text("s", model='kind = "linear"').replace('"died"', '"noise"')
+    (analysis,) = Study.model_validate(tomllib.loads(text)).parts().values()
+    request = m.Open(run="r", session="x", proposal=coordinator.proposal, min_silos=3, min_cell=5)
+    answer = coordinator.ask("s0", request, pack_models({"s": Model(analysis, {})}))
+    assert refused(answer, "no model of this study's outcome")
+
+
+def test_counts_that_left_are_remembered_though_the_run_went_no_further(coordinator, tmp_path):
+    first = coordinator.open().sum()
+    coordinator.total(first)
+    state = {"two_valued": np.zeros(2, bool), "silos_without_test": np.array(3)}
+    state |= {"test_allowed": np.array(False)}
+    assert coordinator.contribute("s0", coordinator.sum(step=1), state, kept=first.position)[1]
+    table = tmp_path / "s0.csv"
+    table.write_text(table.read_text() + "70,1,good,0,1\n")
+    coordinator.run = "run2"
+    assert list(coordinator.open().total(coordinator.sum())["changed"]) == [0, 0, 1]
