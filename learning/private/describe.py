@@ -170,7 +170,7 @@ class PrivateDescribe(Describe):
         shown = np.clip(counts, 0, size)
         for level, count in zip(levels, shown, strict=False):
             yield level, "count", round(count)
-            yield level, "percent", float(100 * count / size)
+            yield level, "percent", float(100 * count / max(1.0, shown.sum()))
         if not levels:
             yield None, "count", round(size - shown[-1])
             found = _measures(state[f"points.{i}"], counts[:-1], error * math.sqrt(len(members)))

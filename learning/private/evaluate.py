@@ -9,11 +9,11 @@ from ...privacy.release import Reads
 from .. import scores
 from ..columns import ROW, exactly
 from ..method import Predictor
-from ..outcome import Outcome, Table
+from ..outcome import Outcome
 from ..phase import Arrays, Rows, nested, under
 from .noisy import NoisyPhase
 from .patients import finite, held_out, row_weights
-from .scorecard import Scorecard, Scored
+from .scorecard import SUMS, Scorecard, Scored
 
 if TYPE_CHECKING:
     from .predictor import PrivatePredictor
@@ -31,7 +31,7 @@ class _Scoring(NoisyPhase):
         super().__init__(method, share, steps, reads)
         self.method = method
         limits = method.bounds.limits.get(method.target, (0.0, 1.0))
-        self.card = Scorecard(method.task, limits, 1.5 * self.error, method.terms.silos)
+        self.card = Scorecard(method.task, limits, 1.2 * self.error, method.terms.silos)
 
     def scored(
         self, model: tuple[Predictor, Arrays], inputs: pl.DataFrame, frame: pl.DataFrame
@@ -60,7 +60,7 @@ class NoisyEvaluate(_Scoring):
     reveals = "the final model's clipped errors and counts, with noise"
 
     def __init__(self, method: "PrivatePredictor", share: float, reads: Reads) -> None:
-        super().__init__(method, share, 2, reads)
+        super().__init__(method, share, len(SUMS[method.task]), reads)
         self.split, self.name = reads, "evaluate" if reads == "test" else "evaluate-training"
 
     def begin(self, state: Arrays) -> Arrays:
@@ -75,7 +75,7 @@ class NoisyEvaluate(_Scoring):
         return "test.rows" in state and not _holds_out(state)
 
     def blocks(self, state: Arrays) -> dict[str, float]:
-        return self.card.plan()[int(state["step"])]
+        return SUMS[self.method.task][int(state["step"])]
 
     def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
         frame = rows.train if self.split == "train" else held_out(rows)
@@ -95,7 +95,7 @@ class NoisyCompare(_Scoring):
 
     def __init__(self, method: "PrivatePredictor", share: float) -> None:
         super().__init__(method, share, 1, "test")
-        scored = {name for blocks in self.card.plan() for name in blocks} & set(_METRICS)
+        scored = {name for blocks in SUMS[method.task] for name in blocks} & set(_METRICS)
         self.block = method.metric if method.metric in scored else "rmse"
         if method.task == "poisson" and method.metric == "loss":
             self.block = "deviance"
@@ -135,7 +135,13 @@ class NoisyCompare(_Scoring):
                 blocks = {"rows": errors["rows"]} | blocks
             known = self.read(known, {"rows": sums["rows"], self.block: sums[model]}, blocks)
             compared.append(_metrics(known).get(self.method.metric))
-        return state if None in compared else state | {"_compared": np.array(compared)}
+        if None in compared:
+            return state
+        noise = float(known[f"error.{self.block}"])
+        if self.method.metric != self.block:  # a function of the block: see how far that moves it
+            moved = _metrics(known | {self.block: known[self.block] + noise})
+            noise = abs(moved[self.method.metric] - _metrics(known)[self.method.metric])
+        return state | {"_compared": np.array(compared), "_compared_noise": np.array(noise)}
 
 
 def _metrics(known: Arrays) -> dict[str, float]:
@@ -152,16 +158,16 @@ def evaluation(state: Arrays) -> Outcome:
     split = "test" if _holds_out(state) else "train"
     known, (rows, error) = under(split, state), state["_counted"]
     metrics = {f"{split}_{name}": value for name, value in _metrics(known).items()}
-    noise: Table = [{"figure": "rows", "value": round(rows), "noise_sd": float(error)}]
-    noise += [
-        {"figure": f"{split}_{name}", "value": float(known[name]), "noise_sd": float(spread)}
-        for name in _METRICS
-        if (spread := known.get(f"error.{name}")) is not None
+    noise = [f"rows ±{error:.0f}"] + [
+        f"{name} ±{known[f'error.{name}']:.2g}" for name in _METRICS if name in known
     ]
+    if "_compared_noise" in state:
+        noise.append(
+            f"each score in the comparison with the champion ±{state['_compared_noise']:.2g}"
+        )
     notes = [
-        "Every figure here has noise, and counts a patient once however many rows they have: "
-        + ", ".join(f"{row['figure']} ±{row['noise_sd']:.2g}" for row in noise)
-        + " (one standard deviation)."
+        "Every figure here counts a patient once, however many rows they have, and has noise "
+        f"(one standard deviation): {', '.join(noise)}."
     ]
     if split == "train":
         notes.append("Metrics are on the training rows: the noisy count shows none held out.")
@@ -169,4 +175,4 @@ def evaluation(state: Arrays) -> Outcome:
     if "counts" in known:  # the other curves would need the public grid of an exact run
         curves = scores.curves_of({"counts": np.maximum(known["counts"], 0)}).plots
         plots = {name: plot for name, plot in curves.items() if name == "roc"}
-    return Outcome(round(rows), metrics=metrics, tables={"noise": noise}, plots=plots, notes=notes)
+    return Outcome(round(rows), metrics=metrics, plots=plots, notes=notes)

@@ -6,7 +6,7 @@ Differentially Private Image Classification through Scale" (2022).
 """
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
@@ -30,6 +30,7 @@ _BURN_IN = 0.7  # the share of the steps that the final average leaves out
 
 class PrivateMlp(PrivatePredictor, Mlp):
     task: Literal["binary", "multiclass", "regression"]
+    design: Any  # the network's own subclass of Design
 
     def __init__(self, analysis: Analysis, terms: Terms) -> None:
         check_settings(analysis, read=("learning_rate", "momentum"))

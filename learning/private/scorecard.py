@@ -12,6 +12,20 @@ _WORST_LOSS = 5.0  # a patient's log loss counts as at most this
 _SILO_NOISE = 0.03  # about the most noise in a mean over silos
 _TINY = 1e-12
 
+# For each task, the blocks of each sum with their weights in its cost. Later sums use earlier ones.
+_PLACE = {"rows": 1, "offset": 0.5}
+_ERRORS = {"rmse": 2, "variance": 1, "mae": 0.5}
+SUMS: dict[str, list[dict[str, float]]] = {
+    "binary": [
+        {"rows": 1, "accuracy": 1, "loss": 1, "rate": 0.3},
+        {"auroc": 1},
+        {"accuracy_silo_mean": 1},
+    ],
+    "multiclass": [{"rows": 1, "accuracy": 1, "loss": 1}, {"accuracy_silo_mean": 1}],
+    "regression": [_PLACE, _ERRORS],
+    "poisson": [_PLACE, _ERRORS | {"deviance": 2}],
+}
+
 
 @dataclass(frozen=True)
 class Scored:
@@ -27,22 +41,10 @@ class Scorecard:
     """`known` holds what earlier sums found: `rows`, `rate`, `accuracy`, and a numeric target's
     `center` and `scale`. It is public, and any value of it keeps the bound on a patient."""
 
-    task: str  # binary, multiclass, regression or poisson
+    task: str  # a key of SUMS
     limits: tuple[float, float]  # of a numeric target
     error: float  # about the noise in a block
     silos: int
-
-    def plan(self) -> list[dict[str, float]]:
-        """The blocks of the first and second sum, with their weights in the cost."""
-        if self.task == "binary":
-            first = {"rows": 1, "accuracy": 1, "loss": 0.5, "rate": 0.3}
-            return [first, {"auroc": 1, "accuracy_silo_mean": 1}]
-        if self.task == "multiclass":
-            return [{"rows": 1, "accuracy": 1}, {"loss": 1, "accuracy_silo_mean": 1}]
-        second = {"rmse": 2.0, "variance": 1.0} | (
-            {"deviance": 2} if self.task == "poisson" else {}
-        )
-        return [{"rows": 1, "offset": 0.5}, second | {"mae": 0.5}]
 
     def edges(self, known: Arrays) -> Array:
         """Of the score's bins, in log odds about the base rate. More rows afford more bins."""
@@ -69,8 +71,8 @@ class Scorecard:
         low, high = self.limits
         spreads = max(2.5, 1.1 * float(np.abs(known["rows"]) / self.error) ** 0.2)
         reach = min(high - low, spreads * float(known["scale"]))
-        if block == "deviance":  # near a squared error over the mean
-            return 2 * reach**2 / max(float(known["center"]), _TINY)
+        if block == "deviance":  # it grows more slowly than a squared error over the mean
+            return reach**2 / max(2 * float(known["center"]), _TINY)
         return reach if block == "mae" else reach**2
 
     def _values(self, block: str, known: Arrays, scored: Scored) -> Array:
