@@ -157,6 +157,17 @@ def test_multiclass_finds_whole_number_classes():
     assert outcome.metrics["train_accuracy"] == right > 0.95
 
 
+def test_classes_that_follow_a_category_of_many_levels():
+    codes = np.tile(np.arange(300), 10)
+    classes = np.random.default_rng(0).integers(0, 3, 300)
+    frame = pl.DataFrame({"c": codes, "y": classes[codes]})
+    toml = study(frame, "multiclass", c=str(list(range(301))))
+    method, state, _ = fit(toml, dealt(frame.sort("c")))
+    assert (predicted(method, state, frame) == frame["y"].cast(pl.String).to_numpy()).all()
+    strangers = pl.DataFrame({"c": [300, None], "y": [0, 0]})
+    assert set(predicted(method, state, strangers)) <= {"0", "1", "2"}
+
+
 @pytest.mark.parametrize(
     "values",
     [
