@@ -57,7 +57,7 @@ def _requirements(model: Model) -> list[str]:
 def _example(column: Column) -> float | str:
     if column.kind == "level":
         return column.levels[0]
-    return "text" if column.kind == "text" else 1.0
+    return "some text " if column.kind == "text" else 1.0
 
 
 def _signature(model: Model, example: pl.DataFrame) -> "ModelSignature":

@@ -35,6 +35,7 @@ _WORDS = {
     "ci_low": "95% low",
     "ci_high": "95% high",
     "round_seconds": "Seconds",
+    "kaplan_meier": "Kaplan-Meier",
     "p_value": "p-value",
 }
 

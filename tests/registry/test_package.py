@@ -12,6 +12,7 @@ from federation import fit
 
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
+from cosilo.learning.study import Analysis
 from cosilo.registry import package
 
 SCRIPT = "<script>alert(1)</script>"
@@ -144,3 +145,26 @@ def test_other_kinds_answer_as_their_signature_says(settings, tmp_path):
         (name, "string" if kind == pl.String else "double")
         for name, kind in expected.schema.items()
     ]
+
+
+def test_a_custom_model_requires_its_package_from_where_it_came(tmp_path, monkeypatch):
+    (tmp_path / "our_model.py").write_text(
+        "from cosilo.learning.method import Predictor\n"
+        "from cosilo.learning.columns import exactly\n"
+        "class Twice(Predictor):\n"
+        "    phases = outcome = model = score = metrics = None\n"
+        "    def predict(self, model, frame):\n"
+        "        return frame.select(prediction=2 * exactly('x'))\n"
+    )
+    record = tmp_path / "our_model-1.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: our-model\nVersion: 1.0\n")
+    (record / "top_level.txt").write_text("our_model\n")
+    (record / "direct_url.json").write_text('{"url": "file:///srv/ours", "dir_info": {}}')
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = {"kind": "custom", "package": "our_model:Twice"}
+    folder = tmp_path / "model"
+    package.save(Model(Analysis(features={"x": "number"}, model=settings), {}), folder)
+    assert "our-model @ file:///srv/ours" in (folder / "requirements.txt").read_text().splitlines()
+    loaded = mlflow.pyfunc.load_model(str(folder), suppress_warnings=True)
+    assert loaded.predict(pd.DataFrame({"x": [4]}))["prediction"].tolist() == [8]
