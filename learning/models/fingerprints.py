@@ -21,8 +21,7 @@ def rdkit() -> ModuleType:
         import rdkit as package
     except ImportError:
         raise CosiloError(
-            "Kind 'multitask' needs RDKit to read molecules. "
-            "Install it with: pip install 'cosilo[chem]'"
+            "Kind 'multitask' needs RDKit to read molecules. Install it with: pip install rdkit"
         ) from None
     found: ModuleType = package
     return found

@@ -182,6 +182,9 @@ class Multitask(Learner):
 
     def metrics(self, sums: Arrays) -> dict[str, float]:
         metrics = silo_mean("auroc", sums["silo_auroc"])
+        if self.terms.silos == 1:
+            # A silo comparing two models needs all its assays, not the heads that each shares.
+            return metrics | {name.removesuffix("_silo_mean"): v for name, v in metrics.items()}
         if areas := [area for area in map(auroc, sums["counts"]) if area is not None]:
             metrics["auroc"] = float(np.mean(areas))
             metrics["loss"] = float(sums["loss"] / sums["counts"].sum())

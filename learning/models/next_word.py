@@ -66,7 +66,6 @@ class NextWord(Learner):
 
     Options = NextWordOptions
     has_private_form = True
-    default_metric = "accuracy"
 
     def __init__(self, analysis: study.Analysis, terms: Terms) -> None:
         super().__init__(analysis, terms)
@@ -89,13 +88,14 @@ class NextWord(Learner):
             # Not under [privacy], where sampling saves no cost and leaves more noise in the mean.
             self.training = self.training.model_copy(update={"sample": invited / terms.silos})
         self.defaults = _DEFAULTS if privacy is None else _PRIVATE_DEFAULTS
+        self.default_metric = "accuracy" if privacy is None else "accuracy_silo_mean"
         self.options = options = analysis.model
         self.vocabulary = vocabulary = Vocabulary(options.words)
         self.network = WordNetwork(vocabulary, options.width)
         self.examples = FrameCache(lambda frame: vocabulary.examples(frame[options.target]))
 
     def features(self) -> list[Column]:
-        return [Column(self.options.target, "text")]
+        return [Column(self.options.target, "text", verbatim=True)]
 
     def phases(self) -> list[Phase]:
         if self.analysis.privacy is not None:

@@ -33,11 +33,10 @@ class WordCount(Count):
         self.column = method.options.target
 
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        train, test = with_pairs(rows.train, self.column), with_pairs(rows.test, self.column)
-        dropped = rows.dropped + rows.train.height - train.height
-        return super().contribute(
-            state, replace(rows, train=train, test=test, dropped=dropped), local
-        )
+        rows = replace(rows, test=with_pairs(rows.test, self.column))
+        if state["step"] == 0:
+            rows = replace(rows, train=with_pairs(rows.train, self.column))
+        return super().contribute(state, rows, local)
 
 
 def fine_tuned(method: "NextWord", weights: Array, rows: Rows) -> Array:

@@ -128,7 +128,7 @@ def test_a_small_silo_with_a_private_assay_gains_over_training_alone():
     def area(method, silos):
         state, kept = fit_here(method, silos)
         sums = method.score(seen_at_silo(method, state, kept[0]), silos[0].test)
-        return method.metrics(sums)["auroc_silo_mean"]
+        return method_for(method.analysis).metrics(sums)["auroc"]
 
     assert area(method, silos) > area(method_for(method.analysis), silos[:1]) + 0.05
 
