@@ -236,7 +236,7 @@ def test_a_study_without_labels_is_refused(targets, held, message):
 
 def test_without_rdkit_the_remedy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "rdkit", None)
-    with pytest.raises(CosiloError, match=r"cosilo\[chem\]"):
+    with pytest.raises(CosiloError, match="pip install rdkit"):
         multitask().versions()
 
 
