@@ -24,7 +24,8 @@ class Tally(BaseModel):
     """Of one analysis."""
 
     rounds: int = 0
-    sums: dict[int, int] = {}  # by phase, with those that were paid for twice
+    sums: dict[int, int] = {}  # by phase
+    repeats: dict[int, int] = {}  # noisy sums that were drawn again, and so cost again
 
 
 class Progress(Record):

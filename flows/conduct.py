@@ -147,9 +147,9 @@ class Conductor:
 
     async def register(self) -> None:
         assert self.run.proposal is not None
-        privacy, epsilon = self.study.privacy, spent(self.plan, self._progress)
         cost = words = None
-        if privacy is not None and epsilon is not None:
+        if privacy := self.study.privacy:
+            epsilon = spent(self.plan, self._progress, whole_run=True)
             cost, words = {"epsilon": epsilon, "delta": privacy.delta}, guarantee(privacy, epsilon)
         summary = RunSummary(
             run_id=self.run.id,

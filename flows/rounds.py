@@ -22,15 +22,18 @@ def checkpoint_file(folder: Path, analysis: int) -> Path:
     return folder / f"checkpoint-{analysis}"
 
 
-def spent(plan: Plan, progress: Progress) -> float | None:
-    """The epsilon of all sums so far."""
-    if plan.study.privacy is None:
-        return None
+def spent(plan: Plan, progress: Progress, whole_run: bool = False) -> float:
+    """The epsilon of all sums so far, in a study with `[privacy]`.
+
+    A whole run also counts the sums that it skipped, since that choice drew on the data.
+    """
+    assert plan.study.privacy is not None
     releases = [
         release
         for phases, tally in zip(plan.phases, progress.tallies, strict=False)
-        for index, sums in tally.sums.items()
-        for release in costs(phases[index], sums)
+        for index, phase in enumerate(phases)
+        for sums in [phase.steps if whole_run else tally.sums.get(index, 0)]
+        for release in costs(phase, sums + tally.repeats.get(index, 0))
     ]
     return epsilon(releases, plan.study.privacy.delta)
 
@@ -122,7 +125,8 @@ class Rounds:
         self.course = course = self.course.advanced(total, len(round.silos))
         del total
         progress.kept |= dict.fromkeys(round.silos, uploads.sum.position)
-        tally.sums[course.position] = tally.sums.get(course.position, 0) + 1 + sum.repeats
+        tally.sums[course.position] = tally.sums.get(course.position, 0) + 1
+        tally.repeats[course.position] = tally.repeats.get(course.position, 0) + sum.repeats
         if isinstance(phase, Count):
             progress.silos = round.silos
         ends = course.spent or course.step % phase.steps_per_round == 0
@@ -140,8 +144,8 @@ class Rounds:
             "round_seconds": time.monotonic() - round.began,
             "upload_bytes": round.bytes,
         }
-        if (so_far := spent(self._plan, self.progress)) is not None:
-            round.facts["epsilon"] = so_far
+        if self._plan.study.privacy:
+            round.facts["epsilon"] = spent(self._plan, self.progress)
         with self._history.open("a") as history:
             entries = [[round.number - 1, round.scores], [round.number, round.facts]]
             history.write(f"\n{json.dumps(entries)}")

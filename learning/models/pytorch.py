@@ -66,7 +66,7 @@ class Torch(Neural):
     def _function(self) -> Callable[..., Any]:
         package, (module, name) = self.options.code(), self.options.package.split(":")
         if find_spec("torch") is None:
-            raise CosiloError(f"PyTorch is not installed. Install cosilo[torch] {_EVERYWHERE}.")
+            raise CosiloError(f"PyTorch is not installed. Install torch {_EVERYWHERE}.")
         try:
             function = getattr(import_module(module), name, None)
         except ImportError as error:
