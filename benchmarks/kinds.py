@@ -33,7 +33,10 @@ KINDS = {
     "cox": ('time = "time"\nevent = "event"', 400_000),
     "describe": ('by = "logistic"', 2_000_000),
     "survival": ('time = "time"\nevent = "event"\nby = "logistic"', 2_000_000),
-    "private": (f'target = "logistic"\n[privacy]\nepsilon = 1\ndelta = 1e-7\nbounds = {{{BOUNDS}}}', 2_000_000),
+    "private": (
+        f'target = "logistic"\n[privacy]\nepsilon = 1\ndelta = 1e-7\nbounds = {{{BOUNDS}}}',
+        2_000_000,
+    ),
     "trees": (BINARY, 1_000_000),
     "mlp": (BINARY, 100_000),
     "torch": (f'{BINARY}\npackage = "risknet:build"\n[training]\nrounds = 10', 100_000),

@@ -46,7 +46,10 @@ def main():
         }
         for mode in args.modes:
             few = 3 if mode.startswith("deploy") else 6 if float(params) > 1e3 else 30
-            script, words = args.peers / "flower_round.py", (*shape, "--mode", mode, "--rounds", few)
+            script, words = (
+                args.peers / "flower_round.py",
+                (*shape, "--mode", mode, "--rounds", few),
+            )
             seconds[f"flower {mode}"] = timed(args.flower, script, *words, env=TUNED)
         if args.nvflare:
             script, words = args.peers / "nvflare_round.py", (*shape, "--mode", "deploy-tuned")

@@ -53,7 +53,9 @@ def torch(_, rows, x):
 
     network = build(x.shape[1], 1)
     optimiser = torch.optim.Adam(network.parameters())
-    inputs, labels = (torch.tensor(v.to_numpy(), dtype=torch.float32) for v in (x, rows["logistic"]))
+    inputs, labels = (
+        torch.tensor(v.to_numpy(), dtype=torch.float32) for v in (x, rows["logistic"])
+    )
     for _ in range(10):
         for batch in torch.randperm(len(x)).split(32):
             optimiser.zero_grad()

@@ -1,6 +1,6 @@
 """How long the command line keeps a user waiting, beside what it is measured against.
 
-    uv run python benchmarks/startup.py [--peers PEERS --flower FLOWER_PYTHON]
+uv run python benchmarks/startup.py [--peers PEERS --flower FLOWER_PYTHON]
 """
 
 import argparse
@@ -68,14 +68,18 @@ def main():
         print(f"cosilo silo check  {median(lambda _: seconds(*check), 5):.2f} s")
 
         (folder / "one.py").write_text(ONE_TASK)
-        flow = median(lambda i: seconds(sys.executable, folder / "one.py", PREFECT_HOME=folder / f"p{i}"))
+        flow = median(
+            lambda i: seconds(sys.executable, folder / "one.py", PREFECT_HOME=folder / f"p{i}")
+        )
         demo = median(lambda i: seconds(COSILO, "demo", COSILO_HOME=folder / f"h{i}"))
         print(f"demo, empty home   {demo:.1f} s; one-task flow {flow:.1f} s; {demo / flow:.2f}x")
 
         four = 'silos = ["dayton", "seattle", "franklin", "charleston"]\n'
         study.write_text(four + study.read_text().partition("[training]")[0])
         with up(home := folder / "up"):
-            newton = median(lambda _: seconds(COSILO, "run", study, "--silos", silos, COSILO_HOME=home))
+            newton = median(
+                lambda _: seconds(COSILO, "run", study, "--silos", silos, COSILO_HOME=home)
+            )
         print(f"Newton study, with `cosilo up`  {newton:.1f} s")
     if args.flower:
         command = [args.flower, args.peers / "flower_round.py", "--mode", "deploy", "--rounds", "1"]

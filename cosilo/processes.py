@@ -65,7 +65,7 @@ class Child:
                 stderr=log,
                 env=_environment() | dict(self._env),
                 pass_fds=sockets,
-                start_new_session=True,  # Ctrl-C reaches the parent alone, which ends them in order
+                process_group=0,  # Ctrl-C reaches the parent alone, which ends them in order
             )
 
     @property

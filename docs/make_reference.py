@@ -36,7 +36,9 @@ def section(title, settings, skip=()):
         if key in skip:
             continue
         default = "required" if field.is_required() else ""
-        if not (default or isinstance(field.default, BaseModel) or field.default in (None, (), {}, "")):
+        if not (
+            default or isinstance(field.default, BaseModel) or field.default in (None, (), {}, "")
+        ):
             default = f"`{json.dumps(field.default)}`"
         cells = [f"`{key}`", type_of(field.annotation), default, field.description]
         lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")

@@ -70,8 +70,7 @@ async def propose(
     control: Control, study: Study, proposal: m.Proposal, inspect: bool = False
 ) -> dict[str, m.Answer]:
     request, names = m.Propose(proposal=proposal, inspect=inspect), list(proposal.members)
-    asks = (control.ask(name, request, study.training.deadline) for name in names)
-    answers = dict(zip(names, await asyncio.gather(*asks), strict=True))
+    answers = await control.ask(dict.fromkeys(names, request), study.training.deadline)
     approved = any(isinstance(a, m.Verdict) and a.approved for a in answers.values())
     if approved and study.silos is None:
         FixedMembers(names=names).write(_fixed_file(control.folder, study))

@@ -127,22 +127,24 @@ class Conductor:
         progress, file = self._progress, self._folder / "model"
         write_atomically(file, content := self._models[name].to_bytes())
 
-        async def send(silo: str) -> None:
-            kept = progress.kept.get(silo)
-            request = m.Deliver(run=self.run.id, analysis=progress.analysis, kept=kept)
-            answer: m.Answer = m.Absent()
-            with suppress(HubAway):
-                seconds, payload = self._sessions.deadline, Payload.whole(file)
-                answer = await self._control.ask(silo, request, seconds, payload=payload)
+        requests = {
+            silo: m.Deliver(
+                run=self.run.id, analysis=progress.analysis, kept=progress.kept.get(silo)
+            )
+            for silo in progress.silos
+        }
+        answers: dict[str, m.Answer] = dict.fromkeys(requests, m.Absent())
+        with suppress(HubAway):
+            payloads = dict.fromkeys(requests, Payload.whole(file))
+            answers = await self._control.ask(requests, self._sessions.deadline, payloads=payloads)
+        for silo, answer in answers.items():
             if isinstance(answer, m.Absent):
                 self._late.add(silo)
-                self._control.post_later(silo, request, content)
+                self._control.post_later(silo, requests[silo], content)
             elif isinstance(answer, m.Refused):
                 self.tell(f"Silo {silo} did not take the model: {answer.reason}")
             elif isinstance(answer, m.Done) and answer.gains:
                 self._gains[f"{silo} ({name})" if self.study.analyses else silo] = answer.gains
-
-        await asyncio.gather(*map(send, progress.silos))
         file.unlink()
 
     async def register(self) -> None:
@@ -174,8 +176,8 @@ class Conductor:
         members = set(self.run.proposal.members if self.run.proposal else ())
         for silo in self._late:
             self._control.post_later(silo, close)
-        asks = [self._control.ask(silo, close, _FAREWELL_SECONDS) for silo in members - self._late]
-        await asyncio.gather(*asks, return_exceptions=True)
+        with suppress(HubAway):
+            await self._control.ask(dict.fromkeys(members - self._late, close), _FAREWELL_SECONDS)
         if finished:
             for file in self._folder.iterdir():
                 if file.suffix != ".json":

@@ -2,19 +2,21 @@
 
 import asyncio
 import os
+import socket
 import time
-import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
-import aiohttp
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ..privacy.errors import CosiloError
 from ..privacy.ring import Layout, Words
 from ..silos import messages as m
 from ..storage.atomic import write_atomically
 from ..storage.record import Record
+from .channel import Channel
 
 
 class Contact(Record):
@@ -34,25 +36,24 @@ class Payload(NamedTuple):
         return cls(str(file), 0, file.stat().st_size)
 
 
-class Ask(BaseModel):
+class Envelope(NamedTuple):
     id: str
-    silo: str
     asked: str  # the message, as JSON
     payload: Payload | None
-    total: tuple[str, str] | None  # the run, and the sum that an upload belongs to
-    seconds: float
-    patient: bool
 
 
-class Collect(BaseModel):
-    run: str
-    id: str
+class Command(BaseModel):
+    op: Literal["online", "forget", "ask", "collect"]
+    silo: str = ""
+    envelopes: dict[str, Envelope] = {}
+    seconds: float = 0
+    patient: bool = False
 
 
-class Collected(BaseModel):
-    layout: Layout
-    included: list[str]
-    path: str
+class Reply(BaseModel):
+    silos: list[str] = []  # who is online, who is late, or whose uploads are in the total
+    answers: dict[str, Annotated[m.Answer, Field(discriminator="op")]] | None = None
+    layout: Layout | None = None
 
 
 class HubAway(CosiloError):
@@ -63,33 +64,45 @@ class HubAway(CosiloError):
 
 
 class Control:
+    """One command at a time. The hub keeps the running total with the connection."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._contact: Contact | None = None
+        self._channel: Channel | None = None
 
     async def __aenter__(self) -> Self:
-        connector = aiohttp.TCPConnector(limit=0)
-        self._http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._http.close()
+        self._hang_up()
 
-    async def _post(self, path: str, body: str = "") -> bytes:
-        contact = self._contact = self._contact or Contact.read(self.folder / "control.json")
-        if contact is None:
+    def _hang_up(self) -> None:
+        if self._channel is not None:
+            self._channel.socket.close()
+        self._channel = None
+
+    async def _dial(self) -> Channel:
+        if (contact := Contact.read(self.folder / "control.json")) is None:
             raise HubAway
-        url, headers = f"http://127.0.0.1:{contact.port}/{path}", {"Authorization": contact.secret}
+        self._channel = channel = Channel(socket.create_connection(("127.0.0.1", contact.port)))
+        await channel.send(contact.secret.encode())
+        return channel
+
+    @asynccontextmanager
+    async def _command(self, command: Command) -> AsyncIterator[Channel]:
         try:
-            async with self._http.post(url, data=body, headers=headers) as response:
-                response.raise_for_status()
-                return await response.read()
-        except aiohttp.ClientError:
-            self._contact = None  # a restarted hub has another port
-            raise HubAway from None
+            channel = self._channel or await self._dial()
+            await channel.send(command.model_dump_json().encode())
+            yield channel
+        except BaseException as error:
+            self._hang_up()
+            if isinstance(error, OSError):
+                raise HubAway from None
+            raise
 
     async def online(self) -> set[str]:
-        return set((await self._post("online")).decode().split())
+        async with self._command(Command(op="online")) as channel:
+            return set(Reply.model_validate_json(await channel.receive()).silos)
 
     async def online_soon(self, names: set[str], seconds: float) -> set[str]:
         """Who is online, once all of these are or the time is up."""
@@ -104,42 +117,45 @@ class Control:
             await asyncio.sleep(0.05)
 
     async def forget(self, silo: str) -> None:
-        await self._post("forget", silo)
+        async with self._command(Command(op="forget", silo=silo)) as channel:
+            await channel.receive()
 
     async def ask(
         self,
-        silo: str,
-        request: m.Request,
+        requests: Mapping[str, m.Request],
         seconds: float,
         *,
         patient: bool = False,
-        payload: Payload | None = None,
-        total: tuple[str, str] | None = None,
-    ) -> m.Answer:
+        payloads: Mapping[str, Payload] = {},
+        late: Callable[[list[str]], None] = lambda _: None,
+    ) -> dict[str, m.Answer]:
+        """One trip to several silos. Their uploads, if any, start a new running total."""
         id = os.urandom(16).hex()
-        ask = Ask(
-            id=id,
-            silo=silo,
-            asked=m.Asked(id=id, request=request).model_dump_json(),
-            payload=payload,
-            total=total,
-            seconds=seconds,
-            patient=patient,
-        )
-        return m.ANSWER.validate_json(await self._post("ask", ask.model_dump_json()))
+        envelopes = {
+            silo: Envelope(
+                id, m.Asked(id=id, request=request).model_dump_json(), payloads.get(silo)
+            )
+            for silo, request in requests.items()
+        }
+        command = Command(op="ask", envelopes=envelopes, seconds=seconds, patient=patient)
+        async with self._command(command) as channel:
+            while (reply := Reply.model_validate_json(await channel.receive())).answers is None:
+                late(reply.silos)
+        return reply.answers
 
-    async def collect(self, run: str, id: str) -> tuple[Words, list[str]]:
+    async def collect(self) -> tuple[Words, list[str]]:
         """The running total, which the hub then forgets, and whose uploads are in it."""
-        answer = await self._post("collect", Collect(run=run, id=id).model_dump_json())
-        collected = Collected.model_validate_json(answer)
-        words, path = Words(collected.layout), Path(collected.path)
-        with path.open("rb", buffering=0) as file:
-            path.unlink()
-            words.add([file.readinto])
-        return words, sorted(collected.included)
+        async with self._command(Command(op="collect")) as channel:
+            reply = Reply.model_validate_json(await channel.receive())
+            if reply.layout is None:
+                raise HubAway
+            words = Words(reply.layout)
+            for room in words.memory():
+                await channel.fill(room)
+        return words, sorted(reply.silos)
 
     def post_later(self, silo: str, request: m.Request, payload: bytes = b"") -> None:
         """For a silo that is away: the hub sends this when it next connects."""
-        id = f"{time.time_ns()}-{uuid.uuid4().hex}"
+        id = f"{time.time_ns()}-{os.urandom(16).hex()}"
         head = m.frame(m.Asked(id=id, request=request))
         write_atomically(self.folder / "outbox" / silo / id, head, payload)

@@ -1,11 +1,15 @@
 """The hub as silos see it: enrolment, and a long poll over mutual TLS."""
 
 import asyncio
+import io
 import os
 import tempfile
 import time
 from collections import defaultdict, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import IO
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -20,6 +24,7 @@ from .roll import Member, Roll, pem
 MAX_FAILED_ENROLMENTS = 10  # a minute, from one address
 MAX_PLAIN_BYTES = 64 << 10  # any request but an answer
 _CHUNK_BYTES = 1 << 18
+_QUEUE_SECONDS = 0.25
 _OUTBOX_SECONDS = 86400
 
 
@@ -33,6 +38,7 @@ class Hub:
         self.mailboxes: defaultdict[str, Mailbox] = defaultdict(Mailbox)
         self._members: dict[str, Member | None] = {}
         self._failures: deque[tuple[float, str | None]] = deque(maxlen=10_000)
+        self._memory, self._memory_lock = io.BytesIO(), asyncio.Lock()
         self._outboxes: dict[str, asyncio.Task[None]] = {}
 
     def app(self) -> web.Application:
@@ -56,8 +62,7 @@ class Hub:
         """Cut a silo's connections, and read its record again when it next calls."""
         self._members.pop(name, None)
         for connection in self.mailboxes[name].connections:
-            if isinstance(connection, asyncio.Transport) or hasattr(connection, "abort"):
-                connection.abort()
+            connection.abort()
 
     def _caller(self, request: web.Request) -> Member:
         """Known by its certificate alone: nothing in a message says who sent it."""
@@ -127,6 +132,9 @@ class Hub:
             return web.Response(status=204)
         if letter.file is None:
             return web.Response(body=letter.head)
+        if letter.size <= _CHUNK_BYTES:
+            payload = os.pread(letter.file.fileno(), letter.size, letter.start)
+            return web.Response(body=letter.head + payload)
         # A copy of the descriptor, since whoever asked may give up and close theirs.
         with os.fdopen(os.dup(letter.file.fileno()), "rb", buffering=0) as file:
             response = web.StreamResponse()
@@ -137,6 +145,25 @@ class Hub:
                 length = min(_CHUNK_BYTES, letter.size - done)
                 await response.write(os.pread(file.fileno(), length, letter.start + done))
         return response
+
+    @asynccontextmanager
+    async def _room_for(self, size: int) -> AsyncIterator[IO[bytes]]:
+        """Memory holds one large upload at a time. Behind a slow one, the others go to disk."""
+        if size <= _CHUNK_BYTES:
+            yield io.BytesIO()
+            return
+        try:
+            await asyncio.wait_for(self._memory_lock.acquire(), _QUEUE_SECONDS)
+        except TimeoutError:
+            with tempfile.TemporaryFile(dir=self.folder) as file:
+                yield file
+            return
+        try:
+            self._memory.seek(0)
+            yield self._memory
+            self._memory.truncate(size)
+        finally:
+            self._memory_lock.release()
 
     async def _take_answer(self, request: web.Request, name: str, size: int) -> None:
         if size > m.MAX_MESSAGE_BYTES + m.MAX_PAYLOAD_BYTES:
@@ -150,8 +177,7 @@ class Hub:
             raise CosiloError("The upload is not the size that its message states.")
         mailbox = self.mailboxes[name]
         if isinstance(answer, m.Uploaded):
-            # Only a whole upload may be added. Large ones wait on disk, to keep memory flat.
-            with tempfile.SpooledTemporaryFile(_CHUNK_BYTES, dir=str(self.folder)) as upload:
+            async with self._room_for(size) as upload:  # only a whole upload may be added
                 while chunk := (await request.content.readchunk())[0]:
                     upload.write(chunk)
                 letter = mailbox.letters.get(answered.id)

@@ -6,81 +6,83 @@ import logging
 import secrets
 import socket
 import sys
-import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import uvloop
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from ..silos import messages as m
-from ..storage.atomic import private_folder
 from .authority import Authority
-from .control import Ask, Collect, Collected, Contact
+from .channel import Channel
+from .control import Command, Contact, Reply
 from .hub import Hub
 from .mailbox import Letter, Total
 
-_ABANDONED_SECONDS = 8 * 86400  # longer than any deadline
+_QUIET_SECONDS = 15  # before the caller is told who is being waited for
 
 
-class ControlServer:
-    def __init__(self, hub: Hub) -> None:
-        self._hub, self.secret = hub, secrets.token_hex(32)
-        self._totals: dict[str, Total] = {}  # a run has one at a time
+class Caller:
+    """One of the coordinator's processes, for as long as it stays connected."""
 
-    def app(self) -> web.Application:
-        app = web.Application(middlewares=[self._guard], client_max_size=4 * m.MAX_MESSAGE_BYTES)
-        for handler in (self.online, self.forget, self.ask, self.collect):
-            app.router.add_post(f"/{handler.__name__}", handler)
-        return app
+    def __init__(self, hub: Hub, channel: Channel) -> None:
+        self._hub, self._channel, self._total = hub, channel, Total()
 
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        given = request.headers.get("Authorization", "").encode(errors="replace")
-        if not hmac.compare_digest(given, self.secret.encode()):
-            raise web.HTTPUnauthorized
-        return await handler(request)
+    async def serve(self, secret: str) -> None:
+        with self._channel.socket, suppress(OSError):
+            async with asyncio.timeout(10):
+                given = await self._channel.receive(limit=len(secret))
+            if not hmac.compare_digest(given, secret.encode()):
+                return
+            work: asyncio.Task[None] | None = None
+            try:
+                while True:  # reading on while a command runs notices a caller that has died
+                    command = Command.model_validate_json(await self._channel.receive())
+                    work = asyncio.create_task(self._obey(command))
+            finally:
+                if work is not None:
+                    work.cancel()
+                    await asyncio.wait([work])
 
-    async def online(self, _: web.Request) -> web.Response:
-        mailboxes = self._hub.mailboxes.items()
-        return web.Response(text=" ".join(name for name, box in mailboxes if box.online))
+    async def _reply(self, reply: Reply, *after: memoryview) -> None:
+        await self._channel.send(reply.model_dump_json().encode(), after)
 
-    async def forget(self, request: web.Request) -> web.Response:
-        self._hub.forget(await request.text())
-        return web.Response()
+    async def _obey(self, command: Command) -> None:
+        try:
+            if command.op == "ask":
+                await self._reply(Reply(answers=await self._ask(command)))
+            elif command.op == "collect":
+                total, self._total = self._total, Total()
+                reply = Reply(silos=total.included, layout=total.words and total.words.layout)
+                await self._reply(reply, *(total.words.memory() if total.words else ()))
+            else:
+                if command.op == "forget":
+                    self._hub.forget(command.silo)
+                mailboxes = self._hub.mailboxes.items()
+                await self._reply(Reply(silos=[name for name, box in mailboxes if box.online]))
+        except OSError:
+            logging.exception("A command failed")
+            self._channel.socket.shutdown(socket.SHUT_RDWR)
 
-    def _total(self, run: str, id: str) -> Total:
-        if run not in self._totals or self._totals[run].id != id:
-            fresh = time.monotonic() - _ABANDONED_SECONDS
-            self._totals = {key: t for key, t in self._totals.items() if t.touched > fresh}
-            self._totals[run] = Total(id)
-        return self._totals[run]
-
-    async def ask(self, request: web.Request) -> web.Response:
-        ask = Ask.model_validate_json(await request.read())
-        text = ask.asked.encode()
-        letter = Letter(m.LENGTH.pack(len(text)) + text)
-        if ask.total:
-            letter.total = self._total(*ask.total)
+    async def _ask(self, command: Command) -> dict[str, m.Answer]:
+        total, sends = Total(), {}
         with ExitStack() as stack:
-            if ask.payload:
-                letter.file = stack.enter_context(Path(ask.payload.path).open("rb", buffering=0))
-                _, letter.start, letter.size = ask.payload
-            mailbox = self._hub.mailboxes[ask.silo]
-            answer = await mailbox.send(ask.id, letter, ask.seconds, ask.patient)
-        return web.Response(body=answer.model_dump_json().encode())
-
-    async def collect(self, request: web.Request) -> web.Response:
-        collect = Collect.model_validate_json(await request.read())
-        total = self._totals.pop(collect.run, None)
-        if total is None or total.id != collect.id or total.words is None:
-            raise web.HTTPGone
-        path = private_folder(self._hub.folder / "totals") / collect.run
-        with path.open("wb") as file:
-            file.writelines(total.words.buffers())
-        collected = Collected(layout=total.words.layout, included=total.included, path=str(path))
-        return web.Response(body=collected.model_dump_json().encode())
+            paths = {e.payload.path for e in command.envelopes.values() if e.payload}
+            files = {path: stack.enter_context(Path(path).open("rb", 0)) for path in paths}
+            for silo, (id, asked, payload) in command.envelopes.items():
+                text = asked.encode()
+                letter = Letter(m.LENGTH.pack(len(text)) + text, total=total)
+                if payload:
+                    letter.file, letter.start, letter.size = files[payload.path], *payload[1:]
+                send = self._hub.mailboxes[silo].send(id, letter, command.seconds, command.patient)
+                sends[silo] = asyncio.create_task(send)
+                stack.callback(sends[silo].cancel)
+            if sends and (await asyncio.wait(sends.values(), timeout=_QUIET_SECONDS))[1]:
+                await self._reply(Reply(silos=[s for s, send in sends.items() if not send.done()]))
+                await asyncio.wait(sends.values())
+        if total.words is not None:
+            self._total = total
+        return {silo: send.result() for silo, send in sends.items()}
 
 
 def _notice_dead_links(listener: socket.socket) -> None:
@@ -94,17 +96,21 @@ def _notice_dead_links(listener: socket.socket) -> None:
 
 async def serve(folder: Path, public: socket.socket) -> None:
     _notice_dead_links(public)
-    hub = Hub(folder)
-    control, loopback = ControlServer(hub), socket.create_server(("127.0.0.1", 0), backlog=2048)
+    hub, secret = Hub(folder), secrets.token_hex(32)
+    runner = web.AppRunner(
+        hub.app(), handler_cancellation=True, access_log=None, auto_decompress=False
+    )
+    await runner.setup()
     tls = Authority(folder).server_context()
-    for app, listener, context in ((hub.app(), public, tls), (control.app(), loopback, None)):
-        runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, auto_decompress=False
-        )
-        await runner.setup()
-        await web.SockSite(runner, listener, ssl_context=context, backlog=2048).start()
-    Contact(port=loopback.getsockname()[1], secret=control.secret).write(folder / "control.json")
-    await asyncio.Event().wait()
+    await web.SockSite(runner, public, ssl_context=tls, backlog=2048).start()
+
+    loopback, callers = socket.create_server(("127.0.0.1", 0)), set()
+    loopback.setblocking(False)
+    Contact(port=loopback.getsockname()[1], secret=secret).write(folder / "control.json")
+    while True:
+        connection, _ = await asyncio.get_running_loop().sock_accept(loopback)
+        callers.add(task := asyncio.create_task(Caller(hub, Channel(connection)).serve(secret)))
+        task.add_done_callback(callers.discard)
 
 
 if __name__ == "__main__":

@@ -16,10 +16,8 @@ _GRACE_SECONDS = 2.0  # a silo between two polls, or reconnecting, is not yet aw
 class Total:
     """Each complete upload is added once, so memory holds one total however many silos send."""
 
-    id: str
     words: Words | None = None
     included: list[str] = field(default_factory=list)
-    touched: float = field(default_factory=time.monotonic)
 
     def add(self, silo: str, layout: Layout, upload: IO[bytes]) -> bool:
         if self.words is None:
@@ -47,12 +45,12 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.letters: dict[str, Letter] = {}
-        self.connections: set[asyncio.BaseTransport] = set()
+        self.connections: set[asyncio.Transport] = set()
         self._arrived = asyncio.Event()
         self._polls = 0
         self._seen = -_GRACE_SECONDS
 
-    def connected(self, connection: asyncio.BaseTransport) -> None:
+    def connected(self, connection: asyncio.Transport) -> None:
         self.connections = {c for c in self.connections if not c.is_closing()} | {connection}
 
     @property

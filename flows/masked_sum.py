@@ -104,8 +104,8 @@ class MaskedSum:
             raise TooFew(invited - sessions.members)
         return sorted(invited & sessions.members)
 
-    def _payload(self, name: str) -> Payload | None:
-        return None if name in self._shown else self._state
+    def _payloads(self) -> dict[str, Payload]:
+        return {name: self._state for name in self._silos if name not in self._shown}
 
     async def _upload(self) -> Uploads:
         sessions, invited, needed = self._sessions, await self._invite(), self._needed()
@@ -119,7 +119,7 @@ class MaskedSum:
         dealt: dict[str, m.Dealt] = {}
         if self._recovers:
             deal = m.Deal(run=run, session=session, sum=sum)
-            dealt = await sessions.ask(invited, lambda _: deal, m.Dealt, needed, self._payload)
+            dealt = await sessions.ask(invited, lambda _: deal, m.Dealt, needed, self._payloads())
             self._shown |= dealt.keys()
         else:
             self._pin_silos(invited)
@@ -132,9 +132,8 @@ class MaskedSum:
                 run=run, session=session, sum=sum, kept=kept, keys=keys, packets=packets
             )
 
-        total = f"{session}-{sum.serial}"
         answers = await sessions.ask(
-            dealt or invited, contribute, m.Uploaded, needed, self._payload, total
+            dealt or invited, contribute, m.Uploaded, needed, self._payloads()
         )
         self._shown |= answers.keys()
         for answer in answers.values():
@@ -145,7 +144,7 @@ class MaskedSum:
     async def _unmask(self, uploads: Uploads) -> tuple[Arrays, list[str]]:
         sessions, sum = self._sessions, uploads.sum
         run, session = sessions.run.id, sessions.id
-        words, survivors = await sessions.control.collect(run, f"{session}-{sum.serial}")
+        words, survivors = await sessions.control.collect()
         if self._recovers:
             confirm = m.Confirm(run=run, session=session, survivors=survivors)
             signed = await sessions.ask(survivors, lambda _: confirm, m.Confirmed, self._fewest)

@@ -33,8 +33,8 @@ def settings(home: Home, port: int, lasting: bool) -> dict[str, str]:
         f"{_SERVICES}CANCELLATION_CLEANUP_ENABLED": on,
         f"{_SERVICES}TASK_RUN_RECORDER_BATCH_SIZE": "200",
         f"{_SERVICES}TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",  # a fraction would be read as 0
-        f"{_SERVICES}EVENT_PERSISTER_BATCH_SIZE": "200",
-        f"{_SERVICES}EVENT_PERSISTER_FLUSH_INTERVAL": "1",
+        # Task runs keep their states. Storing each as an event too would double the server's work.
+        f"{_SERVICES}EVENT_PERSISTER_ENABLED": "false",
     }
 
 
@@ -53,8 +53,11 @@ def serve(home: Home, listener: socket.socket, lasting: bool) -> None:
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             with migrating:
                 await super().startup(sockets)
+            os.nice(10)  # its bookkeeping can wait for the gaps in a round
 
-    config = uvicorn.Config(create_app(final=True), log_level="warning", access_log=False)
+    config = uvicorn.Config(
+        create_app(final=True), log_level="warning", access_log=False, ws_per_message_deflate=False
+    )
     Server(config).run([listener])
 
 

@@ -1,8 +1,7 @@
 """The coordinator's side of a session: asking silos, and relaying their signed keys."""
 
-import asyncio
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from ..privacy.errors import CosiloError
@@ -12,7 +11,6 @@ from .control import Control, Payload
 from .runs import Run
 
 A = TypeVar("A", bound=m.Message)
-_QUIET_SECONDS = 15  # before the user is told who is being waited for
 
 
 class TooFew(Exception):
@@ -43,35 +41,17 @@ class Sessions:
         request: Callable[[str], m.Request],
         expected: type[A],
         fewest: int,
-        payload: Callable[[str], Payload | None] = lambda _: None,
-        total: str | None = None,
+        payloads: Mapping[str, Payload] = {},
     ) -> dict[str, A]:
         """One trip. A silo that is away is waited for only if nobody can be spared."""
-        names = list(names)
-        asks = [
-            self.control.ask(
-                name,
-                request(name),
-                self.deadline,
-                patient=len(names) <= fewest,
-                payload=payload(name),
-                total=None if total is None else (self.run.id, total),
-            )
-            for name in names
-        ]
-        tasks = dict(zip(names, map(asyncio.ensure_future, asks), strict=True))
-        try:
-            if (await asyncio.wait(tasks.values(), timeout=_QUIET_SECONDS))[1]:
-                late = [name for name, task in tasks.items() if not task.done()]
-                self._tell(f"Waiting for silo {', '.join(late)}.")
-                await asyncio.wait(tasks.values())
-        finally:
-            for task in tasks.values():
-                task.cancel()
-        for error in [task.exception() for task in tasks.values()]:
-            if error is not None:
-                raise error
-        answers = {name: task.result() for name, task in tasks.items()}
+        requests = {name: request(name) for name in names}
+        answers = await self.control.ask(
+            requests,
+            self.deadline,
+            patient=len(requests) <= fewest,
+            payloads=payloads,
+            late=lambda late: self._tell(f"Waiting for silo {', '.join(late)}."),
+        )
         refusals(answers)
         given = {name: a for name, a in answers.items() if isinstance(a, expected)}
         missing = answers.keys() - given.keys()
@@ -80,7 +60,7 @@ class Sessions:
             raise TooFew(missing)
         return given
 
-    async def open(self, names: Iterable[str], fewest: int) -> None:
+    async def open(self, names: list[str], fewest: int) -> None:
         """Fresh keys for everyone, and so fresh masks."""
         assert self.run.proposal is not None
         self.id, self.members = os.urandom(16).hex(), set()
@@ -92,7 +72,7 @@ class Sessions:
             min_cell=self.run.min_cell,
         )
         offers = await self.ask(
-            names, lambda _: opening, m.Offer, fewest, lambda _: self._champions
+            names, lambda _: opening, m.Offer, fewest, dict.fromkeys(names, self._champions)
         )
         versions = {name: offer.versions for name, offer in offers.items()}
         if any(own != next(iter(versions.values())) for own in versions.values()):

@@ -67,7 +67,14 @@ class Words:
                     operation(block, incoming, out=block)
 
     def buffers(self) -> list[memoryview]:
-        """The bytes that are sent, which `add` reads back."""
+        """The bytes that a silo sends, which `add` reads back."""
         carry(self.wide)
-        parts = (self.wide.astype("<u4").reshape(-1), self.long, self.short)
-        return [part.view(np.uint8).data for part in parts if len(part)]
+        return _views(self.wide.astype("<u4"), self.long, self.short)
+
+    def memory(self) -> list[memoryview]:
+        """The words as they are held, to move a total between the coordinator's processes."""
+        return _views(self.wide, self.long, self.short)
+
+
+def _views(*parts: NDArray[Any]) -> list[memoryview]:
+    return [part.reshape(-1).view(np.uint8).data for part in parts if part.size]

@@ -38,8 +38,8 @@ class AuditLog:
         end, _, last = text.partition(" ")
         return (int(end), last) if end.isdigit() else (0, _START)
 
-    def append(self, event: str, **facts: object) -> int:
-        """Durable before it returns. Gives the offset at which the next entry will start."""
+    def append(self, event: str, *, binding: bool = True, **facts: object) -> int:
+        """Gives the offset of the next entry. A binding one is on disk, with all before it."""
         private_folder(self.file.parent)
         with open(self.file, "r+b", opener=_private) as log:
             fcntl.flock(log, fcntl.LOCK_EX)
@@ -54,7 +54,9 @@ class AuditLog:
             log.seek(end)
             log.write(line)
             log.truncate()
-            os.fsync(log.fileno())
+            log.flush()
+            if binding:
+                os.fsync(log.fileno())
             with open(self._head, "r+", opener=_private) as head:
                 head.write(f"{end + len(line):020} {_hash(line)}")
         return end + len(line)

@@ -130,5 +130,7 @@ class Journal:
             before = self._members.get(scaled) if self.admit(sum.position, state) else None
             if before not in (None, entry["members"]):
                 raise Violation("The coordinator asked to repeat a sum with other silos.")
-        self._audit.append(event, run=self.record.run, **entry)
+        self._audit.append(
+            event, binding=members is not None or "kept" in entry, run=self.record.run, **entry
+        )
         self._note(entry)

@@ -13,6 +13,7 @@ from ..privacy.errors import CosiloError
 from . import messages as m
 
 NETWORK_ERRORS = (OSError, http.client.HTTPException)
+_SMALL = 1 << 16  # bytes that are quicker sent in one piece
 TIMEOUT = m.POLL_SECONDS + 10
 
 
@@ -57,8 +58,9 @@ class Link:
         self._http.close()
 
     def post(self, path: str, body: Sequence[bytes | memoryview]) -> http.client.HTTPResponse:
-        headers = {m.PROTOCOL_HEADER: m.PROTOCOL, "Content-Length": str(sum(map(len, body)))}
-        self._http.request("POST", path, body, headers)
+        size = sum(map(len, body))
+        headers = {m.PROTOCOL_HEADER: m.PROTOCOL, "Content-Length": str(size)}
+        self._http.request("POST", path, b"".join(body) if size < _SMALL else body, headers)
         response = self._http.getresponse()
         if 400 <= response.status < 500:
             raise HubRefusal(response.read(2000).decode(errors="replace"))

@@ -1,10 +1,10 @@
 """A silo's part in one run: it checks each request for a sum, contributes, and masks."""
 
-import hashlib
 import time
 from dataclasses import dataclass
 
 import numpy as np
+from blake3 import blake3
 
 from ..learning.model import unpack
 from ..learning.phase import Arrays, Phase, Rows
@@ -63,7 +63,7 @@ class SiloRun:
     def _shown(self, sum: m.Sum, payload: bytes) -> _Step:
         """The state that this sum is about."""
         if payload:
-            digest = hashlib.sha256(payload).hexdigest()
+            digest = blake3(payload).hexdigest()
             self.journal.admit(sum.position, digest)
             step = self._step
             if step is None or (step.position, step.digest) != (sum.position, digest):

@@ -152,7 +152,7 @@ def test_a_silo_cannot_answer_for_another(roll):
 
     threading.Thread(target=exchange, daemon=True).start()
     request = m.Close(run="r", finished=False)
-    assert control(roll, lambda hub: hub.ask("a", request, 2, patient=True)) == m.Absent()
+    assert control(roll, lambda hub: hub.ask({"a": request}, 2, patient=True)) == {"a": m.Absent()}
 
 
 def test_a_certificate_is_renewed_and_the_old_one_retired(roll):

@@ -21,6 +21,8 @@ def test_links_between_pages_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("cosilo/examples/*/study.toml")), ids=lambda f: f.parent.name)
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("cosilo/examples/*/study.toml")), ids=lambda f: f.parent.name
+)
 def test_each_example_is_a_valid_study_with_silos(file):
     assert len(silos_in(file.parent / "silos", load_study(file))) >= 3
