@@ -1,7 +1,9 @@
-"""A run's state after each sum, in one file that is replaced atomically.
+"""A run's state after each sum, kept so that a crash at any moment leaves the last or the next.
 
-The file is a length, the state that silos are sent, then the rest. The hub sends the first part
-as it is, so after a resume the silos see the very same bytes.
+Two files take turns. Each is a header, the state that silos are sent, then the rest. The header is
+written once the body is on disk, and the higher number wins. Overwriting in place takes a third of
+the time of a new file. The hub sends the first part as it is, so after a resume the silos see the
+very same bytes.
 """
 
 import struct
@@ -13,11 +15,11 @@ from ..learning.model import pack, unpack
 from ..learning.phase import Arrays, broadcast
 from ..privacy.errors import CosiloError
 from ..silos.messages import MAX_PAYLOAD_BYTES, Position
-from ..storage.atomic import write_atomically
+from ..storage.atomic import sync, write_atomically
 from ..storage.record import Record
 from .control import Payload
 
-_LENGTH = struct.Struct(">Q")
+_HEADER = struct.Struct(">QQQ")  # the checkpoint's number, and the lengths of its two parts
 
 
 class Tally(BaseModel):
@@ -33,23 +35,52 @@ class Progress(Record):
     phase: int = 0
     silos: list[str]  # those that take part; a silo that misses the counts sits the run out
     kept: dict[str, Position] = {}  # the last sum that included each silo
+    exponents: list[int] | None = None  # the scales to try in the phase's next sum
     tallies: list[Tally] = []
 
 
-def save(file: Path, progress: Progress, state: Arrays) -> Payload:
-    shown = broadcast(state)
-    public = pack(shown)
-    if len(public) > MAX_PAYLOAD_BYTES:
-        raise CosiloError(f"The model is over {MAX_PAYLOAD_BYTES:,} bytes. Make it smaller.")
-    rest = pack({k: a for k, a in state.items() if k not in shown}, progress.model_dump_json())
-    write_atomically(file, _LENGTH.pack(len(public)), public, rest)
-    return Payload(str(file), _LENGTH.size, len(public))
+class Checkpoints:
+    """Of one analysis."""
 
+    def __init__(self, folder: Path, analysis: int) -> None:
+        self._files = [folder / f"checkpoint-{analysis}{turn}" for turn in "ab"]
+        self._number = max(self._header(file)[0] for file in self._files)
 
-def load(file: Path) -> tuple[Progress, Arrays, Payload]:
-    with file.open("rb") as stream:
-        length = min(int.from_bytes(stream.read(_LENGTH.size)), file.stat().st_size)
-        shown, _ = unpack(stream.read(length))
-        rest, about = unpack(stream.read())
-    progress = Progress.parse(str(about).encode(), file)
-    return progress, shown | rest, Payload(str(file), _LENGTH.size, length)
+    @staticmethod
+    def _header(file: Path) -> tuple[int, ...]:
+        if not file.exists():
+            return 0, 0, 0
+        with file.open("rb") as stream:
+            return _HEADER.unpack(stream.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+
+    @property
+    def exist(self) -> bool:
+        return self._number > 0
+
+    def save(self, progress: Progress, state: Arrays) -> Payload:
+        shown = broadcast(state)
+        public = pack(shown)
+        if len(public) > MAX_PAYLOAD_BYTES:
+            raise CosiloError(f"The model is over {MAX_PAYLOAD_BYTES:,} bytes. Make it smaller.")
+        rest = pack({k: a for k, a in state.items() if k not in shown}, progress.model_dump_json())
+        number = self._number + 1
+        if not (file := self._files[number % 2]).exists():
+            write_atomically(file, bytes(_HEADER.size))
+        header = _HEADER.pack(number, len(public), len(rest))
+        with file.open("r+b") as stream:
+            for offset, parts in ((_HEADER.size, [public, rest]), (0, [header])):
+                stream.seek(offset)
+                stream.writelines(parts)
+                stream.flush()
+                sync(stream.fileno())
+        self._number = number
+        return Payload(str(file), _HEADER.size, len(public))
+
+    def load(self) -> tuple[Progress, Arrays, Payload]:
+        file = self._files[self._number % 2]
+        lengths = [min(length, file.stat().st_size) for length in self._header(file)[1:]]
+        with file.open("rb") as stream:
+            stream.seek(_HEADER.size)
+            (shown, _), (rest, about) = (unpack(stream.read(length)) for length in lengths)
+        progress = Progress.parse(str(about).encode(), file)
+        return progress, shown | rest, Payload(str(file), _HEADER.size, lengths[0])

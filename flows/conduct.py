@@ -15,14 +15,13 @@ from ..registry.store import Store
 from ..registry.tracking import Tracker
 from ..silos import messages as m
 from ..storage.atomic import write_atomically
-from . import checkpoint
 from .assembly import assemble, proposal_for
 from .champions import champions, warm_start
-from .checkpoint import Progress
+from .checkpoint import Checkpoints, Progress
 from .control import Control, HubAway, Payload
 from .events import Events
 from .home import Home
-from .rounds import Round, Rounds, checkpoint_file, spent
+from .rounds import Round, Rounds, spent
 from .runs import Run
 from .sessions import Sessions
 
@@ -53,10 +52,10 @@ class Conductor:
     async def begin(self) -> None:
         """Gather the members and settle the terms, or read them back to resume."""
         run, study, file = self.run, self.study, self._folder / "champions"
-        if checkpoint_file(self._folder, 0).exists():
+        if (checkpoints := Checkpoints(self._folder, 0)).exist:
             assert run.proposal is not None
             terms = terms_for(study, len(run.proposal.members), run.min_silos, run.min_cell)
-            silos = checkpoint.load(checkpoint_file(self._folder, 0))[0].silos
+            silos = checkpoints.load()[0].silos
             await self._control.online_soon(set(silos), min(15, study.training.deadline))
         else:
             run.proposal = proposal_for(self._control.folder, study)

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +18,7 @@ from ..privacy.ring import size_in_bytes
 from ..privacy.session import SignedKey
 from ..silos import messages as m
 from ..storage.record import Record
+from .checkpoint import Progress
 from .control import HubAway, Payload
 from .sessions import Sessions, TooFew
 
@@ -30,6 +31,7 @@ class Pins(Record):
     position: m.Position
     silos: list[str] | None = None
     exponents: list[int] | None = None
+    guessed: bool = False  # whether the exponents come from the step before
     scaled_silos: list[str] | None = None
 
 
@@ -52,24 +54,27 @@ class MaskedSum:
         plan: Plan,
         position: m.Position,
         state: Payload,
-        silos: list[str],
-        kept: Mapping[str, m.Position],
+        progress: Progress,
         pins: Path,
         tell: Callable[[str], None],
     ) -> None:
         self._sessions, self._plan, self._position = sessions, plan, position
-        self._state, self._silos, self._kept, self._tell = state, silos, kept, tell
+        self._state, self._tell = state, tell
+        self._silos, self._kept = progress.silos, progress.kept
         self._phase: Phase = plan.phases[position.analysis][position.phase]
         self._recovers = plan.survives_dropouts(self._phase)
         self._fewest = plan.fewest(self._phase)
         self._everyone = self._fewest == plan.terms.silos
         self._pins_file = pins
         stored = None if self._everyone else Pins.read(pins)
-        self._pins = stored if stored and stored.position == position else Pins(position=position)
+        guess = progress.exponents
+        fresh = Pins(position=position, exponents=guess, guessed=guess is not None)
+        self._pins = stored if stored and stored.position == position else fresh
         self._shown: set[str] = set()  # who holds the state, in the current session
         self._began = time.monotonic()
         self.bytes = 0  # uploaded, by all silos
         self.repeats = 0
+        self.next_exponents: list[int] | None = None
 
     def _pinned(self) -> list[str] | None:
         return self._pins.silos if self._pins.exponents is None else self._pins.scaled_silos
@@ -188,12 +193,40 @@ class MaskedSum:
         """Broadcast the state, and have the silos train and upload."""
         return await self._patiently(self._values)
 
+    async def _checked(self, uploads: Uploads) -> tuple[Arrays, list[str]] | None:
+        """The total, unless a guessed scale turns out wrong and the sum can be made again."""
+        used, exact = uploads.sum.exponents, None
+        total: Arrays = {}
+        try:
+            total, silos = await self._unmask(uploads)
+            if used is None:
+                return total, silos
+            exact = fixed_point.exponents_for(total, len(silos))
+            self.next_exponents = fixed_point.with_headroom(exact, len(silos))
+            del total[fixed_point.MAGNITUDES]
+            if not self._pins.guessed or fixed_point.fine_enough(used, exact, len(silos)):
+                return total, silos
+        except fixed_point.Overflow:
+            if not self._pins.guessed:
+                raise
+        silos = self._pins.scaled_silos or []
+        if not self._sessions.members.issuperset(
+            silos
+        ):  # one has left, and no others may repeat it
+            return total, silos if total else []
+        self._pin(guessed=False, exponents=exact, silos=silos)
+        return None
+
     async def total(self, uploads: Uploads) -> tuple[Arrays, list[str]]:
-        """The sum of the contributions, and whose they are."""
+        """The sum of the contributions, and whose they are: nobody's, if it was void."""
         in_hand = [uploads]
 
         async def attempt() -> tuple[Arrays, list[str]]:
-            return await self._unmask(in_hand.pop() if in_hand else await self._values())
+            while not (
+                found := await self._checked(in_hand.pop() if in_hand else await self._values())
+            ):
+                continue
+            return found
 
         return await self._patiently(attempt)
 

@@ -12,14 +12,9 @@ from ..learning.phase import Arrays
 from ..learning.plan import Plan, costs
 from ..privacy.accounting import epsilon
 from ..silos import messages as m
-from . import checkpoint
-from .checkpoint import Progress, Tally
+from .checkpoint import Checkpoints, Progress, Tally
 from .masked_sum import MaskedSum, Uploads
 from .sessions import Sessions
-
-
-def checkpoint_file(folder: Path, analysis: int) -> Path:
-    return folder / f"checkpoint-{analysis}"
 
 
 def spent(plan: Plan, progress: Progress, whole_run: bool = False) -> float:
@@ -65,10 +60,10 @@ class Rounds:
     ) -> None:
         self._sessions, self._plan, self._folder, self._tell = sessions, plan, folder, tell
         phases = plan.phases[progress.analysis]
-        self._file = checkpoint_file(folder, progress.analysis)
+        self._checkpoints = Checkpoints(folder, progress.analysis)
         self._history = folder / f"history-{progress.analysis}.jsonl"
-        if self._file.exists():
-            self.progress, state, self._payload = checkpoint.load(self._file)
+        if self._checkpoints.exist:
+            self.progress, state, self._payload = self._checkpoints.load()
             self.course = Course(phases, self.progress.phase, state)
         else:
             tallies = [*progress.tallies, Tally()]
@@ -76,8 +71,10 @@ class Rounds:
             self._save(Course.start(phases, start()))
 
     def _save(self, course: Course) -> None:
+        if course.position != self.progress.phase or course.done:
+            self.progress.exponents = None
         self.course, self.progress.phase = course, course.position
-        self._payload = checkpoint.save(self._file, self.progress, course.state)
+        self._payload = self._checkpoints.save(self.progress, course.state)
 
     def next(self) -> Round:
         phase, done = self.course.phase, self.progress.tallies[-1].rounds
@@ -100,8 +97,7 @@ class Rounds:
                 self._plan,
                 position,
                 self._payload,
-                self.progress.silos,
-                self.progress.kept,
+                self.progress,
                 self._folder / "pins.json",
                 self._tell,
             )
@@ -123,6 +119,7 @@ class Rounds:
         round.bytes += sum.bytes
         phase, progress, tally = self.course.phase, self.progress, self.progress.tallies[-1]
         self.course = course = self.course.advanced(total, len(round.silos))
+        progress.exponents = sum.next_exponents
         del total
         progress.kept |= dict.fromkeys(round.silos, uploads.sum.position)
         tally.sums[course.position] = tally.sums.get(course.position, 0) + 1

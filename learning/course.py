@@ -38,8 +38,10 @@ class Course:
         return self.step >= self.phase.steps or self.phase.finished(self.state)
 
     def advanced(self, total: Arrays, silos: int) -> "Course":
-        """After one sum, still in the same phase."""
-        state = self.phase.advance(self.state, total | {"silos": np.array(silos)})
+        """After one sum, still in the same phase. A sum of no silos was void: its step is lost."""
+        state = self.state
+        if silos:
+            state = self.phase.advance(state, total | {"silos": np.array(silos)})
         return Course(self.phases, self.position, state | {"step": np.array(self.step + 1)})
 
     def settled(self) -> "Course":

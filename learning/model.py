@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError
 
 from ..privacy.errors import CosiloError
 from .method import Predictor, method_for
@@ -16,6 +15,9 @@ from .study import Analysis
 
 FORMAT = 1
 _ABOUT = "__about__"
+_DTYPES = {"BOOL": "?"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
+}
 
 
 def pack(arrays: Arrays, about: object = None) -> bytes:
@@ -25,11 +27,17 @@ def pack(arrays: Arrays, about: object = None) -> bytes:
     return safetensors.numpy.save(plain | {_ABOUT: note})
 
 
-def unpack(content: bytes) -> tuple[Arrays, object]:
+def unpack(content: bytes | memoryview) -> tuple[Arrays, object]:
+    """The arrays are views of a memoryview: safetensors' own reader would copy a large model."""
+    buffer = content if isinstance(content, memoryview) else memoryview(bytearray(content))
     try:
-        arrays = safetensors.numpy.load(content)
+        start = 8 + int.from_bytes(buffer[:8], "little")
+        arrays = {}
+        for name, entry in json.loads(bytes(buffer[8:start])).items():
+            part = buffer[start:][slice(*entry["data_offsets"])]
+            arrays[name] = np.frombuffer(part, _DTYPES[entry["dtype"]]).reshape(entry["shape"])
         return arrays, json.loads(arrays.pop(_ABOUT).tobytes())
-    except (SafetensorError, KeyError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise CosiloError("A file of arrays is damaged; restore it from a backup.") from None
 
 
@@ -50,7 +58,7 @@ class Model:
         return pack(self.arrays, about)
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "Model":
+    def from_bytes(cls, content: bytes | memoryview) -> "Model":
         arrays, about = unpack(content)
         if not isinstance(about, dict) or about.get("format") != FORMAT:
             raise CosiloError("This model was written by a newer cosilo; upgrade to open it.")

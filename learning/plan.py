@@ -37,7 +37,7 @@ def pack_models(models: Mapping[str, Model]) -> bytes:
     return pack({f"model {n}": np.frombuffer(m.to_bytes(), np.uint8) for n, m in models.items()})
 
 
-def unpack_models(content: bytes) -> dict[str, Model]:
+def unpack_models(content: bytes | memoryview) -> dict[str, Model]:
     arrays, _ = unpack(content)
     return {n.removeprefix("model "): Model.from_bytes(a.tobytes()) for n, a in arrays.items()}
 

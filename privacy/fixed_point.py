@@ -1,8 +1,8 @@
 """Named arrays as words of a ring, and back, with no clipping and no wrap-around.
 
 float64 values have 160 bits on each side of the point. float32 values take one short word each,
-on a scale found by first summing the silos' largest magnitudes. Each of K silos stays within 1/K
-of the signed range. One whose values do not fit sends random words and a masked flag.
+on a scale set by the masked sum of the silos' largest magnitudes. Each of K silos stays within
+1/K of the signed range. One whose values do not fit sends random words and a masked flag.
 """
 
 import math
@@ -34,6 +34,10 @@ class UselessTotal(CosiloError):
     """The masks did not cancel, or a silo voided the sum."""
 
 
+class Overflow(UselessTotal):
+    """A silo's float32 values did not fit the scale."""
+
+
 def _magnitude(array: NDArray[Any]) -> float:
     return float(np.maximum(float(array.max(initial=0)), -float(array.min(initial=0))))
 
@@ -44,7 +48,7 @@ def _share(dtype: str, silos: int) -> float:
 
 
 def magnitudes(arrays: Arrays) -> Arrays:
-    """What to sum first if there are float32 arrays; otherwise nothing."""
+    """What to sum before or beside float32 arrays, if there are any."""
     found = [_magnitude(arrays[name]) for name in sorted(arrays) if arrays[name].dtype == "float32"]
     return {MAGNITUDES: np.array(found)} if found else {}
 
@@ -56,6 +60,22 @@ def exponents_for(total: Arrays, silos: int) -> list[int]:
         min(MAX_EXPONENT, math.floor(math.log2(room / bound))) if bound > 0 else MAX_EXPONENT
         for bound in total[MAGNITUDES]
     ]
+
+
+def _spare_bits(silos: int) -> int:
+    # Rounding costs the mean at most K^2 / 2^31 of the largest update, twice that for each bit
+    # given up. What is promised is 1e-6, or 1e-5 above 20 silos, less float32's own rounding.
+    allowed = 0.8e-6 if silos <= 20 else 0.98e-5
+    return max(0, math.floor(math.log2(allowed * 2**31 / silos**2)))
+
+
+def with_headroom(exponents: list[int], silos: int) -> list[int]:
+    """Scales for the next sum, whose values may be somewhat larger or smaller than these."""
+    return [exponent - _spare_bits(silos) // 2 for exponent in exponents]
+
+
+def fine_enough(used: list[int], finest: list[int], silos: int) -> bool:
+    return all(best - got <= _spare_bits(silos) for got, best in zip(used, finest, strict=True))
 
 
 def _places(words: Words, exponents: list[int]) -> Iterator[tuple[str, NDArray[Any], float]]:
@@ -121,7 +141,7 @@ def decode(words: Words, exponents: list[int]) -> Arrays:
     if words.long[_NOT_FINITE]:
         raise UselessTotal(NOT_FINITE)
     if words.long[_OVERFLOW]:
-        raise UselessTotal("A silo's update did not fit the agreed scale. Run the study again.")
+        raise Overflow("A silo's update did not fit the agreed scale. Run the study again.")
     carry(words.wide)
     signs = np.where(words.wide[-1] >> 31, -1, 1)
     words.wide *= signs

@@ -117,7 +117,7 @@ class Admission:
                 rows[name] = replace(rows[name], rival=None)
         return rows
 
-    def admit(self, request: m.Open, payload: bytes) -> SiloRun:
+    def admit(self, request: m.Open, payload: memoryview) -> SiloRun:
         """Begin a run, or take it up again after a restart."""
         config, proposal = self.config, request.proposal
         id, study = proposal_id(proposal), self._study(proposal)
@@ -166,6 +166,6 @@ class Admission:
         return SiloRun(plan, rows, journal, Locals(folder), ledger, snapshots)
 
 
-def terms_digest(request: m.Open, payload: bytes) -> str:
+def terms_digest(request: m.Open, payload: memoryview) -> str:
     limits = request.min_silos, request.min_cell
     return digest("terms", limits, hashlib.sha256(payload).hexdigest())

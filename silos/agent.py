@@ -34,7 +34,7 @@ class Agent:
         self._audit = AuditLog(config.home)
         self._runs: dict[str, SiloRun] = {}
 
-    def answer(self, request: m.Request, payload: bytes) -> tuple[m.Answer, Words | None]:
+    def answer(self, request: m.Request, payload: memoryview) -> tuple[m.Answer, Words | None]:
         try:
             return self._answer(request, payload)
         except DataError as error:
@@ -72,7 +72,7 @@ class Agent:
             Admission(config, self._admission.rehearsal, self._tell),
         )
 
-    def _answer(self, request: m.Request, payload: bytes) -> tuple[m.Answer, Words | None]:
+    def _answer(self, request: m.Request, payload: memoryview) -> tuple[m.Answer, Words | None]:
         match request:
             case m.Propose():
                 self.reload()
@@ -105,7 +105,7 @@ class Agent:
             case m.Reveal():
                 return run.reveal(request), None
 
-    def _open(self, request: m.Open, payload: bytes) -> m.Offer:
+    def _open(self, request: m.Open, payload: memoryview) -> m.Offer:
         id, terms = proposal_id(request.proposal), terms_digest(request, payload)
         run = self._runs.pop(request.run, None)
         if run is None or (run.journal.record.id, run.journal.record.terms) != (id, terms):
@@ -123,7 +123,7 @@ class Agent:
         }
         return m.Offer(key=session.offer, versions=versions)
 
-    def _receive(self, request: m.Deliver, payload: bytes) -> m.Done:
+    def _receive(self, request: m.Deliver, payload: memoryview) -> m.Done:
         folder = run_folder(self.config.home, request.run)
         record = RunRecord.read(folder / "run.json")
         if record is None:

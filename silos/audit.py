@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..privacy.errors import CosiloError
-from ..storage.atomic import private_folder
+from ..storage.atomic import private_folder, sync
 
 FORMAT = 1
 _START = "0" * 64
@@ -56,7 +56,7 @@ class AuditLog:
             log.truncate()
             log.flush()
             if binding:
-                os.fsync(log.fileno())
+                sync(log.fileno())
             with open(self._head, "r+", opener=_private) as head:
                 head.write(f"{end + len(line):020} {_hash(line)}")
         return end + len(line)

@@ -9,6 +9,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+import numpy as np
+
 from ..privacy.errors import CosiloError
 from . import messages as m
 
@@ -71,7 +73,7 @@ class Link:
     def call(self, path: str, message: m.Message) -> str:
         return self.post(path, [message.model_dump_json().encode()]).read().decode()
 
-    def exchange(self, answer: Sequence[bytes | memoryview]) -> tuple[m.Asked, bytes] | None:
+    def exchange(self, answer: Sequence[bytes | memoryview]) -> tuple[m.Asked, memoryview] | None:
         """Hand in the last answer, if any, and wait a while for the next request."""
         response = self.post("/exchange", answer)
         if not (total := response.length or 0):
@@ -83,7 +85,7 @@ class Link:
             raise HubRefusal("The hub sent a message over the limit of size.")
         text, payload = _exactly(response, length), _exactly(response, rest)
         try:
-            return m.Asked.model_validate_json(text), payload
+            return m.Asked.model_validate_json(bytes(text)), payload
         except ValueError:
             raise HubRefusal("The hub sent a message that this cosilo does not know.") from None
 
@@ -108,8 +110,8 @@ class Link:
         return f"Cannot reach the hub at {self.address}{route}: {cause}."
 
 
-def _exactly(response: http.client.HTTPResponse, size: int) -> bytes:
-    content = response.read(size)
-    if len(content) != size:
+def _exactly(response: http.client.HTTPResponse, size: int) -> memoryview:
+    content = np.empty(size, np.uint8).data  # NumPy asks for huge pages, which fill much faster
+    if size and response.readinto(content) != size:
         raise http.client.IncompleteRead(b"")
     return content

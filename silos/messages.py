@@ -142,7 +142,7 @@ class Sum(Message):
     serial: int
     position: Position
     invited: list[Name]
-    # Absent until the magnitudes of any float32 arrays have been summed.
+    # The scales of float32 arrays. Without them, a silo sends only their magnitudes.
     exponents: list[Exponent] | None = Field(None, min_length=1)
 
 

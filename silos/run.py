@@ -60,7 +60,7 @@ class SiloRun:
             raise Violation("The coordinator asked for a sum over other silos than were approved.")
         return phase
 
-    def _shown(self, sum: m.Sum, payload: bytes) -> _Step:
+    def _shown(self, sum: m.Sum, payload: memoryview) -> _Step:
         """The state that this sum is about."""
         if payload:
             digest = blake3(payload).hexdigest()
@@ -78,7 +78,7 @@ class SiloRun:
     def _about(self, sum: m.Sum, step: _Step) -> object:
         return [sum.position.order(), sum.exponents, step.digest]
 
-    def deal(self, request: m.Deal, payload: bytes) -> m.Dealt:
+    def deal(self, request: m.Deal, payload: memoryview) -> m.Dealt:
         sum = request.sum
         phase, step = self._phase(sum), self._shown(sum, payload)
         if not self.plan.survives_dropouts(phase):
@@ -111,7 +111,7 @@ class SiloRun:
         self._locals.save(step.position, local, kept)
         return {key: np.asarray(array) for key, array in given.items()}
 
-    def contribute(self, request: m.Contribute, payload: bytes) -> tuple[m.Uploaded, Words]:
+    def contribute(self, request: m.Contribute, payload: memoryview) -> tuple[m.Uploaded, Words]:
         sum = request.sum
         phase = self._phase(sum)
         recovers = self.plan.survives_dropouts(phase)
@@ -128,8 +128,8 @@ class SiloRun:
             # Averaging two totals thins the noise of whoever drew it twice, for every silo's
             # patients. So in each attempt all silos draw afresh, and all pay.
             step.contribution = None
-        if sum.exponents is None:
-            arrays = fixed_point.magnitudes(arrays) or arrays
+        if magnitudes := fixed_point.magnitudes(arrays):
+            arrays = magnitudes if sum.exponents is None else arrays | magnitudes
         words = fixed_point.encode(arrays, len(sum.invited), sum.exponents or [])
         size = size_in_bytes(words.layout)
         if size > m.MAX_PAYLOAD_BYTES:

@@ -57,7 +57,7 @@ class Server:
                 return
         self._membership.renew(link)
 
-    def _reply(self, received: tuple[m.Asked, bytes] | None) -> list[bytes | memoryview]:
+    def _reply(self, received: tuple[m.Asked, memoryview] | None) -> list[bytes | memoryview]:
         if received is None:
             with suppress(CosiloError):
                 self._agent.reload()

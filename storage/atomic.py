@@ -4,6 +4,9 @@ import os
 import tempfile
 from pathlib import Path
 
+# Puts a file's content on disk, without waiting for its times of change where that is possible.
+sync = getattr(os, "fdatasync", os.fsync)
+
 
 def private_folder(folder: Path) -> Path:
     if not folder.is_dir():

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from sites import patients, study_text, write_silo
 
-from cosilo.flows import checkpoint
 from cosilo.flows.assembly import proposal_for
+from cosilo.flows.checkpoint import Checkpoints, Progress
 from cosilo.flows.control import Control, Payload
 from cosilo.flows.masked_sum import MaskedSum
 from cosilo.flows.roll import Roll
@@ -194,14 +194,15 @@ def sum_of_rows(roll, vanish, deadline=30):
     (champions := roll.folder / "champions").write_bytes(pack_models({}))
     state = {"two_valued": np.zeros(2, bool), "silos_without_test": np.array(7)}
     state |= {"test_allowed": np.array(False)}
-    payload = checkpoint.save(roll.folder / "state", checkpoint.Progress(silos=SEVEN), state)
+    progress = Progress(silos=SEVEN)
+    payload = Checkpoints(roll.folder, 0).save(progress, state)
 
     async def work(hub):
         await hub.online_soon(set(SEVEN), 20)
         sessions = Sessions(hub, run, Payload.whole(champions), deadline, lambda _: None)
         position, plan = m.Position(analysis=0, phase=0, step=1), Plan(study, Terms(7, 5))
         pins = roll.folder / "pins.json"
-        sum = MaskedSum(sessions, plan, position, payload, SEVEN, {}, pins, lambda _: None)
+        sum = MaskedSum(sessions, plan, position, payload, progress, pins, lambda _: None)
         return await sum.total(await sum.gather())
 
     return control(roll, work)
