@@ -60,7 +60,8 @@ async def _ask(hub: Path, study: Study, inspect: bool) -> Readiness:
         plan = Plan(study, strictest(study, answers))
     except CosiloError as error:
         return Readiness(silos, str(error), None)
-    return Readiness(silos, None, study.privacy and epsilon(plan.releases(), study.privacy.delta))
+    cost = epsilon(plan.releases(), study.privacy.delta) if study.privacy else None
+    return Readiness(silos, None, cost)
 
 
 def readiness(home: Home, study: Study, silos: Path | None, inspect: bool = True) -> Readiness:

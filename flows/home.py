@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_data_path
 
 from ..privacy.errors import CosiloError
-from ..storage.atomic import private_folder
+from ..storage.atomic import private_folder, require_owner
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Home:
     def default(cls) -> "Home":
         path = Path(os.environ.get("COSILO_HOME") or user_data_path("cosilo")).expanduser()
         try:
+            for own in ("hub", "runs"):
+                require_owner(path / own)
             return cls(private_folder(path.absolute()))
         except OSError as error:
             raise CosiloError(

@@ -53,7 +53,7 @@ class Sessions:
             late=lambda late: self._tell(f"Waiting for silo {', '.join(late)}."),
         )
         refusals(answers)
-        given = {name: a for name, a in answers.items() if isinstance(a, expected)}
+        given: dict[str, A] = {name: a for name, a in answers.items() if isinstance(a, expected)}
         missing = answers.keys() - given.keys()
         self.members -= missing
         if len(given) < fewest:

@@ -57,6 +57,11 @@ class Count(Phase):
         self.features = method.analysis.features
         self.columns = method.columns() if refuse else []
         self.numbers = [column.name for column in self.columns if column.kind == "number"]
+        self.filled = [  # numbers whose known values are summed apart from the other rows
+            name
+            for name in self.numbers
+            if name in self.features and self.features[name].missing in ("impute", "level")
+        ]
         self.extra = cells or {}
 
     def _cells(self, state: Arrays, columns: Sequence[Column]) -> dict[str, pl.Expr]:
@@ -72,6 +77,9 @@ class Count(Phase):
                 cells[f"Level {MISSING_LEVEL!r} of {name!r}"] = values.is_null()
         return cells
 
+    def _known(self) -> dict[str, pl.Expr]:
+        return {f"The known part of {name!r}": exactly(name).is_not_null() for name in self.filled}
+
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
         if state["step"] == 0:
             others = [(exactly(name) != 0) & (exactly(name) != 1) for name in self.numbers]
@@ -80,6 +88,7 @@ class Count(Phase):
                 "without_test": rows.test.is_empty(),
                 "changed": np.minimum(rows.changed, self.terms.min_cell),
                 "many_valued": _tally(rows.train, others) > 0,
+                "without_values": _tally(rows.train, list(self._known().values())) == 0,
             }
             return {name: np.array(flag, np.int64) for name, flag in flags.items()}, local
         counts = {
@@ -92,7 +101,7 @@ class Count(Phase):
         return counts, local
 
     def _training_cells(self, state: Arrays) -> dict[str, pl.Expr]:
-        return self._cells(state, self.columns) | self.extra
+        return self._cells(state, self.columns) | self._known() | self.extra
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
         if state["step"] == 0:
@@ -127,6 +136,12 @@ class Count(Phase):
                 f"A sum could have fewer than {terms.min_silos} silos (min_silos) that hold rows "
                 "for this study. Add silos, leave out those with no rows, or widen the filter."
             )
+        for name, without in zip(self.filled, total["without_values"], strict=True):
+            if terms.fewest(self.sample_share) - without < terms.min_silos:
+                raise CosiloError(
+                    f"Fewer than {terms.min_silos} silos (min_silos) have values of {name!r}, so "
+                    "its sum could give one of them away. Leave the column out, or add silos."
+                )
         train, test, counted = total["changed"]
         if terms.small(train) or terms.small(counted) or (terms.small(test) and not train):
             raise CosiloError(

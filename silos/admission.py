@@ -92,6 +92,11 @@ class Admission:
                 f"The {decision.runs} approved run(s) are used up. Its operator can approve again."
             )
 
+    def _grounds(self, id: str) -> str:
+        if self.rehearsal:
+            return "none: a rehearsal"
+        return "by the operator" if self.approvals.decision(id) else "in advance, by policy"
+
     def _may_score(self, plan: Plan, champion: Predictor) -> bool:
         """A champion reads only columns of this study, or of one that is still approved."""
         names = [column.name for column in champion.columns()]
@@ -145,7 +150,7 @@ class Admission:
             )
         if record is None:
             offset = AuditLog(config.home).append(
-                "began a run", run=request.run, study=study.name, id=id, rehearsal=self.rehearsal
+                "began a run", run=request.run, study=study.name, id=id, approval=self._grounds(id)
             )
             record = RunRecord(
                 run=request.run,

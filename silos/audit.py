@@ -70,6 +70,11 @@ class AuditLog:
     def since(self, offset: int) -> Iterator[Entry]:
         return (json.loads(line) for line in self._lines(offset))
 
+    def find(self, event: str) -> Iterator[Entry]:
+        mark = json.dumps({"event": event})[1:-1].encode()
+        entries = (json.loads(line) for line in self._lines() if mark in line)
+        return (entry for entry in entries if entry["event"] == event)
+
     def verified(self) -> Iterator[Entry]:
         """Every entry; raises at the first that does not follow from the one before it."""
         _, head = self._read_head()

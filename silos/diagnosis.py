@@ -28,7 +28,9 @@ def _study(config: SiloConfig, study: Study, silos: int | None) -> str:
     plan = allowed_plan(config, study, silos or guess)
     Ledger(config, study.table).check(plan.releases())
     return "; ".join(
-        f"{name}: {rows.train.height:,} training rows, {rows.test.height:,} held out, "
+        f"{name}: "
+        * bool(study.analyses)
+        + f"{rows.train.height:,} training rows, {rows.test.height:,} held out, "
         f"{rows.dropped:,} incomplete"
         for name, rows in read_rows(config, plan).items()
     )

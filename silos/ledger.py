@@ -18,9 +18,11 @@ from ..privacy.accounting import allowance, epsilon_at, patient_cost
 from ..privacy.errors import CosiloError
 from ..privacy.release import Release
 from ..storage.atomic import private_folder, write_atomically
+from .audit import AuditLog
 from .config import SiloConfig
 from .tables.source import Budget
 
+_CHARGED = "charged the budget"
 DEFAULT_DELTA = 1e-5  # at which a table without a budget shows what it has spent
 
 
@@ -63,14 +65,17 @@ class Ledger:
     def __init__(self, config: SiloConfig, table: str) -> None:
         self.table = table
         self.budget = config.tables[table].budget
-        self.file = config.home / "ledger.json"
+        self.file, self._audit = config.home / "ledger.json", AuditLog(config.home)
 
     def check(self, releases: Sequence[Release]) -> None:
         """Refuse a run that the budget cannot pay for. No releases means no `[privacy]`."""
-        self._check(self._read(), releases)
+        if self.budget is not None or releases:
+            self._check(self._read(), releases)
 
     def charge(self, run: str, study: str, releases: Sequence[Release]) -> None:
         """Check, and record on disk. Only then may the releases leave."""
+        if self.budget is None and not releases:
+            return
         with FileLock(private_folder(self.file.parent) / "ledger.lock"):
             book = self._read()
             self._check(book, releases)
@@ -78,6 +83,7 @@ class Ledger:
                 now = datetime.now(UTC)
                 charge = _Charge(time=now, table=self.table, run=run, study=study, cost=cost)
                 book.charges.append(charge)
+                self._audit.append(_CHARGED, charge=charge.model_dump(mode="json"))
                 write_atomically(self.file, book.model_dump_json(indent=1).encode())
 
     def runs_left(self, releases: Sequence[Release]) -> int | None:
@@ -123,6 +129,14 @@ class Ledger:
             )
 
     def _read(self) -> _Book:
+        """A ledger that was lost, or restored from an older copy, is made whole from the log."""
+        book = self._read_file()
+        logged = [_Charge.model_validate(entry["charge"]) for entry in self._audit.find(_CHARGED)]
+        known = {(charge.time, charge.run) for charge in book.charges}
+        book.charges += [charge for charge in logged if (charge.time, charge.run) not in known]
+        return book
+
+    def _read_file(self) -> _Book:
         try:
             return _Book.model_validate_json(self.file.read_bytes())
         except FileNotFoundError:

@@ -2,9 +2,9 @@
 
 import base64
 import http.client
-import socket
 import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -21,6 +21,20 @@ TIMEOUT = m.POLL_SECONDS + 10
 
 class HubRefusal(CosiloError):
     """The hub was reached, and said no."""
+
+
+def _proxy(setting: str) -> tuple[tuple[str, int], dict[str, str]]:
+    """A proxy's address, and the headers that log in to it."""
+    with suppress(ValueError):
+        url = urlsplit(setting if "//" in setting else f"http://{setting}")
+        if url.scheme == "http" and url.hostname and "@" not in url.path + url.query + url.fragment:
+            login = f"{unquote(url.username or '')}:{unquote(url.password or '')}".encode()
+            header = {"Proxy-Authorization": f"Basic {base64.b64encode(login).decode()}"}
+            return (url.hostname, url.port or 80), header if url.username else {}
+    raise CosiloError(
+        "HTTPS_PROXY is not of the form http://user:password@host:port. "
+        "Percent-encode any / # ? or @ in the password."
+    )
 
 
 class Link:
@@ -40,20 +54,11 @@ class Link:
         context.load_verify_locations(cadata=authority)
         if certificate is not None:
             context.load_cert_chain(certificate)
-        self.proxy = None if proxy_bypass(self.address) else getproxies().get("https")
-        headers = {}
-        first_hop = host, port
-        if self.proxy:
-            url = urlsplit(self.proxy if "//" in self.proxy else f"http://{self.proxy}")
-            first_hop = url.hostname or "", url.port or 80
-            self.proxy = "{}:{}".format(*first_hop)
-            if url.username:
-                login = f"{unquote(url.username)}:{unquote(url.password or '')}"
-                headers["Proxy-Authorization"] = (
-                    f"Basic {base64.b64encode(login.encode()).decode()}"
-                )
+        proxy = None if proxy_bypass(self.address) else getproxies().get("https")
+        first_hop, headers = _proxy(proxy) if proxy else ((host, port), {})
+        self.proxy = proxy and "{}:{}".format(*first_hop)
         self._http = http.client.HTTPSConnection(*first_hop, timeout=timeout, context=context)
-        if self.proxy:
+        if proxy:
             self._http.set_tunnel(host, port, headers)
 
     def close(self) -> None:
@@ -92,6 +97,7 @@ class Link:
     def explain(self, error: Exception) -> str:
         """A network error in words, with its remedy."""
         route = f" through the proxy {self.proxy}" if self.proxy else ""
+        text = getattr(error, "strerror", None) or str(error) or type(error).__name__
         if isinstance(error, ssl.SSLCertVerificationError):
             cause = (
                 "the server is not the hub that invited this silo, or this machine's clock is "
@@ -99,13 +105,15 @@ class Link:
             )
         elif isinstance(error, ssl.SSLError) and "CERTIFICATE" in str(error.reason):
             cause = "it refused this silo's certificate. Ask the coordinator for a new invitation"
-        elif isinstance(error, socket.gaierror):
-            cause = "the name is not known here. Check DNS, or set HTTPS_PROXY"
+        elif self.proxy:
+            cause = (
+                f"{text}. Check HTTPS_PROXY, which holds any login as http://user:password@host:"
+                "port, and that the proxy allows CONNECT to the hub's port"
+            )
         else:
             cause = (
-                f"{getattr(error, 'strerror', None) or str(error) or type(error).__name__}. "
-                "Check that `cosilo up` is running, and that "
-                "the firewall lets this machine dial out to that port, or set HTTPS_PROXY"
+                f"{text}. Ask the coordinator whether the hub is up, and check that the firewall "
+                "lets this machine dial out to that port, or set HTTPS_PROXY"
             )
         return f"Cannot reach the hub at {self.address}{route}: {cause}."
 

@@ -76,7 +76,13 @@ class Membership:
                 "This silo has not joined a hub. Ask the coordinator for an invitation, then run "
                 f"`cosilo silo join {self.config.file.name} TOKEN`."
             )
-        return Link(hub.host, hub.port, hub.authority, self._certificate, timeout)
+        try:
+            return Link(hub.host, hub.port, hub.authority, self._certificate, timeout)
+        except OSError:
+            raise CosiloError(
+                f"{self._certificate} is missing or damaged. Ask for a new invitation and join "
+                "again; this silo's fingerprint stays the same."
+            ) from None
 
     def renewal_time(self) -> datetime:
         """A third of the way through the certificate's life."""

@@ -50,7 +50,7 @@ def received(config: SiloConfig, name: str) -> Received:
     """The last model that this silo was sent under that name. A rehearsal's gives way."""
     names = [file.parent.name for file in _folder(config, "").glob("*/latest.json")]
     latest = Latest.read(_folder(config, name) / "latest.json") if name in names else None
-    record = latest and RunRecord.read(run_folder(config.home, latest.run) / "run.json")
+    record = RunRecord.read(run_folder(config.home, latest.run) / "run.json") if latest else None
     if record is None:
         hint = suggestion(name, names) if names else "one arrives when a study's run ends"
         raise CosiloError(f"This silo has received no model {name!r}; {hint}")

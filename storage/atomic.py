@@ -4,6 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from ..privacy.errors import CosiloError
+
 # Puts a file's content on disk, without waiting for its times of change where that is possible.
 sync = getattr(os, "fdatasync", os.fsync)
 
@@ -27,3 +29,12 @@ def write_atomically(file: Path, *content: bytes) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def require_owner(folder: Path) -> None:
+    """Files that root wrote here would be closed to the account that needs them."""
+    if folder.exists() and (owner := folder.stat().st_uid) != os.geteuid():
+        raise CosiloError(
+            f"{folder} belongs to another account. Run this as that one: "
+            f"sudo -u '#{owner}' cosilo ..."
+        )

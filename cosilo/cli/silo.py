@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..privacy.errors import CosiloError
+from ..storage.atomic import require_owner
 from ..terminal import say, say_table
 from .arguments import Json, Out, RowsFile, SiloFile, StudyName
 
@@ -22,7 +23,9 @@ app = typer.Typer(help="Take part as an institution, and stay in control.", no_a
 def _config(file: Path) -> "SiloConfig":
     from ..silos.config import SiloConfig
 
-    return SiloConfig.load(file)
+    config = SiloConfig.load(file)
+    require_owner(config.home)
+    return config
 
 
 def _fingerprint(config: "SiloConfig") -> str:

@@ -91,7 +91,7 @@ class NoisyCompare(_Scoring):
     """Leaves "_compared": the study's metric for the new model and for the champion."""
 
     name = "compare"
-    reveals = "the same for the champion, on the held-out rows"
+    reveals = "the same on the held-out rows for the best earlier model, if there is one"
 
     def __init__(self, method: "PrivatePredictor", share: float) -> None:
         super().__init__(method, share, 1, "test")

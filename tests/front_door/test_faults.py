@@ -7,6 +7,8 @@ import time
 from deployment import child_of, wait_for
 from sites import study_text
 
+from cosilo.learning.model import Model
+
 FAULTS = int(os.environ.get("COSILO_FAULTS", "5"))
 KINDS = ("silo", "hub", "link", "flow", "up")
 # float32 weights, shuffled batches, and control variates that each silo must keep exactly.
@@ -17,8 +19,7 @@ MODEL = 'kind = "mlp"\ntask = "binary"'
 
 
 def arrays_of(federation, run):
-    from cosilo.learning.model import Model
-
+    wait_for(lambda: len([*federation.folder.glob(f"*/.cosilo/*/models/faults/{run}*")]) == 3)
     files = [
         next(federation.folder.glob(f"{n}/.cosilo/{n}/models/faults/{run}*"))
         for n in federation.NAMES
@@ -66,12 +67,6 @@ def test_the_model_is_the_same_bit_for_bit_whatever_is_killed(federation):
         wait_for(lambda: federation.runs("faults")[-1]["status"] not in ("running", "interrupted"))
         runs = federation.runs("faults")
         assert (len(runs), runs[-1]["status"]) == (seed + 2, "finished"), runs[-1]["reason"]
-        wait_for(
-            lambda: (
-                len(list(federation.folder.glob(f"*/.cosilo/*/models/faults/{runs[-1]['id']}*")))
-                == 3
-            )
-        )
         assert arrays_of(federation, runs[-1]["id"]) == undisturbed
         assert federation.mlflow().get_run(runs[-1]["id"]).info.status == "FINISHED"
     assert {r["state_type"] for r in federation.flow_runs("faults")} == {"COMPLETED", "CRASHED"}

@@ -19,7 +19,8 @@ GOOD, BAD = "73.1946285", "MARKER-8812"
 # Run by every Python that starts, to record what it opens and what the hub is sent.
 SPY = """
 import os, sys
-role = next((r for r in ("silos.worker", "hub_server") if any(r in a for a in sys.orig_argv)), "coordinator")
+words = " ".join(sys.orig_argv)
+role = next((role for role in ("silos.worker", "hub_server") if role in words), "coordinator")
 log = os.open(os.path.join(os.path.dirname(__file__), role), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 def hook(event, args):
     if event == "open" and str(args[0]).endswith(".csv") and "marked" in str(args[0]):

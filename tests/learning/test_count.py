@@ -90,3 +90,17 @@ def test_metrics_from_sums_are_scikit_learns():
     found = scores.metrics_of(scores.regression_sums(1e9 + logits, actual, 1e9))
     assert found["rmse"] == pytest.approx(metrics.root_mean_squared_error(actual, 1e9 + logits))
     assert found["r2"] == pytest.approx(metrics.r2_score(actual, 1e9 + logits))
+
+
+def test_a_column_to_impute_needs_enough_silos_and_enough_known_values():
+    study = STUDY.replace('dose = "number"', 'dose = { missing = "impute" }')
+
+    def known(*counts):
+        first = [pl.when(pl.int_range(pl.len()) < n).then("dose") for n in counts]
+        return [site.with_columns(dose=kept) for site, kept in zip(SITES, first, strict=True)]
+
+    with pytest.raises(CosiloError, match=r"Fewer than 3 silos .* values of 'dose'"):
+        fit(study, known(200, 200, 0))
+    with pytest.raises(CosiloError, match="known part of 'dose' has fewer than 5"):
+        fit(study, known(1, 1, 1))
+    assert fit(study, known(50, 50, 50))[2].rows == 600

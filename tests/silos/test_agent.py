@@ -390,3 +390,12 @@ def test_counts_that_left_are_remembered_though_the_run_went_no_further(coordina
     table.write_text(table.read_text() + "70,1,good,0,1\n")
     coordinator.run = "run2"
     assert list(coordinator.open().total(coordinator.sum())["changed"]) == [0, 0, 1]
+
+
+def test_a_lost_ledger_is_made_whole_from_the_audit_log(tmp_path):
+    coordinator = Coordinator(tmp_path, study=study_text("s", more=PRIVATE)).approve().open()
+    coordinator.contribute("s0", coordinator.sum())
+    ledger = Ledger(coordinator.agents["s0"].config, "patients")
+    before = ledger.statement()
+    ledger.file.unlink()
+    assert before.spent > 0.8 and ledger.statement() == before

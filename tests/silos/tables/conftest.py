@@ -1,5 +1,5 @@
 import pytest
-from sites import Site
+from table_sites import Site
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import io
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from sites import linear
+from table_sites import linear
 
 from cosilo.silos.tables import delimited
 

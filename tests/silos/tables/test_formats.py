@@ -10,7 +10,7 @@ import pytest
 import statsmodels.api as sm
 import xlsxwriter
 from postgres import postgres
-from sites import LOGISTIC, linear, methods_of, study_of
+from table_sites import LOGISTIC, linear, methods_of, study_of
 
 from cosilo.learning.course import fit_here
 from cosilo.learning.method import method_for

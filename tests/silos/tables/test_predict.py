@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 import statsmodels.api as sm
 from federation import fit
-from sites import LOGISTIC, linear
+from table_sites import LOGISTIC, linear
 
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict

@@ -1,7 +1,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from sites import KEY, LOGISTIC, linear, methods_of, study_of
+from table_sites import KEY, LOGISTIC, linear, methods_of, study_of
 
 from cosilo.learning.columns import ROW, UNIT
 from cosilo.silos.tables.hashes import row_hashes

@@ -1,0 +1,131 @@
+"""Sums through the hub's process, with silos in threads, over real TLS."""
+
+import threading
+import tomllib
+from contextlib import closing, suppress
+
+import numpy as np
+import pytest
+from hub_members import control, member
+from sites import study_text
+from swings import SIZES, update
+
+from cosilo.flows.assembly import proposal_for
+from cosilo.flows.checkpoint import Checkpoints, Progress
+from cosilo.flows.control import Payload
+from cosilo.flows.masked_sum import MaskedSum
+from cosilo.flows.rounds import Rounds
+from cosilo.flows.runs import Run
+from cosilo.flows.sessions import Sessions
+from cosilo.learning.phase import Terms
+from cosilo.learning.plan import Plan, pack_models
+from cosilo.learning.study import Study
+from cosilo.privacy.errors import CosiloError
+from cosilo.silos import messages as m
+from cosilo.silos.agent import Agent
+from cosilo.silos.serve import Server
+
+SEVEN = [f"s{i}" for i in range(7)]
+ROWS = {name: 10 + 2**i for i, name in enumerate(SEVEN)}  # so that a total tells who is in it
+
+
+class Vanishing(Agent):
+    """Its thread ends, and with it the connection, at the nth request for a given step."""
+
+    step, nth = None, 1
+
+    def answer(self, request, payload):
+        self.nth -= request.op == self.step
+        if self.nth == 0:
+            raise SystemExit
+        return super().answer(request, payload)
+
+
+def run_with(roll, text, work, vanish, nth=1, deadline=30):
+    for name in SEVEN:
+        membership = member(roll, name, rows=ROWS[name], extra='[policy]\npackages = ["swings"]')
+        agent = Vanishing(membership.config, lambda _: None, rehearsal=True)
+        agent.step, agent.nth = vanish.get(name), nth
+
+        def serve(agent=agent, membership=membership):
+            with suppress(BaseException), closing(membership.link()) as link:
+                Server(agent, membership, lambda _: None)._converse(link)
+
+        threading.Thread(target=serve, daemon=True).start()
+    study = Study.model_validate(tomllib.loads(text))
+    run = Run(id="r", name="s", study="", silos_folder=None, min_silos=3, min_cell=5)
+    run.proposal = proposal_for(roll.folder, study)
+    (champions := roll.folder / "champions").write_bytes(pack_models({}))
+
+    async def begin(hub):
+        await hub.online_soon(set(SEVEN), 20)
+        sessions = Sessions(hub, run, Payload.whole(champions), deadline, lambda _: None)
+        return await work(sessions, Plan(study, Terms(7, study.training.quorum or 7)))
+
+    return control(roll, begin)
+
+
+def sum_of_rows(roll, vanish, deadline=30):
+    state = {"two_valued": np.zeros(2, bool), "silos_without_test": np.array(7)}
+    state |= {"test_allowed": np.array(False)}
+    progress, position = Progress(silos=SEVEN), m.Position(analysis=0, phase=0, step=1)
+    payload, pins = Checkpoints(roll.folder, 0).save(progress, state), roll.folder / "pins.json"
+
+    async def work(sessions, plan):
+        sum = MaskedSum(sessions, plan, position, payload, progress, pins, lambda _: None)
+        return await sum.total(await sum.gather())
+
+    return run_with(
+        roll, study_text("s", 'strategy = "fedavg"\nquorum = 5'), work, vanish, 1, deadline
+    )
+
+
+@pytest.mark.parametrize("step", ["open", "join", "deal", "contribute", "confirm", "reveal"])
+def test_two_of_seven_vanish_and_the_total_is_that_of_the_uploads(roll, step):
+    total, included = sum_of_rows(roll, {"s1": step, "s5": step})
+    uploaded = SEVEN if step in ("confirm", "reveal") else ["s0", "s2", "s3", "s4", "s6"]
+    assert included == uploaded
+    assert total["rows"][0] == sum(ROWS[name] for name in uploaded)
+
+
+@pytest.mark.parametrize("steps", [["contribute"] * 3, ["deal", "confirm", "reveal"]])
+def test_with_three_gone_nothing_is_unmasked(roll, steps):
+    with pytest.raises(CosiloError, match=r"no answer from silo s.* nothing was unmasked"):
+        sum_of_rows(roll, dict(zip(SEVEN, steps, strict=False)), deadline=3)
+
+
+def swing(roll, training="", vanish=None, nth=1):
+    """For each step of `Swings`: who was included, and the total, if it was not void."""
+
+    async def work(sessions, plan):
+        rounds = Rounds(sessions, plan, roll.folder, Progress(silos=SEVEN), dict, lambda _: None)
+        included = []
+        while not rounds.course.done:
+            await rounds.train(round := rounds.next())
+            await rounds.aggregate(round)
+            included.append(round.silos)
+        return [(silos, rounds.course.state.get(f"_{i}")) for i, silos in enumerate(included)]
+
+    text = 'name = "s"\ntable = "patients"\n[model]\nkind = "custom"\npackage = "swings:Swings"\n'
+    return run_with(roll, f"{text}[training]\n{training}", work, vanish or {}, nth)
+
+
+def assert_accurate(step, silos, total):
+    plain = sum(update(ROWS[name], step).astype(np.float64) for name in silos)
+    assert np.abs(total - plain).max() <= 1e-6 * np.abs(plain).max()
+
+
+@pytest.mark.parametrize("training", ["", "quorum = 5", "sample = 0.5", "sample = 0.8\nquorum = 5"])
+def test_float32_totals_stay_accurate_however_their_size_swings(roll, training):
+    steps = swing(roll, training)
+    assert len(steps) == len(SIZES)
+    for step, (silos, total) in enumerate(steps):
+        assert_accurate(step, silos, total)
+    assert (len({tuple(silos) for silos, _ in steps}) > 1) == ("sample" in training)
+
+
+def test_a_void_sum_is_not_repeated_without_a_silo_that_was_in_it(roll):
+    steps = swing(roll, "quorum = 5", {"s6": "reveal"}, nth=4)  # in the sum that overflows
+    assert steps[2] == ([], None)
+    assert steps[3][0] == SEVEN[:6]
+    assert_accurate(3, *steps[3])
