@@ -115,7 +115,9 @@ def measure(args, folder):
     meter.start()
     launched = time.time()
     workers = args.workers or args.silos
-    result = launch(Home(folder / "home"), study, folder / "silos", on_event, workers=workers)
+    result = launch(
+        Home(folder / "home"), lambda: study, folder / "silos", on_event, workers=workers
+    )
     ended = time.time()
     seconds = [b["time"] - a["time"] for a, b in pairwise(rounds)]
     drift = args.rounds * np.average([step(i) for i in range(args.silos)], weights=counts)

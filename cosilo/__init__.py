@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
     import polars as pl
 
+    from .learning.study import Study
     from .readiness import Readiness
 
 __all__ = ["Analysis", "CosiloError", "Result", "check", "predict", "resume", "run"]
@@ -25,11 +26,14 @@ def run(study: str | Path, silos: str | Path | None = None, *, quiet: bool = Fal
     from .flows.home import Home
     from .launch import launch
     from .progress import progress
-    from .studies import load_study
 
-    loaded = load_study(Path(study))
+    def load() -> Study:
+        from .studies import load_study
+
+        return load_study(Path(study))
+
     with progress(quiet) as show:
-        return launch(Home.default(), loaded, None if silos is None else Path(silos), show)
+        return launch(Home.default(), load, None if silos is None else Path(silos), show)
 
 
 def resume(run: str, *, quiet: bool = False) -> Result:
@@ -43,8 +47,9 @@ def resume(run: str, *, quiet: bool = False) -> Result:
     home = Home.default()
     found = find_run(home, run)
     silos = None if found.silos_folder is None else Path(found.silos_folder)
+    study = Study.model_validate_json(found.study)
     with progress(quiet) as show:
-        return launch(home, Study.model_validate_json(found.study), silos, show, resume=found.id)
+        return launch(home, lambda: study, silos, show, resume=found.id)
 
 
 def check(study: str | Path, silos: str | Path | None = None) -> Readiness:

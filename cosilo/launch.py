@@ -17,6 +17,7 @@ from .flows.prefect_api import PrefectServer
 from .privacy.errors import CosiloError
 from .processes import Child
 from .result import Result
+from .storage.atomic import write_atomically
 
 if TYPE_CHECKING:
     from .learning.study import Study
@@ -34,7 +35,7 @@ def require_hub(home: Home) -> None:
 
 def launch(
     home: Home,
-    study: "Study",
+    load: "Callable[[], Study]",
     silos: Path | None,
     on_event: Callable[[Event], None],
     *,
@@ -43,12 +44,17 @@ def launch(
     prefect: PrefectServer | None = None,
     workers: int | None = None,
 ) -> Result:
-    from .rehearsal import rehearsal, silos_in
-
-    configs = silos_in(silos, study) if silos else []
-    if silos is None:
-        require_hub(home)
     with ExitStack() as stack:
+        # The run's process takes longest to load, so it starts first and waits for its order.
+        file = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cosilo-"))) / "order"
+        log = home.folder("logs") / "run.log"
+        job = stack.enter_context(Child("cosilo.flows.job", file, log=log, listens=True))
+        from .rehearsal import rehearsal, silos_in
+
+        study = load()
+        configs = silos_in(silos, study) if silos else []
+        if silos is None:
+            require_hub(home)
         server = prefect or stack.enter_context(services.prefect_server(home))
         staged = stack.enter_context(rehearsal(configs, workers)) if silos else None
         order = Order(
@@ -62,11 +68,8 @@ def launch(
             resume=resume,
             flow_run=flow_run,
         )
-        file = stack.enter_context(tempfile.NamedTemporaryFile("w", prefix="cosilo-order-"))
-        file.write(order.model_dump_json())
-        file.flush()
-        log = home.folder("logs") / "run.log"
-        job = stack.enter_context(Child("cosilo.flows.job", file.name, log=log, listens=True))
+        write_atomically(file, order.model_dump_json().encode())
+        stack.callback(job.kill)  # before the servers that it talks to
         summary = _follow(job, on_event, staged.check if staged else lambda: None)
     return Result.from_summary(study.name, summary)
 

@@ -69,7 +69,7 @@ class Scheduler:
             try:
                 result = launch(
                     self._home,
-                    Study.model_validate_json(study),
+                    lambda: Study.model_validate_json(study),
                     Path(silos) if silos else None,
                     lambda _: None,
                     resume=resume,

@@ -8,8 +8,10 @@ import math
 import os
 import signal
 import sys
+import time
 import traceback
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from uuid import UUID
 
@@ -18,7 +20,7 @@ from filelock import Timeout
 
 from ..learning.study import Study
 from ..privacy.errors import CosiloError
-from ..registry.store import Store
+from ..registry.store import LOADING, Store
 from ..registry.tracking import Tracker, warm_up
 from ..storage.atomic import write_atomically
 from .assembly import proposal_for
@@ -214,7 +216,11 @@ def main() -> None:
     events = Events(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # stray output goes to the log
     try:
-        Job(Order.model_validate_json(Path(sys.argv[1]).read_bytes()), events).main()
+        with LOADING:
+            import_module("mlflow")
+        while not (file := Path(sys.argv[1])).exists():
+            time.sleep(0.01)
+        Job(Order.model_validate_json(file.read_bytes()), events).main()
     except KeyboardInterrupt:
         events.send("failed", reason="The run was cancelled before it began.")
     except Exception as error:

@@ -4,9 +4,11 @@ Arrays have a column for each group as it is shown, and those of numbers a last 
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+import polars as pl
 
 from ..columns import Column
 from ..phase import Array, Arrays, Phase, Rows
@@ -100,24 +102,28 @@ class Measure(Phase):
         return not any(self._asked(state))
 
     def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        codes = state["shown_as"][self.method.groups.codes(rows.train)]
         sums = {}
         for i, column in self._asked(state):
-            values = rows.train[column.name].to_numpy()
-            known = ~np.isnan(values)
-            *by_group, _ = state["cleared"][i]
-            parts = [values[known & (codes == g) & cleared] for g, cleared in enumerate(by_group)]
-            sums[str(i)] = np.array(
-                [self._summed(state, i, g, part) for g, part in enumerate([*parts, values[known]])]
-            )
+            key = (self.name, i, state["shown_as"].tobytes(), state["cleared"][i].tobytes())
+            parts = rows.remember(key, partial(self._sorted, state, i, rows.train, column))
+            sums[str(i)] = np.array([self._summed(state, i, g, p) for g, p in enumerate(parts)])
         return sums, local
+
+    def _sorted(self, state: Arrays, i: int, frame: pl.DataFrame, column: Column) -> list[Array]:
+        """The known values of each group that is cleared, and then of all rows."""
+        codes = state["shown_as"][self.method.groups.codes(frame)]
+        values = frame[column.name].to_numpy()
+        known = ~np.isnan(values)
+        *by_group, _ = state["cleared"][i]
+        chosen = [known & (codes == g) & cleared for g, cleared in enumerate(by_group)]
+        return [np.sort(values.compress(rows)) for rows in (*chosen, known)]
 
     def _summed(self, state: Arrays, i: int, group: int, values: Array) -> Array:
         if state["step"] == 0:
             return np.asarray(values.sum())
         if state["step"] == 1:
             return np.asarray(((values - state[f"mean.{i}"][group]) ** 2).sum())
-        return np.asarray(np.searchsorted(np.sort(values), state[f"cuts.{i}"][group], "right"))
+        return np.asarray(np.searchsorted(values, state[f"cuts.{i}"][group], "right"))
 
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
         found = {}

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..models.likelihood import gram
 from ..phase import Array, Arrays, Rows
 from ..scale import scaling
 from .noisy import NoisyPhase
-from .patients import finite, norms, row_weights
+from .patients import finite, in_blocks, norms, row_weights
 from .predictor import paced
 
 if TYPE_CHECKING:
@@ -67,21 +68,26 @@ class NoisyDescent(NoisyPhase):
     def _prepared(self, state: Arrays, rows: Rows) -> tuple[Array, ...]:
         made = self.method.likelihood(state, self.method.bounds.applied(rows.train))
         x = np.clip(finite(made.x), -1e100, 1e100)
-        return x, made.y, made.offset, norms(x), row_weights(rows.train)
+        return x, made.y, np.broadcast_to(made.offset, len(x)), norms(x), row_weights(rows.train)
 
     def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
         key = (id(self.method), *(array.tobytes() for array in scaling(state).values()))
-        x, y, offset, lengths, weights = rows.remember(key, lambda: self._prepared(state, rows))
+        prepared = rows.remember(key, lambda: self._prepared(state, rows))
         reach, residual, height = np.clip(finite(state["limits"].astype(np.float64)), 1e-50, 1e50)
-        pieces = self.method.family.pieces(x @ state["weights"] + offset, y)
-        shortened = 1 / np.maximum(lengths, reach)
-        slopes = np.clip(finite(pieces.slope / residual), -1, 1)
-        sums = {"gradient": (weights * shortened * slopes) @ x, "slope": weights @ np.abs(slopes)}
-        if "curvature" in self.blocks(state):
-            heights = np.maximum(finite(pieces.curvature * shortened * reach / height), 0)
-            heights = weights * np.minimum(heights, lengths**-2.0)  # the intercept keeps it finite
-            sums["curvature"] = (x.T * heights) @ x
-        return sums, local
+
+        def of(block: slice) -> Arrays:
+            x, y, offset, lengths, weights = (array[block] for array in prepared)
+            pieces = self.method.family.pieces(x @ state["weights"] + offset, y)
+            shortened = 1 / np.maximum(lengths, reach)
+            slopes = np.clip(finite(pieces.slope / residual), -1, 1)
+            sums = {"gradient": (weights * shortened * slopes) @ x, "slope": weights @ abs(slopes)}
+            if "curvature" in self.blocks(state):
+                heights = np.maximum(finite(pieces.curvature * shortened * reach / height), 0)
+                heights = weights * np.minimum(heights, lengths**-2.0)  # finite, by the intercept
+                sums["curvature"] = gram(x, heights)
+            return sums
+
+        return in_blocks(rows.train.height, of), local
 
     def update(self, state: Arrays, sums: Arrays, errors: dict[str, float]) -> Arrays:
         method, step, rows = self.method, int(state["step"]), float(state["rows"])

@@ -21,7 +21,7 @@ def guarantee(privacy: Privacy, epsilon: float) -> str:
     shown = math.ceil(epsilon * 1000) / 1000  # never claim more than holds
     factor = f"{math.ceil(100 * math.exp(shown)) / 100:,.2f}" if shown < 14 else f"e^{shown:g}"
     return (
-        f"A run of this study is differentially private with epsilon {shown:g} and delta {privacy.delta:g}. "
+        f"Each run is differentially private with epsilon {shown:g} and delta {privacy.delta:g}. "
         f"Adding or removing {_UNIT[privacy.protect]} makes any result at most {factor} times as "
         f"likely, plus a chance of {privacy.delta:g}. That covers the model, the counts, the "
         f"metrics and every sum that the coordinator sees. {_TRUST[privacy.trust]} "

@@ -3,11 +3,15 @@
 Each row gives a vector of norm at most 1, and a patient gives the mean of their rows' vectors.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import polars as pl
 
 from ..columns import UNIT, exactly
-from ..phase import Array, Rows
+from ..phase import Array, Arrays, Rows
+
+_BLOCK_ROWS = 4096
 
 
 def row_weights(frame: pl.DataFrame) -> Array:
@@ -24,7 +28,8 @@ def held_out(rows: Rows) -> pl.DataFrame:
 
 def finite(values: Array) -> Array:
     """With zero for whatever is not finite."""
-    return np.where(np.isfinite(values), values, 0.0)
+    sound = np.isfinite(values)
+    return values if sound.all() else np.where(sound, values, 0.0)
 
 
 def norms(vectors: Array) -> Array:
@@ -36,4 +41,13 @@ def clipped_sum(vectors: Array, weights: Array, bound: float = 1.0) -> Array:
     """The weighted sum of `vectors / bound`, each shortened to a norm of at most 1."""
     scaled = finite(vectors / bound)
     total: Array = (weights / np.maximum(1, norms(scaled))) @ scaled
+    return total
+
+
+def in_blocks(rows: int, measure: Callable[[slice], Arrays]) -> Arrays:
+    """A sum over rows, taken a few at a time so that its arrays stay in the processor's cache."""
+    total = measure(slice(0, _BLOCK_ROWS))
+    for start in range(_BLOCK_ROWS, rows, _BLOCK_ROWS):
+        more = measure(slice(start, start + _BLOCK_ROWS))
+        total = {name: total[name] + more[name] for name in total}
     return total

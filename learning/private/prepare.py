@@ -11,7 +11,7 @@ from ..method import Method
 from ..phase import Array, Arrays, Rows
 from .bounds import Bounds
 from .noisy import NoisyPhase
-from .patients import clipped_sum, row_weights
+from .patients import clipped_sum, in_blocks, row_weights
 
 _INDICATOR_SCALE = 0.4  # one scale for all 0/1 terms, so that a rare level does not loom large
 _GOOD_ENOUGH = 0.03  # noise in a mean, in standard deviations, below which less is clipped
@@ -112,7 +112,7 @@ class NoisyScale(NoisyPhase):
         self.numeric = self.width != 1
 
     def _terms(self, fill: Array, frame: pl.DataFrame) -> Array:
-        return np.column_stack([self.design.matrix({"fill": fill}, frame), *self.outcomes(frame)])
+        return np.vstack([self.design.matrix({"fill": fill}, frame).T, *self.outcomes(frame)]).T
 
     def begin(self, state: Arrays) -> Arrays:
         return state | {
@@ -139,14 +139,21 @@ class NoisyScale(NoisyPhase):
         return min(max(usual, affordable), max(usual, float(np.linalg.norm(farthest[used]))))
 
     def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        terms = self._terms(state.get("fill", np.zeros(0)), self.bounds.applied(rows.train))
-        terms = (terms - state["guess.center"]) / state["guess.scale"]
-        vectors = {"mean": terms, "spread": np.abs(terms[:, self.numeric])}
-        weights = row_weights(rows.train)
-        return {
-            name: clipped_sum(vectors[name], weights, self._reach(state, name))
-            for name in self.blocks(state)
-        }, local
+        fill = state.get("fill", np.zeros(0))
+        raw, weights = rows.remember(
+            (self.name, fill.tobytes()),
+            lambda: (self._terms(fill, self.bounds.applied(rows.train)), row_weights(rows.train)),
+        )
+        reaches = {name: self._reach(state, name) for name in self.blocks(state)}
+
+        def of(block: slice) -> Arrays:
+            terms = (raw[block] - state["guess.center"]) / state["guess.scale"]
+            vectors = {"mean": terms, "spread": np.abs(terms[:, self.numeric])}
+            return {n: clipped_sum(vectors[n], weights[block], r) for n, r in reaches.items()}
+
+        if state["step"] == self.steps - 1:
+            rows.memo.clear()
+        return in_blocks(len(raw), of), local
 
     def update(self, state: Arrays, sums: Arrays, errors: dict[str, float]) -> Arrays:
         scale, doubt = state["guess.scale"].copy(), state["_doubt"]
