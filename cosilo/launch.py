@@ -26,13 +26,6 @@ Event = dict[str, Any]
 _CLEAN_STOP_SECONDS = 15
 
 
-def require_hub(home: Home) -> None:
-    if not services.is_up(home):
-        raise CosiloError(
-            "The hub is not running. Start it with `cosilo up`, or rehearse with --silos DIR."
-        )
-
-
 def launch(
     home: Home,
     load: "Callable[[], Study]",
@@ -54,7 +47,7 @@ def launch(
         study = load()
         configs = silos_in(silos, study) if silos else []
         if silos is None:
-            require_hub(home)
+            services.require_hub(home)
         server = prefect or stack.enter_context(services.prefect_server(home))
         staged = stack.enter_context(rehearsal(configs, workers)) if silos else None
         order = Order(

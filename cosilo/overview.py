@@ -26,7 +26,7 @@ async def _online(home: Home) -> set[str] | None:
 
 
 def overview(home: Home) -> dict[str, Any]:
-    if any(run.died(home) for run in all_runs(home)):
+    if any(run.left_open(home) for run in all_runs(home)):
         with services.prefect_server(home) as server:
             close_dead_runs(home, Prefect(server), Store(home.path))
     online = asyncio.run(_online(home)) if services.is_up(home) else None

@@ -9,13 +9,13 @@ from typing import Literal
 from .flows.assembly import proposal_for, propose, strictest
 from .flows.control import Control
 from .flows.home import Home
-from .launch import require_hub
 from .learning.plan import Plan
 from .learning.study import Study
 from .privacy.accounting import epsilon
 from .privacy.errors import CosiloError
 from .privacy.identity import fingerprint
 from .rehearsal import rehearsal, silos_in
+from .services import require_hub
 from .silos import messages as m
 
 

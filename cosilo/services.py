@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import httpx
 
+from .flows.control import HubAway
 from .flows.home import Home
 from .flows.prefect_api import PrefectServer, password_of
 from .privacy.errors import CosiloError
@@ -46,6 +47,11 @@ def claim_port(home: Home, service: str, wanted: int | None) -> int:
 
 def is_up(home: Home) -> bool:
     return home.is_locked(UP_LOCK)
+
+
+def require_hub(home: Home) -> None:
+    if not is_up(home):
+        raise HubAway
 
 
 def own_prefect(home: Home, port: int, temporary: bool = False) -> PrefectServer:

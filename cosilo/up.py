@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from filelock import Timeout
-
 from . import services
 from .flows.home import Home
 from .flows.prefect_api import Prefect, PrefectServer
@@ -31,17 +29,15 @@ def up(
 ) -> None:
     logs, store = home.folder("logs"), Store(home.path)
     with ExitStack() as stack:
-        if services.is_up(home):
-            raise CosiloError(f"`cosilo up` is already running for {home.path}.")
         children, server = [], PrefectServer.outside()
-        if server is None:
-            own_port = services.claim_port(home, "prefect", prefect_port)
-            listener = stack.enter_context(listen(services.LOOPBACK, own_port))
-            server = services.own_prefect(home, own_port)
-        try:
-            stack.enter_context(home.lock(services.UP_LOCK).acquire(timeout=1))
-        except Timeout:
-            raise CosiloError(f"`cosilo up` is already running for {home.path}.") from None
+        with home.lock("starting"):  # whoever finds us up must find Prefect's port listening
+            if services.is_up(home):
+                raise CosiloError(f"`cosilo up` is already running for {home.path}.")
+            if server is None:
+                own_port = services.claim_port(home, "prefect", prefect_port)
+                listener = stack.enter_context(listen(services.LOOPBACK, own_port))
+                server = services.own_prefect(home, own_port)
+            stack.enter_context(home.lock(services.UP_LOCK))
 
         roll = Roll(home.hub)
         roll.announce(*_public(host, port, public_address))

@@ -36,6 +36,7 @@ class Conductor:
         self._home, self._control, self._store, self._tracker = home, control, store, tracker
         self._events, self._folder = events, run.folder(home)
         self.prefect_url: str | None = None
+        self.registering = False
         self.tasks = 0  # how many Prefect tasks were started
         self._analyses: dict[str, AnalysisSummary] = {}
         self._models: dict[str, Model] = {}
@@ -166,7 +167,7 @@ class Conductor:
             prefect_url=self.prefect_url,
             gains=dict(sorted(self._gains.items())),
         )
-        finish = self._tracker.finish
+        self.registering, finish = True, self._tracker.finish
         self.summary = await asyncio.to_thread(finish, summary, self._models, self._compared)
 
     async def leave(self, finished: bool) -> None:

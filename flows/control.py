@@ -18,6 +18,8 @@ from ..storage.atomic import write_atomically
 from ..storage.record import Record
 from .channel import Channel
 
+_START_SECONDS = 20  # that a hub which is starting is given
+
 
 class Contact(Record):
     port: int
@@ -106,14 +108,16 @@ class Control:
 
     async def online_soon(self, names: set[str], seconds: float) -> set[str]:
         """Who is online, once all of these are or the time is up."""
-        give_up = time.monotonic() + seconds
+        began = time.monotonic()
+        give_up = began + seconds
         while True:
             try:
                 if (online := await self.online()) >= names or time.monotonic() > give_up:
                     return online
             except HubAway:
-                if time.monotonic() > give_up:
+                if time.monotonic() > began + max(seconds, _START_SECONDS):
                     raise
+                give_up = time.monotonic() + seconds
             await asyncio.sleep(0.05)
 
     async def forget(self, silo: str) -> None:

@@ -1,10 +1,11 @@
 """Where the coordinator keeps its state."""
 
+import fcntl
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from platformdirs import user_data_path
 
 from ..privacy.errors import CosiloError
@@ -43,8 +44,12 @@ class Home:
         return FileLock(self.folder("locks") / name, thread_local=False)
 
     def is_locked(self, name: str) -> bool:
+        """With a shared lock, so that two who ask at once do not take each other for holders."""
         try:
-            with self.lock(name).acquire(timeout=0):
-                return False
-        except Timeout:
+            with (self.folder("locks") / name).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
             return True
+        except FileNotFoundError:
+            pass
+        return False

@@ -30,8 +30,8 @@ from .events import Events
 from .home import Home
 from .order import Order
 from .prefect_api import Prefect
-from .reconcile import close_dead_runs
-from .runs import Run, Status, find_run
+from .reconcile import close, close_dead_runs
+from .runs import Run, find_run
 
 
 def _configure_prefect(order: Order) -> None:
@@ -55,6 +55,9 @@ class Job:
         self._order, self._events = order, events
         self._home, self._study = Home(Path(order.home)), Study.model_validate_json(order.study)
         self._store, self._prefect = Store(self._home.path), Prefect(order.prefect)
+        self._flow: asyncio.Task[object] | None = None
+        self._conductor: Conductor
+        self._cancelled = False
 
     def main(self) -> None:
         _configure_prefect(self._order)
@@ -74,6 +77,7 @@ class Job:
             except Timeout:
                 self._events.note(f"Waiting for another run of {self._study.name} to end.")
                 locks.enter_context(turn)
+            signal.signal(signal.SIGINT, self._cancel)
             run, tracker = self._open(locks)
             if tracker is not None:
                 uvloop.run(self._conduct(run, tracker))
@@ -96,7 +100,7 @@ class Job:
                 return run, None
             if run.flow_run:
                 self._prefect.close_run(run.flow_run, "CRASHED", "Resumed in another flow run.")
-            run.status, run.reason = "running", ""
+            run.status, run.reason, run.closed = "running", "", False
             run.save(home)
             return run, Tracker.resume(self._store, run.id)
         silos = list(study.silos or ())
@@ -133,9 +137,15 @@ class Job:
         link = {"type": "markdown", "flow_run_id": flow_run, "key": "mlflow-run"}
         text = f"[This run in MLflow]({url})"
         self._prefect.call("POST", "/artifacts/", link | {"data": text, "description": text})
-        self._events.send("started", run_id=run.id, url=url)
+        self._events.send("started", run_id=run.id)
 
-    async def _conduct(self, run: Run, tracker: Tracker) -> None:
+    def _cancel(self, *_: object) -> None:
+        """A cancellation waits for the flow to start, and comes too late once a model is stored."""
+        self._cancelled = True
+        if self._flow is not None and not self._conductor.registering:
+            self._flow.get_loop().call_soon_threadsafe(self._flow.cancel)
+
+    async def _run_flow(self, run: Run, tracker: Tracker) -> None:
         from prefect.client.orchestration import get_client
         from prefect.flow_engine import run_flow_async
 
@@ -144,51 +154,53 @@ class Job:
         run.flow_run = flow_run = self._flow_run(run)
         run.save(self._home)
         self._link(run, tracker, flow_run)
+        self._conductor.prefect_url = self._order.prefect.run_url(flow_run)
+        CONDUCTOR.set(self._conductor)
+        async with get_client() as client:
+            found = await client.read_flow_run(UUID(flow_run))
+        self._flow = asyncio.create_task(run_flow_async(study_flow, found, {"study": run.name}))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._cancel)
+        if self._cancelled:
+            self._cancel()
+        watcher = asyncio.create_task(self._watch(flow_run))
+        try:
+            await self._flow
+        finally:
+            watcher.cancel()
+
+    async def _conduct(self, run: Run, tracker: Tracker) -> None:
         async with Control(Path(self._order.hub)) as control:
             conductor = Conductor(self._home, run, control, self._store, tracker, self._events)
-            conductor.prefect_url = self._order.prefect.run_url(flow_run)
-            CONDUCTOR.set(conductor)
-            async with get_client() as client:
-                found = await client.read_flow_run(UUID(flow_run))
-            flow = asyncio.create_task(run_flow_async(study_flow, found, {"study": run.name}))
-            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, flow.cancel)
-            watcher = asyncio.create_task(self._watch(flow_run, flow))
+            self._conductor = conductor
             try:
-                await flow
-                write_atomically(
-                    self._result_file(run),
-                    json.dumps(dataclasses.asdict(conductor.summary)).encode(),
-                )
-                self._end(run, "finished")
+                await self._run_flow(run, tracker)
+                result = json.dumps(dataclasses.asdict(conductor.summary))
+                write_atomically(self._result_file(run), result.encode())
+                run.status, run.reason = "finished", ""
             except asyncio.CancelledError:
-                reason = f"The run was cancelled. To carry on, run `cosilo resume {run.id}`."
-                self._prefect.set_state(flow_run, "CANCELLED", reason)
-                tracker.fail(reason, killed=True)
-                self._end(run, "cancelled", reason)
-                raise CosiloError(reason) from None
+                run.status = "cancelled"
+                run.reason = f"The run was cancelled. To carry on, run `cosilo resume {run.id}`."
             except Exception as error:
-                tracker.fail(_reason(error))
-                self._end(run, "failed", _reason(error))
-                raise
-            finally:
-                watcher.cancel()
-                await conductor.leave(run.status == "finished")
-                if self._order.prefect.temporary or run.status != "finished":
-                    self._prefect.wait_for_tasks(flow_run, conductor.tasks)
-                else:
-                    await asyncio.to_thread(_drain_events)
+                run.status, run.reason = "failed", _reason(error)
+            run.save(self._home)
+            await conductor.leave(run.status == "finished")
+        with suppress(Exception):  # if a server is away, a later command closes the run there
+            if run.status != "finished":
+                tracker.fail(run.reason, killed=run.status == "cancelled")
+            await asyncio.to_thread(_drain_events)
+            if run.flow_run and (self._order.prefect.temporary or run.status != "finished"):
+                self._prefect.wait_for_tasks(run.flow_run, conductor.tasks)
+            close(self._home, run, self._prefect, self._store)
+        if run.status != "finished":
+            raise CosiloError(run.reason)
 
-    def _end(self, run: Run, status: Status, reason: str = "") -> None:
-        run.status, run.reason = status, reason
-        run.save(self._home)
-
-    async def _watch(self, flow_run: str, flow: "asyncio.Task[object]") -> None:
+    async def _watch(self, flow_run: str) -> None:
         """Cancel the flow when someone does so in Prefect's UI."""
         while True:
             await asyncio.sleep(2)
             with suppress(CosiloError):
                 if await asyncio.to_thread(self._prefect.state, flow_run) in _CANCELLED:
-                    flow.cancel()
+                    self._cancel()
                     return
 
 

@@ -23,6 +23,7 @@ from .control import HubAway, Payload
 from .sessions import Sessions, TooFew
 
 T = TypeVar("T")
+Total = tuple[Arrays, list[str]]  # and the silos in it
 
 
 class Pins(Record):
@@ -72,6 +73,8 @@ class MaskedSum:
         self._pins = stored if stored and stored.position == position else fresh
         self._shown: set[str] = set()  # who holds the state, in the current session
         self._began = time.monotonic()
+        # Only the same silos may make a sum again. If one has left, the first result must do.
+        self._second_best: Total | None = None
         self.bytes = 0  # uploaded, by all silos
         self.repeats = 0
         self.next_exponents: list[int] | None = None
@@ -92,6 +95,7 @@ class MaskedSum:
 
     async def _invite(self) -> list[str]:
         sessions, needed = self._sessions, self._needed()
+        sessions.patient = self._second_best is None
         candidates = self._pinned() or self._pins.silos or self._silos
         present = set(self._silos)
         if not self._everyone:
@@ -120,6 +124,7 @@ class MaskedSum:
             position=self._position,
             invited=invited,
             exponents=self._pins.exponents,
+            guessed=self._pins.guessed,
         )
         dealt: dict[str, m.Dealt] = {}
         if self._recovers:
@@ -146,7 +151,7 @@ class MaskedSum:
             self.repeats = max(self.repeats, answer.repeats)
         return Uploads(sum, answers, next((d.context for d in dealt.values()), ""), keys)
 
-    async def _unmask(self, uploads: Uploads) -> tuple[Arrays, list[str]]:
+    async def _unmask(self, uploads: Uploads) -> Total:
         sessions, sum = self._sessions, uploads.sum
         run, session = sessions.run.id, sessions.id
         words, survivors = await sessions.control.collect()
@@ -193,40 +198,41 @@ class MaskedSum:
         """Broadcast the state, and have the silos train and upload."""
         return await self._patiently(self._values)
 
-    async def _checked(self, uploads: Uploads) -> tuple[Arrays, list[str]] | None:
-        """The total, unless a guessed scale turns out wrong and the sum can be made again."""
-        used, exact = uploads.sum.exponents, None
-        total: Arrays = {}
+    async def _checked(self, uploads: Uploads) -> Total | None:
+        """The total, unless a guessed scale turns out wrong and the sum is to be made again."""
+        used = finest = uploads.sum.exponents
         try:
             total, silos = await self._unmask(uploads)
-            if used is None:
-                return total, silos
-            exact = fixed_point.exponents_for(total, len(silos))
-            self.next_exponents = fixed_point.with_headroom(exact, len(silos))
-            del total[fixed_point.MAGNITUDES]
-            if not self._pins.guessed or fixed_point.fine_enough(used, exact, len(silos)):
-                return total, silos
         except fixed_point.Overflow:
-            if not self._pins.guessed:
+            if not uploads.sum.guessed:
                 raise
-        silos = self._pins.scaled_silos or []
-        if not self._sessions.members.issuperset(
-            silos
-        ):  # one has left, and no others may repeat it
-            return total, silos if total else []
-        self._pin(guessed=False, exponents=exact, silos=silos)
+            total, silos, finest = {}, [], None
+        if finest is not None:
+            if uploads.sum.guessed:
+                finest = fixed_point.exponents_for(total, len(silos))
+                del total[fixed_point.MAGNITUDES]
+            self.next_exponents = fixed_point.with_headroom(finest, len(silos))
+        if used is None or (finest and fixed_point.fine_enough(used, finest, len(silos))):
+            return total, silos
+        if self._recovers:
+            self._second_best = total, silos
+        self._pin(guessed=False, exponents=finest, silos=self._pins.scaled_silos)
         return None
 
-    async def total(self, uploads: Uploads) -> tuple[Arrays, list[str]]:
+    async def total(self, uploads: Uploads) -> Total:
         """The sum of the contributions, and whose they are: nobody's, if it was void."""
         in_hand = [uploads]
 
-        async def attempt() -> tuple[Arrays, list[str]]:
-            while not (
-                found := await self._checked(in_hand.pop() if in_hand else await self._values())
-            ):
-                continue
-            return found
+        async def attempt() -> Total:
+            try:
+                while True:
+                    latest = in_hand.pop() if in_hand else await self._values()
+                    if found := await self._checked(latest):
+                        return found
+            except TooFew:
+                if self._second_best is None:
+                    raise
+                return self._second_best
 
         return await self._patiently(attempt)
 

@@ -129,7 +129,9 @@ class Rounds:
         ends = course.spent or course.step % phase.steps_per_round == 0
         if ends and round.number is not None:
             tally.rounds = round.number
-            self._record(round, phase.progress(course.state))
+            self._record(round, phase.progress(course.state) if round.silos else {})
+        if not round.silos:
+            self._tell(f"The sum of {round.title} was void and a silo has left, so it is skipped.")
         self._save(course.settled())
         return ends
 

@@ -23,6 +23,7 @@ class Run(Record):
     started: float = Field(default_factory=time.time)
     status: Status = "running"
     reason: str = ""
+    closed: bool = False  # in Prefect and MLflow too
     flow_run: str | None = None  # Prefect's, for the latest attempt
     resumes: int = 0  # by `cosilo up`, since the run last moved on
     proposal: Proposal | None = None
@@ -40,11 +41,9 @@ class Run(Record):
     def lock_name(self) -> str:
         return f"run-{self.id}"
 
-    def died(self, home: Home) -> bool:
-        """Whether its process is gone without having said how the run ended."""
-        if self.status != "running" or home.is_locked(self.lock_name):
-            return False
-        return find_run(home, self.id).status == "running"
+    def left_open(self, home: Home) -> bool:
+        """Whether its process is gone without having closed it."""
+        return not self.closed and not home.is_locked(self.lock_name)
 
 
 def all_runs(home: Home) -> list[Run]:

@@ -33,6 +33,7 @@ class Sessions:
         self.control, self.run, self.deadline = control, run, deadline
         self._champions = champions
         self.id = ""
+        self.patient = True  # whether a silo that cannot be spared is waited for
         self.members: set[str] = set()  # those known to hold the session's keys
 
     async def ask(
@@ -48,7 +49,7 @@ class Sessions:
         answers = await self.control.ask(
             requests,
             self.deadline,
-            patient=len(requests) <= fewest,
+            patient=self.patient and len(requests) <= fewest,
             payloads=payloads,
             late=lambda late: self._tell(f"Waiting for silo {', '.join(late)}."),
         )

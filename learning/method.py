@@ -24,6 +24,7 @@ class Method(ABC):
 
     Options: ClassVar[type[study.Options]] = study.Options
     has_private_form: ClassVar[bool] = False
+    fits: ClassVar[bool] = False  # whether it has a use for [training]
     default_missing: ClassVar[str] = "drop"  # anything else keeps rows with missing features
 
     def __init__(self, analysis: study.Analysis, terms: Terms) -> None:
@@ -74,6 +75,7 @@ class Method(ABC):
 class Predictor(Method):
     """A method that leaves a model: those entries of its state that `model` picks."""
 
+    fits = True
     requirements: ClassVar[tuple[str, ...]] = ()  # packages that `predict` needs beyond the core
     default_metric: str  # for promotion and early stopping, without "test_"
 

@@ -209,7 +209,7 @@ class Study(Settings):
         if self.model is not None:
             shared = {key: getattr(self, key) for key in Analysis.model_fields}
             return {self.name: Analysis(**shared)}
-        privacy = self.privacy
+        privacy, waiting = self.privacy, Training(deadline=self.training.deadline)
         if privacy is not None:  # by basic composition, equal shares add up to the stated cost
             count = len(self.analyses)
             share = {"epsilon": privacy.epsilon / count, "delta": privacy.delta / count}
@@ -221,7 +221,8 @@ class Study(Settings):
                     for key in (self.features if named.features is None else named.features)
                 },
                 model=named.model,
-                training=named.training or self.training,
+                training=named.training
+                or (self.training if method_class(named.model.kind).fits else waiting),
                 where=self.where | named.where,
                 privacy=privacy,
             )

@@ -73,7 +73,7 @@ class Journal:
         self._file = run_folder(home, record.run) / "run.json"
         self._last: tuple[int, ...] = ()
         self._state = ""
-        self._members: dict[bool, str] = {}  # of the last step's two sums, once they could be read
+        self._members: dict[str, str] = {}  # of each part of the last step that could be read
         self._upload: tuple[list[int], list[int] | None] | None = None  # the last, and its `kept`
         self.releases = 0  # of the last step
         self.draws = 0  # of its noise
@@ -93,7 +93,7 @@ class Journal:
             self._upload = list(entry["position"]), entry["kept"] and list(entry["kept"])
         self.draws += entry.get("computed", False)
         if "members" in entry:
-            self._members[entry["scaled"]] = entry["members"]
+            self._members |= dict.fromkeys(entry["parts"], entry["members"])
 
     def admit(self, position: Position, state: str) -> bool:
         """Refuses a sum that is out of turn. Tells whether it repeats the last."""
@@ -123,12 +123,15 @@ class Journal:
         self, event: str, sum: Sum, state: str, members: Sequence[str] | None, **facts: object
     ) -> None:
         """Record what is about to leave. `members` is given when it lets the total be read."""
-        scaled = sum.exponents is not None
-        entry: Entry = {"position": sum.position.order(), "state": state, "scaled": scaled, **facts}
+        entry: Entry = {"position": sum.position.order(), "state": state, **facts}
         if members is not None:
-            entry |= {"members": digest("members", members)[:16], "silos": len(members)}
-            before = self._members.get(scaled) if self.admit(sum.position, state) else None
-            if before not in (None, entry["members"]):
+            # Without scales, a sum holds the magnitudes or, if it has no float32, everything.
+            parts = ["unscaled"] * (sum.exponents is None or sum.guessed)
+            parts += ["scaled"] * (sum.exponents is not None)
+            who = digest("members", members)[:32]
+            entry |= {"members": who, "silos": len(members), "parts": parts}
+            before = self._members if self.admit(sum.position, state) else {}
+            if any(before.get(part, who) != who for part in parts):
                 raise Violation("The coordinator asked to repeat a sum with other silos.")
         self._audit.append(
             event, binding=members is not None or "kept" in entry, run=self.record.run, **entry

@@ -144,6 +144,7 @@ class Sum(Message):
     invited: list[Name]
     # The scales of float32 arrays. Without them, a silo sends only their magnitudes.
     exponents: list[Exponent] | None = Field(None, min_length=1)
+    guessed: bool = False  # the scales come from the step before, so the magnitudes go along
 
 
 class Deal(InSession):

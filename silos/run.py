@@ -76,7 +76,7 @@ class SiloRun:
         return self._step
 
     def _about(self, sum: m.Sum, step: _Step) -> object:
-        return [sum.position.order(), sum.exponents, step.digest]
+        return [sum.position.order(), sum.exponents, sum.guessed, step.digest]
 
     def deal(self, request: m.Deal, payload: memoryview) -> m.Dealt:
         sum = request.sum
@@ -129,7 +129,10 @@ class SiloRun:
             # patients. So in each attempt all silos draw afresh, and all pay.
             step.contribution = None
         if magnitudes := fixed_point.magnitudes(arrays):
-            arrays = magnitudes if sum.exponents is None else arrays | magnitudes
+            if sum.exponents is None:
+                arrays = magnitudes
+            elif sum.guessed:
+                arrays = arrays | magnitudes
         words = fixed_point.encode(arrays, len(sum.invited), sum.exponents or [])
         size = size_in_bytes(words.layout)
         if size > m.MAX_PAYLOAD_BYTES:

@@ -187,7 +187,7 @@ def log(silo: SiloFile, as_json: Json = False) -> None:
         return
     count = 0
     for count, entry in enumerate(entries, 1):
-        hidden = ("format", "time", "event", "previous", "state", "scaled", "computed")
+        hidden = ("format", "time", "event", "previous", "state", "parts", "computed", "kept")
         facts = " ".join(f"{k}={json.dumps(v)}" for k, v in entry.items() if k not in hidden)
         say(f"{count:>5} {entry['time']} {entry['event']}: {facts}")
     say(f"The log is intact: {count} entries verified.")

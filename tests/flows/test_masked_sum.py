@@ -20,6 +20,7 @@ from cosilo.flows.sessions import Sessions
 from cosilo.learning.phase import Terms
 from cosilo.learning.plan import Plan, pack_models
 from cosilo.learning.study import Study
+from cosilo.privacy import fixed_point
 from cosilo.privacy.errors import CosiloError
 from cosilo.silos import messages as m
 from cosilo.silos.agent import Agent
@@ -124,8 +125,18 @@ def test_float32_totals_stay_accurate_however_their_size_swings(roll, training):
     assert (len({tuple(silos) for silos, _ in steps}) > 1) == ("sample" in training)
 
 
-def test_a_void_sum_is_not_repeated_without_a_silo_that_was_in_it(roll):
-    steps = swing(roll, "quorum = 5", {"s6": "reveal"}, nth=4)  # in the sum that overflows
+@pytest.mark.parametrize(("step", "nth"), [("reveal", 4), ("deal", 5), ("contribute", 6)])
+def test_a_void_sum_is_not_repeated_without_a_silo_that_was_in_it(roll, step, nth):
+    steps = swing(roll, "quorum = 5", {"s6": step}, nth)  # the fourth sum overflows
     assert steps[2] == ([], None)
     assert steps[3][0] == SEVEN[:6]
     assert_accurate(3, *steps[3])
+
+
+def test_magnitudes_are_not_summed_again_without_a_silo_that_has_left(roll, monkeypatch):
+    totals, decode = [], fixed_point.decode
+    monkeypatch.setattr(
+        fixed_point, "decode", lambda *a: totals.append([n for n, *_ in a[0].layout]) or decode(*a)
+    )
+    assert swing(roll, "quorum = 5", {"s6": "deal"}, nth=2)[0][0] == SEVEN[:6]
+    assert totals[:2] == [[fixed_point.MAGNITUDES], ["x"]]

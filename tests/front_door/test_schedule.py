@@ -82,6 +82,7 @@ def test_a_run_is_cancelled_in_prefect(federation, tmp_path):
     flow_run = start_in_prefect(federation, "long")
     wait_for(lambda: (runs := federation.runs("long")) and runs[0]["proposal"])
     federation.prefect(f"/flow_runs/{flow_run}/set_state", {"state": {"type": "CANCELLING"}})
-    wait_for(lambda: federation.runs("long")[0]["status"] == "cancelled")
+    wait_for(lambda: federation.runs("long")[0]["closed"])
+    assert federation.runs("long")[0]["status"] == "cancelled"
     assert federation.flow_runs("long")[0]["state_type"] == "CANCELLED"
     federation("schedule", "remove", "long")
