@@ -23,7 +23,7 @@ from .roll import Member, Roll, pem
 
 MAX_FAILED_ENROLMENTS = 10  # a minute, from one address
 MAX_PLAIN_BYTES = 64 << 10  # any request but an answer
-_CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 17
 _QUEUE_SECONDS = 0.25
 _OUTBOX_SECONDS = 86400
 

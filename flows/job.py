@@ -66,7 +66,6 @@ class Job:
 
         warm_up()
         gc.freeze()
-        sys.setswitchinterval(0.0005)  # so that a round does not wait on the threads that log it
         self._prefect.flow_id()
         uvloop.run(self._await_rehearsal())
         close_dead_runs(self._home, self._prefect, self._store)
