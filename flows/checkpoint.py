@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ..learning.model import pack, unpack
+from ..learning.packing import pack, pieces, unpack
 from ..learning.phase import Arrays, broadcast
 from ..privacy.errors import CosiloError
 from ..silos.messages import MAX_PAYLOAD_BYTES, Position
@@ -59,22 +59,22 @@ class Checkpoints:
 
     def save(self, progress: Progress, state: Arrays) -> Payload:
         shown = broadcast(state)
-        public = pack(shown)
-        if len(public) > MAX_PAYLOAD_BYTES:
+        public = pieces(shown)
+        if (size := sum(map(len, public))) > MAX_PAYLOAD_BYTES:
             raise CosiloError(f"The model is over {MAX_PAYLOAD_BYTES:,} bytes. Make it smaller.")
         rest = pack({k: a for k, a in state.items() if k not in shown}, progress.model_dump_json())
         number = self._number + 1
         if not (file := self._files[number % 2]).exists():
             write_atomically(file, bytes(_HEADER.size))
-        header = _HEADER.pack(number, len(public), len(rest))
+        header = _HEADER.pack(number, size, len(rest))
         with file.open("r+b") as stream:
-            for offset, parts in ((_HEADER.size, [public, rest]), (0, [header])):
+            for offset, parts in ((_HEADER.size, [*public, rest]), (0, [header])):
                 stream.seek(offset)
                 stream.writelines(parts)
                 stream.flush()
                 sync(stream.fileno())
         self._number = number
-        return Payload(str(file), _HEADER.size, len(public))
+        return Payload(str(file), _HEADER.size, size)
 
     def load(self) -> tuple[Progress, Arrays, Payload]:
         file = self._files[self._number % 2]

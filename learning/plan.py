@@ -9,7 +9,8 @@ from ..privacy.dropouts import least_threshold
 from ..privacy.errors import CosiloError
 from ..privacy.release import Release
 from .method import Method, Predictor, method_for
-from .model import Model, pack, unpack
+from .model import Model
+from .packing import pack, unpack
 from .phase import Phase, Terms
 from .study import Study
 

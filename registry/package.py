@@ -18,7 +18,7 @@ from .models import MODEL_FILE
 if TYPE_CHECKING:
     from mlflow.models import ModelSignature
 
-_CORE = ("mlflow", "numpy", "pandas", "polars", "pyarrow", "pydantic", "safetensors", "scipy")
+_CORE = ("mlflow", "numpy", "pandas", "polars", "pyarrow", "pydantic", "scipy")
 
 
 def _pinned(requirement: str) -> str:

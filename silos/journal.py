@@ -6,7 +6,7 @@ The releases themselves are read back from the audit log, which is written befor
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..learning.model import pack, unpack
+from ..learning.packing import pack, unpack
 from ..learning.phase import Arrays
 from ..privacy.errors import CosiloError
 from ..privacy.identity import Violation, digest

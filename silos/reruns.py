@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..learning.columns import UNIT
-from ..learning.model import pack, unpack
+from ..learning.packing import pack, unpack
 from ..learning.phase import Arrays, Changed, Rows
 from ..storage.atomic import write_atomically
 from .tables.hashes import row_hashes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from blake3 import blake3
 
-from ..learning.model import unpack
+from ..learning.packing import unpack
 from ..learning.phase import Arrays, Phase, Rows
 from ..learning.plan import Plan, costs
 from ..privacy import fixed_point

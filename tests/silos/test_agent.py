@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from sites import patients, study_text, write_silo
 
-from cosilo.learning.model import Model, pack
+from cosilo.learning.model import Model
+from cosilo.learning.packing import pack
 from cosilo.learning.plan import pack_models
 from cosilo.learning.study import Study
 from cosilo.privacy import fixed_point
