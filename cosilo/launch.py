@@ -42,12 +42,14 @@ def launch(
         file = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cosilo-"))) / "order"
         log = home.folder("logs") / "run.log"
         job = stack.enter_context(Child("cosilo.flows.job", file, log=log, listens=True))
-        from .rehearsal import rehearsal, silos_in
+        from .rehearsal import rehearsal, silos_in, turn_to_spend
 
         study = load()
         configs = silos_in(silos, study) if silos else []
         if silos is None:
             services.require_hub(home)
+        if configs and study.privacy:
+            stack.enter_context(turn_to_spend(configs))
         server = prefect or stack.enter_context(services.prefect_server(home))
         staged = stack.enter_context(rehearsal(configs, workers)) if silos else None
         order = Order(

@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from .flows.control import Control, HubAway
 from .flows.roll import Roll
 from .learning.settings import suggestion
@@ -40,6 +42,22 @@ def silos_in(folder: Path, study: Study) -> list[SiloConfig]:
         hint = suggestion(study.table, {table for c in by_name.values() for table in c.tables})
         raise CosiloError(f"No silo in {folder} offers the table {study.table!r}; {hint}")
     return [by_name[name] for name in names]
+
+
+def turn_to_spend(configs: list[SiloConfig]) -> FileLock:
+    """Private rehearsals take turns. Two at once could each be first at some of the silos, and
+    so both spend a budget that then lets neither finish."""
+    return FileLock(_state_folder(configs[0]).parent / "rehearsal.lock")
+
+
+def _state_folder(config: SiloConfig) -> Path:
+    try:
+        return private_folder(config.home)
+    except OSError as error:
+        raise CosiloError(
+            f"Silo {config.name} cannot keep its state in {config.home}: {error.strerror}. "
+            "Copy the silo files to a folder that you can write to."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -78,13 +96,7 @@ def rehearsal(configs: list[SiloConfig], workers: int | None = None) -> Iterator
             hub = Child("cosilo.flows.hub_server", roll.folder, listener, log=folder / "hub.log")
         children = [stack.enter_context(hub)]
         for config in configs:
-            try:
-                private_folder(config.home)
-            except OSError as error:
-                raise CosiloError(
-                    f"Silo {config.name} cannot keep its state in {config.home}: {error.strerror}. "
-                    "Copy the silo files to a folder that you can write to."
-                ) from None
+            _state_folder(config)
             token = roll.invite(config.name).text()
             write_atomically(folder / "silos" / config.name / "token", token.encode())
         for i in range(workers):

@@ -119,11 +119,13 @@ class Job:
         return run, tracker
 
     def _flow_run(self, run: Run) -> str:
-        if self._order.flow_run:
-            return self._order.flow_run
+        name = f"{run.name} {run.id[:8]}"
+        if scheduled := self._order.flow_run:
+            self._prefect.call("PATCH", f"/flow_runs/{scheduled}", {"name": name})
+            return scheduled
         made = {
             "flow_id": self._prefect.flow_id(),
-            "name": f"{run.name} {run.id[:8]}",
+            "name": name,
             "parameters": {"study": run.name},
             "tags": [run.name],
             "state": {"type": "PENDING", "name": "Pending"},

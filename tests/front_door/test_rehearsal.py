@@ -1,6 +1,7 @@
 """`cosilo run --silos`, as a user types it."""
 
 import asyncio
+import json
 import signal
 import sqlite3
 import subprocess
@@ -171,3 +172,15 @@ def test_a_mistake_in_a_study_is_named_before_anything_starts(shell, text, words
     for name in "abc":
         write_silo(shell.folder / "silos", name, patients(0, 9))
     assert words in shell("run", shell.write("s.toml", text), "--silos", "silos", fails=True)
+
+
+def test_of_two_private_runs_at_once_the_budget_allows_one(federation, tmp_path):
+    for i in range(3):
+        write_silo(tmp_path, f"b{i}", patients(i, 1000), "budget = { epsilon = 1.2, delta = 1e-5 }")
+    private = "[privacy]\nepsilon = 1\ndelta = 1e-6\nbounds = { age = [0, 110], dose = [0, 20] }"
+    files = [federation.write(f"{name}.toml", study_text(name, more=private)) for name in "pq"]
+    runs = [federation.start("run", file, "--silos", tmp_path, "--json") for file in files]
+    (_, refusal), (result, _) = sorted(run.communicate() for run in runs)
+    assert "privacy budget" in refusal
+    assert json.loads(result)["privacy"] == {"epsilon": pytest.approx(1, abs=1e-4), "delta": 1e-6}
+    assert "std_error" not in result
