@@ -66,9 +66,9 @@ class Checkpoints:
         number = self._number + 1
         if not (file := self._files[number % 2]).exists():
             write_atomically(file, bytes(_HEADER.size))
-        header = _HEADER.pack(number, size, len(rest))
+        header = memoryview(_HEADER.pack(number, size, len(rest)))
         with file.open("r+b") as stream:
-            for offset, parts in ((_HEADER.size, [*public, rest]), (0, [header])):
+            for offset, parts in ((_HEADER.size, [*public, memoryview(rest)]), (0, [header])):
                 stream.seek(offset)
                 stream.writelines(parts)
                 stream.flush()
