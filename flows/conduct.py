@@ -120,7 +120,8 @@ class Conductor:
         if isinstance(method, Predictor):
             self._models[name] = Model(method.analysis, method.model(state))
             scores = tuple(state["_compared"].tolist()) if "_compared" in state else None
-            self._compared[name] = Comparison(method.metric, self.run.champions.get(name), scores)
+            metric = method.compared_metric if scores else method.metric
+            self._compared[name] = Comparison(metric, self.run.champions.get(name), scores)
             await self._deliver(name)
 
     async def _deliver(self, name: str) -> None:

@@ -87,6 +87,11 @@ class Predictor(Method):
         chosen = self.training.metric or self.default_metric
         return chosen.removeprefix("test_").removeprefix("train_")
 
+    @property
+    def compared_metric(self) -> str:
+        """The metric on which the new model and the champion are set side by side."""
+        return self.metric
+
     @abstractmethod
     def model(self, state: Arrays) -> Arrays:
         """What prediction needs. A warm start begins with these arrays as its state."""

@@ -158,6 +158,6 @@ class AssayCompare(Compare):
     def advance(self, state: Arrays, total: Arrays) -> Arrays:
         if state["step"] == 0:
             return super().advance(state, total)
-        metric = self.method.metric.removesuffix("_silo_mean")
+        metric = self.method.compared_metric
         scores = [self.method.metrics(under(side, total)).get(metric) for side in ("new", "old")]
         return state if None in scores else state | {"_compared": np.array(scores)}

@@ -180,6 +180,10 @@ class Multitask(Learner):
         mean = float(np.mean(areas)) if areas and model["mean_reported"] else None
         return {"counts": counts, "loss": np.array(loss), "silo_auroc": silo_score(mean)}
 
+    @property
+    def compared_metric(self) -> str:
+        return self.metric.removesuffix("_silo_mean")
+
     def metrics(self, sums: Arrays) -> dict[str, float]:
         metrics = silo_mean("auroc", sums["silo_auroc"])
         if self.terms.silos == 1:
