@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from cosilo.learning.columns import ROW, UNIT, exactly
-from cosilo.learning.course import fit_here
-from cosilo.learning.method import Method, method_for
-from cosilo.learning.outcome import Outcome
-from cosilo.learning.phase import Rows, Terms
-from cosilo.learning.study import Analysis
+from cosilo.learning.cells.columns import ROW, UNIT, exactly
+from cosilo.learning.driver import fit_here
+from cosilo.learning.method.interface import Method, method_for
+from cosilo.learning.method.outcome import Outcome
+from cosilo.learning.method.study import AnalysisSettings
+from cosilo.learning.method.sums import Agreement, Rows
 
 KINDS = {"gaussian": "linear", "binomial": "logistic", "poisson": "poisson", "cox": "cox"}
 RIDGE = 0.1  # the penalty of the pooled reference
@@ -45,7 +45,7 @@ def fit(
     folder: Path, reference: Reference, units: Units, strategy: str = "newton", **options: Any
 ) -> Outcome:
     roles = {key: reference[key] for key in ("target", "time", "event") if reference[key]}
-    analysis = Analysis.model_validate(
+    analysis = AnalysisSettings.model_validate(
         {
             "features": dict.fromkeys(reference["numeric"], "number") | reference["categorical"],
             "model": {"kind": KINDS[reference["family"]]} | roles | options,
@@ -53,7 +53,7 @@ def fit(
         }
     )
     sites = reference["sites"]
-    method = method_for(analysis, Terms(len(sites), len(sites), min_cell=1))
+    method = method_for(analysis, Agreement(len(sites), len(sites), min_cell=1))
     silos = []
     for site in sites:
         train = read(folder / f"{site}.csv", reference, method, units)

@@ -16,12 +16,12 @@ import polars as pl
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from cosilo.learning.course import fit_here
-from cosilo.learning.evaluate import seen_at_silo
-from cosilo.learning.method import method_for
-from cosilo.learning.models.fingerprints import fingerprints
-from cosilo.learning.phase import Rows, Terms
-from cosilo.learning.study import Analysis
+from cosilo.learning.driver import fit_here
+from cosilo.learning.evaluation.predictor import seen_at_silo
+from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.study import AnalysisSettings
+from cosilo.learning.method.sums import Agreement, Rows
+from cosilo.learning.methods.multitask.fingerprints import fingerprints
 
 
 def companies(folder, assays):
@@ -49,8 +49,10 @@ def mean_auroc(test, predicted):
 def network(silos, seed, targets=(), alone=False):
     """Each company's AUROC, by scikit-learn from what it would predict."""
     model = {"kind": "multitask", "targets": targets}
-    analysis = Analysis.model_validate({"model": model, "training": {"seed": seed}})
-    method = method_for(analysis) if alone else method_for(analysis, Terms(len(silos), len(silos)))
+    analysis = AnalysisSettings.model_validate({"model": model, "training": {"seed": seed}})
+    method = (
+        method_for(analysis) if alone else method_for(analysis, Agreement(len(silos), len(silos)))
+    )
     given = [Rows(rows.silo, rows.train, rows.test) for rows in silos] if targets else silos
     state, kept = fit_here(method, given)
     areas = []

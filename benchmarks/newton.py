@@ -16,12 +16,12 @@ from multiprocessing import get_context
 import numpy as np
 import polars as pl
 
-from cosilo.learning.columns import ROW, UNIT
-from cosilo.learning.course import fit_here
-from cosilo.learning.method import method_for
-from cosilo.learning.outcome import Outcome
-from cosilo.learning.phase import Rows, Terms
-from cosilo.learning.study import Analysis
+from cosilo.learning.cells.columns import ROW, UNIT
+from cosilo.learning.driver import fit_here
+from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.outcome import Outcome
+from cosilo.learning.method.study import AnalysisSettings
+from cosilo.learning.method.sums import Agreement, Rows
 
 SILOS = 4
 
@@ -37,8 +37,8 @@ def table(rows: int, features: int, seed: int) -> pl.DataFrame:
 def federated(tables: list[pl.DataFrame]) -> tuple[float, Outcome]:
     features = dict.fromkeys(tables[0].columns[:-3], "number")
     model = {"kind": "logistic", "target": "y"}
-    analysis = Analysis.model_validate({"features": features, "model": model})
-    method = method_for(analysis, Terms(len(tables), len(tables), min_silos=1))
+    analysis = AnalysisSettings.model_validate({"features": features, "model": model})
+    method = method_for(analysis, Agreement(len(tables), len(tables), min_silos=1))
     silos = [Rows(f"silo{i}", rows, rows.clear()) for i, rows in enumerate(tables)]
     start = time.perf_counter()
     state, _ = fit_here(method, silos)

@@ -18,11 +18,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from cosilo.learning.course import fit_here
-from cosilo.learning.evaluate import seen_at_silo
-from cosilo.learning.method import method_for
-from cosilo.learning.phase import Rows, Terms
-from cosilo.learning.study import Analysis
+from cosilo.learning.driver import fit_here
+from cosilo.learning.evaluation.predictor import seen_at_silo
+from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.study import AnalysisSettings
+from cosilo.learning.method.sums import Agreement, Rows
 
 WORD = r"[a-z]+(?:'[a-z]+)*"
 LISTED = 10_000
@@ -72,8 +72,8 @@ def bigram_with_punctuation(train, test):
 def report(label, silos, words, privacy=None):
     """Accuracy is counted here, from `predict`, so it is exact even for a private run."""
     model = {"kind": "next_word", "words": words}
-    analysis = Analysis.model_validate({"model": model, "privacy": privacy})
-    method = method_for(analysis, Terms(len(silos), len(silos)))
+    analysis = AnalysisSettings.model_validate({"model": model, "privacy": privacy})
+    method = method_for(analysis, Agreement(len(silos), len(silos)))
     state, kept = fit_here(method, silos)
     for name, locals_ in (("shared", [{}] * len(silos)), ("fine-tuned", kept)):
         hits = []

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from cosilo.learning.columns import ROW, UNIT
-from cosilo.learning.course import fit_here
-from cosilo.learning.method import method_for
-from cosilo.learning.phase import Rows, Terms
-from cosilo.learning.study import Analysis
+from cosilo.learning.cells.columns import ROW, UNIT
+from cosilo.learning.driver import fit_here
+from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.study import AnalysisSettings
+from cosilo.learning.method.sums import Agreement, Rows
 
 EPSILONS = (0.1, 0.25, 0.5, 1, 2, 4, 8)
 KINDS = {"binomial": "logistic", "gaussian": "linear", "poisson": "poisson"}
@@ -51,9 +51,9 @@ class Federation:
         self.silos = [self.silo(folder, site) for site in about["sites"]]
 
     def method(self, privacy):
-        analysis = Analysis(features=self.features, model=self.model, privacy=privacy)
+        analysis = AnalysisSettings(features=self.features, model=self.model, privacy=privacy)
         sites = len(self.reference["sites"])
-        return method_for(analysis, Terms(sites, sites, min_cell=0))
+        return method_for(analysis, Agreement(sites, sites, min_cell=0))
 
     def read(self, file, first):
         cells = pl.read_csv(file, infer_schema=False)

@@ -21,11 +21,11 @@ import numpy as np
 import psutil
 from plugins.workload import step
 
-from cosilo import rehearsal
-from cosilo.flows.home import Home
-from cosilo.launch import launch
-from cosilo.learning.study import Study
-from cosilo.processes import Child, listen
+from cosilo.flows.state.home import Home
+from cosilo.learning.method.study import Study
+from cosilo.services import rehearsal
+from cosilo.services.launch import launch
+from cosilo.services.processes import Child, listen
 
 ROLES = {"flows.job": "flow", "hub_server": "hub", "prefect_server": "prefect", "worker": "silos"}
 
@@ -73,13 +73,13 @@ class Meter(threading.Thread):
 def slow_links(stack, folder, seconds):
     """Point the rehearsal's invitations at a relay in front of its hub."""
 
-    class Roll(rehearsal.Roll):
+    class Enrolment(rehearsal.Enrolment):
         def announce(self, host, port):
             with listen(host, 0) as listener:
                 stack.enter_context(Child("relay", listener, port, seconds, log=folder / "relay"))
                 super().announce(host, listener.getsockname()[1])
 
-    rehearsal.Roll = Roll
+    rehearsal.Enrolment = Enrolment
 
 
 def write_silos(folder, counts):

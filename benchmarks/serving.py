@@ -17,8 +17,8 @@ from pathlib import Path
 import httpx
 import polars as pl
 
-from cosilo.flows.home import Home
-from cosilo.registry.models import load
+from cosilo.flows.state.home import Home
+from cosilo.registry.models.lookup import load
 from cosilo.registry.store import Store
 
 

@@ -21,10 +21,10 @@ import polars as pl
 from exactness import read
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from cosilo.learning.course import fit_here
-from cosilo.learning.method import method_for
-from cosilo.learning.phase import Rows, Terms
-from cosilo.learning.study import Analysis
+from cosilo.learning.driver import fit_here
+from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.study import AnalysisSettings
+from cosilo.learning.method.sums import Agreement, Rows
 
 SETS = ("california_housing", "gusto", "ist")
 SILOS, FEATURES, TREES = 4, 20, 100
@@ -36,8 +36,8 @@ def score(folder: Path) -> None:
     task, metric = ("binary", "auroc") if binary else ("regression", "r2")
     features = dict.fromkeys(reference["numeric"], "number") | reference["categorical"]
     model = {"kind": "trees", "task": task, "target": reference["target"]}
-    analysis = Analysis.model_validate({"features": features, "model": model})
-    method = method_for(analysis, Terms(len(sites), len(sites)))
+    analysis = AnalysisSettings.model_validate({"features": features, "model": model})
+    method = method_for(analysis, Agreement(len(sites), len(sites)))
     silos = []
     for site in sites:
         train, held_out = read(folder / f"{site}.csv", reference, method, {}), f"{site}.test.csv"

@@ -8,24 +8,24 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .privacy.errors import CosiloError
+from .core.errors import CosiloError
 from .result import Analysis, Result
 
 if TYPE_CHECKING:
     import pandas as pd
     import polars as pl
 
-    from .learning.study import Study
-    from .readiness import Readiness
+    from .learning.method.study import Study
+    from .services.readiness import Readiness
 
 __all__ = ["Analysis", "CosiloError", "Result", "check", "predict", "resume", "run"]
 
 
 def run(study: str | Path, silos: str | Path | None = None, *, quiet: bool = False) -> Result:
     """Run a study file: on the hub's silos, or on the silo files in the folder `silos`."""
-    from .flows.home import Home
-    from .launch import launch
-    from .progress import progress
+    from .flows.state.home import Home
+    from .services.launch import launch
+    from .services.progress import progress
 
     def load() -> Study:
         from .studies import load_study
@@ -38,11 +38,11 @@ def run(study: str | Path, silos: str | Path | None = None, *, quiet: bool = Fal
 
 def resume(run: str, *, quiet: bool = False) -> Result:
     """Carry on a run from its last checkpoint, given its id or its study's name."""
-    from .flows.home import Home
-    from .flows.runs import find_run
-    from .launch import launch
-    from .learning.study import Study
-    from .progress import progress
+    from .flows.state.home import Home
+    from .flows.state.runs import find_run
+    from .learning.method.study import Study
+    from .services.launch import launch
+    from .services.progress import progress
 
     home = Home.default()
     found = find_run(home, run)
@@ -54,8 +54,8 @@ def resume(run: str, *, quiet: bool = False) -> Result:
 
 def check(study: str | Path, silos: str | Path | None = None) -> Readiness:
     """Who is ready for a study, and who would refuse it and why."""
-    from .flows.home import Home
-    from .readiness import readiness
+    from .flows.state.home import Home
+    from .services.readiness import readiness
     from .studies import load_study
 
     folder = None if silos is None else Path(silos)
@@ -66,9 +66,9 @@ def predict(model: str, rows: str | Path | pl.DataFrame | pd.DataFrame) -> pl.Da
     """One row for each of a file or a frame. `model` is a study's name or a `models:/` URI."""
     import polars as pl
 
-    from .flows.home import Home
+    from .flows.state.home import Home
     from .learning.predict import predict
-    from .registry.models import load
+    from .registry.models.lookup import load
     from .registry.store import Store
     from .silos.tables.rows import predict_file
 

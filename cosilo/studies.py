@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from .learning.method import method_for
-from .learning.phase import Terms
-from .learning.settings import validate
-from .learning.study import Study
-from .privacy.errors import CosiloError
-from .storage.toml import MAX_FILE_BYTES, read_text, read_toml
+from .core.errors import CosiloError
+from .core.settings import validate
+from .core.toml import MAX_FILE_BYTES, read_text, read_toml
+from .learning.method.interface import method_for
+from .learning.method.study import Study
+from .learning.method.sums import Agreement
 
 
 def load_study(file: Path) -> Study:
@@ -21,7 +21,7 @@ def load_study(file: Path) -> Study:
         raise CosiloError(f"{file}: a study may be at most {MAX_FILE_BYTES >> 20} MiB. Shorten it.")
     try:
         for analysis in study.parts().values():
-            method_for(analysis, Terms(silos=3, quorum=3)).phases()
+            method_for(analysis, Agreement(silos=3, quorum=3)).phases()
     except CosiloError as error:
         raise CosiloError(f"{file}: {error}") from None
     return study

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from cosilo.learning import study
-from cosilo.learning.columns import Condition, Feature
-from cosilo.learning.kinds import KINDS, method_class
-from cosilo.silos import config
-from cosilo.silos.tables import source
+from cosilo.learning.cells.columns import Condition, Feature
+from cosilo.learning.method import study
+from cosilo.learning.method.kinds import KINDS, method_class
+from cosilo.silos import config, source
 
 PAGE = Path(__file__).with_name("reference.md")
 WORDS = {str: "text", int: "integer", float: "number", bool: "true or false", dict: "table"}

@@ -18,20 +18,20 @@ from uuid import UUID
 import uvloop
 from filelock import Timeout
 
-from ..learning.study import Study
-from ..privacy.errors import CosiloError
+from ..core.atomic import write_atomically
+from ..core.errors import CosiloError
+from ..learning.method.study import Study
 from ..registry.store import LOADING, Store
 from ..registry.tracking import Tracker, warm_up
-from ..storage.atomic import write_atomically
-from .assembly import proposal_for
-from .conduct import Conductor
-from .control import Control
-from .events import Events
-from .home import Home
-from .order import Order
-from .prefect_api import Prefect
-from .reconcile import close, close_dead_runs
-from .runs import Run, find_run
+from .hub.control import Control
+from .prefect.api import Prefect
+from .run.coordinator import Coordinator
+from .run.members import proposal_for
+from .run.order import Order
+from .run.reconcile import close, close_dead_runs
+from .state.events import Events
+from .state.home import Home
+from .state.runs import Run, find_run
 
 
 def _configure_prefect(order: Order) -> None:
@@ -56,7 +56,7 @@ class Job:
         self._home, self._study = Home(Path(order.home)), Study.model_validate_json(order.study)
         self._store, self._prefect = Store(self._home.path), Prefect(order.prefect)
         self._flow: asyncio.Task[object] | None = None
-        self._conductor: Conductor
+        self._coordinator: Coordinator
         self._cancelled = False
 
     def main(self) -> None:
@@ -143,20 +143,20 @@ class Job:
     def _cancel(self, *_: object) -> None:
         """A cancellation waits for the flow to start, and comes too late once a model is stored."""
         self._cancelled = True
-        if self._flow is not None and not self._conductor.registering:
+        if self._flow is not None and not self._coordinator.registering:
             self._flow.get_loop().call_soon_threadsafe(self._flow.cancel)
 
     async def _run_flow(self, run: Run, tracker: Tracker) -> None:
         from prefect.client.orchestration import get_client
         from prefect.flow_engine import run_flow_async
 
-        from .study_flow import CONDUCTOR, study_flow
+        from .study_flow import COORDINATOR, study_flow
 
         run.flow_run = flow_run = self._flow_run(run)
         run.save(self._home)
         self._link(run, tracker, flow_run)
-        self._conductor.prefect_url = self._order.prefect.run_url(flow_run)
-        CONDUCTOR.set(self._conductor)
+        self._coordinator.prefect_url = self._order.prefect.run_url(flow_run)
+        COORDINATOR.set(self._coordinator)
         async with get_client() as client:
             found = await client.read_flow_run(UUID(flow_run))
         self._flow = asyncio.create_task(run_flow_async(study_flow, found, {"study": run.name}))
@@ -171,11 +171,11 @@ class Job:
 
     async def _conduct(self, run: Run, tracker: Tracker) -> None:
         async with Control(Path(self._order.hub)) as control:
-            conductor = Conductor(self._home, run, control, self._store, tracker, self._events)
-            self._conductor = conductor
+            coordinator = Coordinator(self._home, run, control, self._store, tracker, self._events)
+            self._coordinator = coordinator
             try:
                 await self._run_flow(run, tracker)
-                result = json.dumps(dataclasses.asdict(conductor.summary))
+                result = json.dumps(dataclasses.asdict(coordinator.summary))
                 write_atomically(self._result_file(run), result.encode())
                 run.status, run.reason = "finished", ""
             except asyncio.CancelledError:
@@ -184,13 +184,13 @@ class Job:
             except Exception as error:
                 run.status, run.reason = "failed", _reason(error)
             run.save(self._home)
-            await conductor.leave(run.status == "finished")
+            await coordinator.leave(run.status == "finished")
         with suppress(Exception):  # if a server is away, a later command closes the run there
             if run.status != "finished":
                 tracker.fail(run.reason, killed=run.status == "cancelled")
             await asyncio.to_thread(_drain_events)
             if run.flow_run and (self._order.prefect.temporary or run.status != "finished"):
-                self._prefect.wait_for_tasks(run.flow_run, conductor.tasks)
+                self._prefect.wait_for_tasks(run.flow_run, coordinator.tasks)
             close(self._home, run, self._prefect, self._store)
         if run.status != "finished":
             raise CosiloError(run.reason)

@@ -9,12 +9,12 @@ from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed
 
-from .conduct import Conductor
-from .prefect_api import FLOW_NAME
-from .rounds import Round, Rounds
+from .prefect.api import FLOW_NAME
+from .run.coordinator import Coordinator
+from .run.rounds import Round, Rounds
 
 # Prefect stores a flow's parameters, so the run itself is handed over beside them.
-CONDUCTOR: ContextVar[Conductor] = ContextVar("conductor")
+COORDINATOR: ContextVar[Coordinator] = ContextVar("coordinator")
 
 
 @task(name="train", cache_policy=NO_CACHE, persist_result=False, task_run_name="{title} · {silo}")
@@ -30,7 +30,7 @@ async def aggregate(title: str, handles: list[Any], average: Callable[[], Awaita
     await average()
 
 
-async def _round(conductor: Conductor, name: str, rounds: Rounds, round: Round) -> None:
+async def _round(coordinator: Coordinator, name: str, rounds: Rounds, round: Round) -> None:
     # Each step of a masked sum waits for all of its silos, so their tasks share one exchange.
     exchange = asyncio.create_task(rounds.train(round))
 
@@ -40,26 +40,26 @@ async def _round(conductor: Conductor, name: str, rounds: Rounds, round: Round) 
 
     async def average() -> None:
         await rounds.aggregate(round)
-        conductor.log(name, round)
+        coordinator.log(name, round)
 
     try:
-        conductor.tasks += len(rounds.progress.silos)
+        coordinator.tasks += len(rounds.progress.silos)
         tasks = (train(round.title, silo, upload) for silo in rounds.progress.silos)
         handles = await asyncio.gather(*tasks, return_exceptions=True)
         await exchange
     finally:
         exchange.cancel()
-    conductor.tasks += 1
+    coordinator.tasks += 1
     await aggregate(round.title, handles, average)
 
 
 @flow(name=FLOW_NAME, persist_result=False, validate_parameters=False)
 async def study_flow(study: str) -> None:
-    conductor = CONDUCTOR.get()
-    await conductor.begin()
-    for name in conductor.plan.names:
-        rounds = conductor.rounds(name)
+    coordinator = COORDINATOR.get()
+    await coordinator.begin()
+    for name in coordinator.plan.names:
+        rounds = coordinator.rounds(name)
         while not rounds.course.done:
-            await _round(conductor, name, rounds, rounds.next())
-        await conductor.conclude(name, rounds)
-    await conductor.register()
+            await _round(coordinator, name, rounds, rounds.next())
+        await coordinator.conclude(name, rounds)
+    await coordinator.register()

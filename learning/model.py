@@ -3,19 +3,18 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..privacy.errors import CosiloError
-from .method import Predictor, method_for
-from .packing import pack, unpack
-from .phase import Arrays
-from .settings import validate
-from .study import Analysis
+from ..core.arrays import Arrays, pack, unpack
+from ..core.errors import CosiloError
+from ..core.settings import validate
+from .method.interface import Predictor, method_for
+from .method.study import AnalysisSettings
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Model:
-    analysis: Analysis
+    analysis: AnalysisSettings
     arrays: Arrays
 
     @cached_property
@@ -34,4 +33,4 @@ class Model:
         arrays, about = unpack(content)
         if not isinstance(about, dict) or about.get("format") != FORMAT:
             raise CosiloError("This model was written by a newer cosilo; upgrade to open it.")
-        return cls(validate(Analysis, about.get("analysis"), "The model's study"), arrays)
+        return cls(validate(AnalysisSettings, about.get("analysis"), "The model's study"), arrays)

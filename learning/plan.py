@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..core.arrays import pack, unpack
+from ..core.errors import CosiloError
 from ..privacy.dropouts import least_threshold
-from ..privacy.errors import CosiloError
 from ..privacy.release import Release
-from .method import Method, Predictor, method_for
+from .method.interface import Method, Predictor, method_for
+from .method.study import Study
+from .method.sums import Agreement, Phase
 from .model import Model
-from .packing import pack, unpack
-from .phase import Phase, Terms
-from .study import Study
 
 FEWEST_SILOS = 2  # with one there would be no mask
 
 
-def terms_for(study: Study, silos: int, min_silos: int, min_cell: int) -> Terms:
+def agreement_for(study: Study, silos: int, min_silos: int, min_cell: int) -> Agreement:
     min_silos = max(min_silos, FEWEST_SILOS)
     quorum = study.training.quorum or silos
     if silos < min_silos:
@@ -31,7 +31,7 @@ def terms_for(study: Study, silos: int, min_silos: int, min_cell: int) -> Terms:
             f"With {silos} silos, quorum must be from {least} to {silos}: above two thirds of "
             f"them, and at least min_silos. It is {quorum}; change or remove it."
         )
-    return Terms(silos, quorum, min_silos, min_cell)
+    return Agreement(silos, quorum, min_silos, min_cell)
 
 
 def pack_models(models: Mapping[str, Model]) -> bytes:
@@ -58,18 +58,20 @@ def comparable(champion: Model, method: Method) -> bool:
 class Plan:
     """The methods of a study's analyses, in order, and every phase that they may run."""
 
-    def __init__(self, study: Study, terms: Terms, champions: Mapping[str, Model] = {}) -> None:
-        self.study, self.terms = study, terms
+    def __init__(
+        self, study: Study, agreed: Agreement, champions: Mapping[str, Model] = {}
+    ) -> None:
+        self.study, self.agreed = study, agreed
         self.methods: dict[str, Method] = {}
         for name, analysis in study.parts().items():
-            self.methods[name] = method = method_for(analysis, terms)
+            self.methods[name] = method = method_for(analysis, agreed)
             if isinstance(method, Predictor) and name in champions:
                 if not comparable(champions[name], method):
                     raise CosiloError("The champion is no model of this study's outcome.")
-                method.rival = champions[name].method, champions[name].arrays
+                method.champion = champions[name].method, champions[name].arrays
         self.names = list(self.methods)
         self.phases = [method.phases() for method in self.methods.values()]
-        self.always_everyone = all(self.fewest(p) == terms.silos for c in self.phases for p in c)
+        self.always_everyone = all(self.fewest(p) == agreed.silos for c in self.phases for p in c)
         if study.privacy and any(p.release is None for chain in self.phases for p in chain):
             raise CosiloError("This model has a phase without noise, so it cannot use [privacy].")
 
@@ -84,10 +86,10 @@ class Plan:
         return list(dict.fromkeys(names))
 
     def survives_dropouts(self, phase: Phase) -> bool:
-        return self.terms.quorum < self.terms.silos and not phase.exact
+        return self.agreed.quorum < self.agreed.silos and not phase.exact
 
     def fewest(self, phase: Phase) -> int:
-        return self.terms.silos if phase.exact else self.terms.fewest(phase.sample)
+        return self.agreed.silos if phase.exact else self.agreed.fewest(phase.sample)
 
 
 def costs(phase: Phase, sums: int | None = None) -> list[Release]:

@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from ..privacy.errors import DataError
-from .cells import Cells, complete
-from .columns import ROW, UNIT, Column
-from .faults import find_column, own_errors
+from ..core.errors import DataError
+from .cells.columns import ROW, UNIT, Column
+from .cells.faults import find_column, own_errors
+from .cells.reader import Cells, complete
 from .model import Model
 
 

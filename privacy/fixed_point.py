@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import NOT_FINITE, CosiloError
+from ..core.arrays import Arrays
+from ..core.errors import NOT_FINITE, CosiloError
 from .ring import BLOCK_BYTES, CONTROL_WORDS, LIMBS, Layout, Words, carry
-
-Arrays = dict[str, NDArray[Any]]
 
 MAGNITUDES = "__magnitudes__"
 MAX_EXPONENT = 120  # 2^120 and its inverse are both normal float32 values

@@ -6,7 +6,7 @@ import json
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from .errors import CosiloError
+from ..core.errors import CosiloError
 
 
 class Violation(CosiloError):

@@ -2,7 +2,7 @@
 
 import json
 
-from ..learning.summary import RunSummary
+from .summary import RunSummary
 
 REPORT = "report.html"
 SUMMARY = "summary.json"

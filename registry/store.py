@@ -8,8 +8,8 @@ from urllib.parse import quote, urlsplit
 
 from filelock import FileLock
 
-from ..privacy.errors import CosiloError
-from ..storage.atomic import private_folder, write_atomically
+from ..core.atomic import private_folder, write_atomically
+from ..core.errors import CosiloError
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
+from ..core.errors import CosiloError
+from ..learning.method.study import Study
 from ..learning.model import Model
-from ..learning.study import Study
-from ..learning.summary import RunSummary
-from ..privacy.errors import CosiloError
-from . import plots
 from .batches import Batches, chunks
 from .layout import REPORT, SUMMARY, part
-from .page import files_of, template
-from .promotion import Comparison
+from .models.promotion import Comparison
+from .models.versions import register, spent
+from .report import plots
+from .report.page import files_of, template
 from .store import LOADING, Store
+from .summary import RunSummary
 from .text import key, markdown
-from .versions import register, spent
 
 T = TypeVar("T")
 

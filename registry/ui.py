@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ..privacy.errors import CosiloError
+from ..core.errors import CosiloError
 from .store import Store
 
 # A first visit would open on the GenAI view, with an assistant over a quarter of the page.

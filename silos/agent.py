@@ -7,20 +7,21 @@ from datetime import UTC, datetime
 
 from polars.exceptions import PanicException
 
+from ..core.atomic import private_folder
+from ..core.errors import CosiloError, DataError
 from ..learning.model import Model
-from ..privacy.errors import CosiloError, DataError
 from ..privacy.identity import Violation, digest
 from ..privacy.ring import Words
 from ..privacy.session import Session
-from ..storage.atomic import private_folder
-from . import keys, results
 from . import messages as m
-from .admission import Admission, terms_digest
-from .approvals import proposal_id, study_of
-from .audit import AuditLog
+from .approval.approvals import proposal_id, study_of
 from .config import SiloConfig
-from .journal import Locals, RunRecord, run_folder
-from .run import SiloRun
+from .records import keys
+from .records.audit import AuditLog
+from .records.journal import Locals, RunRecord, run_folder
+from .run import models
+from .run.admission import Admission, terms_digest
+from .run.contributions import SiloRun
 
 MAX_OPEN_RUNS = 4  # each holds its rows in memory; an older one is read again when it is needed
 
@@ -135,16 +136,14 @@ class Agent:
         if not parts or parts[0][1] != model.analysis:
             raise Violation("The coordinator sent a model that is not the approved study's.")
         name = parts[0][0]
-        model = results.keep(self.config, record, name, model, Locals(folder).load(request.kept))
+        model = models.keep(self.config, record, name, model, Locals(folder).load(request.kept))
         gains: dict[str, float] = {}
         run = self._runs.get(request.run)
         if self.config.policy.share_scores and run and study.privacy is None:
             self._admission.require_approval(record.id, record.proposal, study)
             if run.rows[name].test.height >= self.config.policy.min_rows:
                 with suppress(CosiloError):
-                    gains = {
-                        k: round(v, 3) for k, v in results.gains(model, run.rows[name]).items()
-                    }
+                    gains = {k: round(v, 3) for k, v in models.gains(model, run.rows[name]).items()}
         self._audit.append("received a model", run=request.run, model=name, shared_scores=gains)
         self._tell(f"Received the model {name}.")
         return m.Done(gains=gains)

@@ -5,9 +5,9 @@ from typing import Self
 
 from pydantic import Field, PrivateAttr
 
-from ..learning.settings import Name, Settings
-from ..storage.toml import load_toml
-from .tables.source import Source
+from ..core.settings import Name, Settings
+from ..core.toml import load_toml
+from .source import Source
 
 
 class AutoApproval(Settings):

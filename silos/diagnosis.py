@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 
-from ..learning.study import Study
-from ..privacy.errors import CosiloError, DataError
+from ..core.errors import CosiloError, DataError
+from ..learning.method.study import Study
 from . import messages as m
-from .admission import read_rows
+from .approval.policy import allowed_plan
 from .config import SiloConfig
-from .ledger import Ledger
-from .link import NETWORK_ERRORS
-from .membership import Membership
-from .policy import allowed_plan
+from .network.link import NETWORK_ERRORS
+from .network.membership import Membership
+from .records.ledger import Ledger
+from .run.admission import read_rows
 from .tables.rows import inspect_table
 
 _DIAL_SECONDS = 5

@@ -10,8 +10,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, ValidationError
 
-from ..learning.settings import Name
-from ..privacy.errors import CosiloError
+from ..core.errors import CosiloError
+from ..core.settings import Name
 from ..privacy.fixed_point import MAX_EXPONENT
 from ..privacy.ring import Layout
 from ..privacy.session import SignedKey
@@ -136,7 +136,7 @@ class Position(Message):
         return self.analysis, self.phase, self.step
 
 
-class Sum(Message):
+class Attempt(Message):
     """One attempt at one sum. Its first request to a silo carries the state."""
 
     serial: int
@@ -149,12 +149,12 @@ class Sum(Message):
 
 class Deal(InSession):
     op: Literal["deal"] = "deal"
-    sum: Sum
+    attempt: Attempt
 
 
 class Contribute(InSession):
     op: Literal["contribute"] = "contribute"
-    sum: Sum
+    attempt: Attempt
     kept: Position | None  # the last sum that included this silo
     keys: dict[Name, SignedKey] = {}
     packets: dict[Name, Hex] = {}

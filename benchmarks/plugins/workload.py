@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from cosilo.learning.columns import Column
-from cosilo.learning.count import Count
-from cosilo.learning.learner import Defaults, Learner, Problem
-from cosilo.learning.outcome import Outcome
-from cosilo.learning.strategies import strategy_for
+from cosilo.learning.cells.columns import Column
+from cosilo.learning.disclosure.counts import Count
+from cosilo.learning.method.outcome import Outcome
+from cosilo.learning.training.learner import Defaults, Learner, Problem
+from cosilo.learning.training.strategies import strategy_for
 
 
 def step(silo):

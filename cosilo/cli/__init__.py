@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..privacy.errors import CosiloError, DataError
+from ..core.errors import CosiloError, DataError
 from ..terminal import printable
 from . import coordinator, schedule, silo, study
 

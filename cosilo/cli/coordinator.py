@@ -26,8 +26,8 @@ def up(
     mlflow_port: UiPort = None,
 ) -> None:
     """Run the hub, the scheduler and both UIs, until stopped."""
-    from ..flows.home import Home
-    from ..up import up
+    from ..flows.state.home import Home
+    from ..services.up import up
 
     with suppress(KeyboardInterrupt):
         up(Home.default(), host, port, public_address, prefect_port, mlflow_port, say)
@@ -36,18 +36,18 @@ def up(
 @app.command()
 def ui(port: UiPort = None) -> None:
     """Serve MLflow's UI, to browse runs and models."""
-    from .. import services
-    from ..flows.home import Home
+    from ..flows.state.home import Home
     from ..registry.store import Store
+    from ..services import servers
 
     home = Home.default()
     store = Store(home.path)
-    if store.served or services.is_up(home):
-        say(store.home_url(services.mlflow_url(home)))
+    if store.served or servers.is_up(home):
+        say(store.home_url(servers.mlflow_url(home)))
         return
-    with suppress(KeyboardInterrupt), services.start_mlflow_ui(home, port) as child:
-        services.wait_for_mlflow_ui(home, child)
-        say(store.home_url(services.mlflow_url(home)))
+    with suppress(KeyboardInterrupt), servers.start_mlflow_ui(home, port) as child:
+        servers.wait_for_mlflow_ui(home, child)
+        say(store.home_url(servers.mlflow_url(home)))
         print("Open that link. Ctrl-C stops the UI.", file=sys.stderr)
         child.process.wait()
 
@@ -58,12 +58,12 @@ def invite(
     hours: Annotated[float, typer.Option(min=0, max=8760, help="How long it is good for.")] = 72,
 ) -> None:
     """Print a one-use token with which a silo joins."""
-    from ..flows.home import Home
-    from ..flows.roll import Roll
+    from ..flows.hub.enrolment import Enrolment
+    from ..flows.state.home import Home
 
-    roll = Roll(Home.default().hub)
-    token = roll.invite(name, hours)
-    if (member := roll.member(name)) and not member.revoked:
+    enrolment = Enrolment(Home.default().hub)
+    token = enrolment.invite(name, hours)
+    if (member := enrolment.member(name)) and not member.revoked:
         print(f"{name} has already joined; whoever uses this token replaces it.", file=sys.stderr)
     if token.host in ("127.0.0.1", "::1", "localhost"):
         hint = "For others, start `cosilo up --host 0.0.0.0 --public-address NAME`."
@@ -76,9 +76,9 @@ def revoke(name: SiloName) -> None:
     """Cut a silo off at once, and cancel its invitation."""
     import asyncio
 
-    from ..flows.control import Control, HubAway
-    from ..flows.home import Home
-    from ..flows.roll import Roll
+    from ..flows.hub.control import Control, HubAway
+    from ..flows.hub.enrolment import Enrolment
+    from ..flows.state.home import Home
 
     async def cut() -> None:
         async with Control(hub) as control:
@@ -86,7 +86,7 @@ def revoke(name: SiloName) -> None:
                 await control.forget(name)
 
     hub = Home.default().hub
-    Roll(hub).revoke(name)
+    Enrolment(hub).revoke(name)
     asyncio.run(cut())
     say(f"Revoked {name}.")
 
@@ -94,11 +94,11 @@ def revoke(name: SiloName) -> None:
 @app.command()
 def status(json: Json = False) -> None:
     """Show the hub's silos, studies and recent runs."""
-    from ..flows.home import Home
-    from ..overview import overview
+    from ..flows.state.home import Home
+    from ..services.status import status_of_home
     from .output import print_json
 
-    found = overview(Home.default())
+    found = status_of_home(Home.default())
     if json:
         print_json(found)
         return

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..privacy.errors import CosiloError
+from ..core.errors import CosiloError
 from ..result import Analysis, Result
 from ..terminal import say, say_table
 

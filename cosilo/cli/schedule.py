@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ..privacy.errors import CosiloError
+from ..core.errors import CosiloError
 from ..terminal import say, say_table
 from .arguments import Silos, StudyFile, StudyName
 
 if TYPE_CHECKING:
-    from ..flows.schedules import Schedules
+    from ..flows.prefect.schedules import Schedules
 
 app = typer.Typer(help="Run studies unattended.", no_args_is_help=True)
 
 
 @contextmanager
 def _schedules() -> Iterator["Schedules"]:
-    from ..flows.home import Home
-    from ..flows.prefect_api import Prefect
-    from ..flows.schedules import Schedules
-    from ..services import prefect_server
+    from ..flows.prefect.api import Prefect
+    from ..flows.prefect.schedules import Schedules
+    from ..flows.state.home import Home
+    from ..services.servers import prefect_server
 
     home = Home.default()
     with prefect_server(home) as server:
@@ -39,10 +39,10 @@ def _name(study: str) -> str:
 @app.command()
 def add(study: StudyFile, silos: Silos = None) -> None:
     """Schedule a study as its [schedule] says. After changing the file, add it again."""
-    from ..flows.home import Home
-    from ..readiness import readiness
-    from ..rehearsal import silos_in
-    from ..services import is_up
+    from ..flows.state.home import Home
+    from ..services.readiness import readiness
+    from ..services.rehearsal import silos_in
+    from ..services.servers import is_up
     from ..studies import load_study
 
     home, loaded = Home.default(), load_study(study)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..privacy.errors import CosiloError
-from ..storage.atomic import require_owner
+from ..core.atomic import require_owner
+from ..core.errors import CosiloError
 from ..terminal import say, say_table
 from .arguments import Json, Out, RowsFile, SiloFile, StudyName
 
 if TYPE_CHECKING:
-    from ..silos.approvals import Listed
+    from ..silos.approval.approvals import Candidate
     from ..silos.config import SiloConfig
 
 app = typer.Typer(help="Take part as an institution, and stay in control.", no_args_is_help=True)
@@ -30,14 +30,14 @@ def _config(file: Path) -> "SiloConfig":
 
 def _fingerprint(config: "SiloConfig") -> str:
     from ..privacy.identity import fingerprint
-    from ..silos.keys import identity
+    from ..silos.records.keys import identity
 
     return fingerprint(identity(config).public)
 
 
-def _proposed(config: "SiloConfig", study: str) -> list["Listed"]:
+def _proposed(config: "SiloConfig", study: str) -> list["Candidate"]:
     """By name or id or, to be sure of the content, by the study's own file."""
-    from ..silos.approvals import Approvals
+    from ..silos.approval.approvals import Approvals
     from ..studies import load_study
 
     if not study.endswith(".toml"):
@@ -48,9 +48,9 @@ def _proposed(config: "SiloConfig", study: str) -> list["Listed"]:
     raise CosiloError(f"The proposed study differs from {study}. Read it: `cosilo silo studies`.")
 
 
-def _show(config: "SiloConfig", entry: "Listed") -> None:
-    from ..silos.approvals import Approvals
-    from ..silos.wording import in_words
+def _show(config: "SiloConfig", entry: "Candidate") -> None:
+    from ..silos.approval.approvals import Approvals
+    from ..silos.approval.screen import in_words
 
     Approvals(config).mark_seen(entry)
     for heading, lines in in_words(config, entry):
@@ -62,8 +62,8 @@ def _show(config: "SiloConfig", entry: "Listed") -> None:
 @app.command()
 def join(silo: SiloFile, token: Annotated[str, typer.Argument(help="The invitation.")]) -> None:
     """Make this silo's keys, and get its certificate from the hub."""
-    from ..silos.membership import Membership
     from ..silos.messages import Token
+    from ..silos.network.membership import Membership
 
     config = _config(silo)
     Membership(config).join(Token.parse(token))
@@ -74,7 +74,7 @@ def join(silo: SiloFile, token: Annotated[str, typer.Argument(help="The invitati
 @app.command()
 def serve(silo: SiloFile) -> None:
     """Stay connected to the hub, and take part in approved studies."""
-    from ..silos.serve import serve
+    from ..silos.network.serve import serve
 
     with suppress(KeyboardInterrupt):
         serve(_config(silo), lambda text: say(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}"))
@@ -88,8 +88,8 @@ def check(
     ] = None,
 ) -> None:
     """Explain what is wrong with this silo's file, tables or connection."""
-    from ..learning.study import Study
-    from ..silos.approvals import Approvals
+    from ..learning.method.study import Study
+    from ..silos.approval.approvals import Approvals
     from ..silos.diagnosis import diagnose
     from ..studies import load_study
 
@@ -113,7 +113,7 @@ def check(
 @app.command()
 def studies(silo: SiloFile) -> None:
     """Show in plain words each study that has been proposed."""
-    from ..silos.approvals import Approvals
+    from ..silos.approval.approvals import Approvals
 
     config = _config(silo)
     for entry in (listed := Approvals(config).all()):
@@ -131,7 +131,7 @@ def approve(
     runs: Annotated[int | None, typer.Option(min=1, help="The most runs in all.")] = None,
 ) -> None:
     """Approve the latest proposal of a study, with its members."""
-    from ..silos.approvals import Approvals
+    from ..silos.approval.approvals import Approvals
 
     config = _config(silo)
     entry = _proposed(config, study)[-1]
@@ -153,7 +153,7 @@ def approve(
 @app.command()
 def reject(silo: SiloFile, study: StudyName) -> None:
     """Reject a study, or withdraw its approval. A run under way stops at its next step."""
-    from ..silos.approvals import Approvals
+    from ..silos.approval.approvals import Approvals
 
     config = _config(silo)
     for entry in _proposed(config, study):
@@ -164,7 +164,7 @@ def reject(silo: SiloFile, study: StudyName) -> None:
 @app.command()
 def budget(silo: SiloFile) -> None:
     """Show the privacy that each table has spent, and what it may still spend."""
-    from ..silos.ledger import Ledger
+    from ..silos.records.ledger import Ledger
 
     config = _config(silo)
     for table in config.tables:
@@ -179,7 +179,7 @@ def budget(silo: SiloFile) -> None:
 @app.command()
 def log(silo: SiloFile, as_json: Json = False) -> None:
     """Show the audit log, and verify its chain of hashes."""
-    from ..silos.audit import AuditLog
+    from ..silos.records.audit import AuditLog
 
     entries = AuditLog(_config(silo).home).verified()
     if as_json:
@@ -196,7 +196,7 @@ def log(silo: SiloFile, as_json: Json = False) -> None:
 @app.command()
 def predict(silo: SiloFile, study: StudyName, file: RowsFile, out: Out = None) -> None:
     """Predict each row of a file, with the model that this silo received."""
-    from ..silos.results import received
+    from ..silos.run.models import received
     from ..silos.tables.rows import predict_file
     from .output import check_out, write_predictions
 
@@ -209,7 +209,7 @@ def predict(silo: SiloFile, study: StudyName, file: RowsFile, out: Out = None) -
 @app.command()
 def compare(silo: SiloFile, study: StudyName, json: Json = False) -> None:
     """Did we gain? Score the federated model against one trained on this silo's rows alone."""
-    from ..silos.results import compare
+    from ..silos.run.models import compare
     from .output import print_json
 
     scores = compare(_config(silo), study)

@@ -10,7 +10,7 @@ import typer
 
 import cosilo
 
-from ..privacy.errors import CosiloError
+from ..core.errors import CosiloError
 from ..terminal import say, say_table
 from .arguments import Json, Out, RowsFile, RunName, Silos, StudyFile
 from .output import check_out, print_json, print_result, write_predictions
@@ -24,7 +24,7 @@ _LEFTOVERS = shutil.ignore_patterns(".cosilo", "__pycache__")
 @app.command()
 def demo(json: Json = False) -> None:
     """Train a model on real data from six sites, on this machine."""
-    from ..flows.home import Home
+    from ..flows.state.home import Home
 
     folder = Home.default().path / "demo"
     shutil.copytree(EXAMPLES / DEMO, folder, dirs_exist_ok=True, ignore=_LEFTOVERS)
@@ -44,7 +44,7 @@ def init(
     example: Annotated[str, typer.Option(help="Which bundled example to copy.")] = DEMO,
 ) -> None:
     """Write a study and silo files to start from."""
-    from ..learning.settings import suggestion
+    from ..core.settings import suggestion
 
     known = sorted(file.parent.name for file in EXAMPLES.glob("*/study.toml"))
     if example not in known:
@@ -106,9 +106,9 @@ def report(
     """Write a run's HTML report and its tables as CSV."""
     from contextlib import suppress
 
-    from ..flows.home import Home
-    from ..flows.runs import find_run
-    from ..registry.report import write_report
+    from ..flows.state.home import Home
+    from ..flows.state.runs import find_run
+    from ..registry.report.export import write_report
     from ..registry.store import Store
 
     home = Home.default()

@@ -18,26 +18,26 @@ from typing import TextIO
 
 import polars as pl
 
-from ...learning.numerals import Evidence
-from ...learning.spelling import SPACES
-from ...privacy.errors import DataError
+from ...core.errors import DataError
+from ...learning.cells.numerals import Evidence
+from ...learning.cells.spelling import SPACES
 from .dialect import Shape, not_text, open_text, shape_of
 from .layout import LINE, data_rows, filled
-from .request import Raw, Request
+from .request import Raw, TableRequest
 
 BLOCK = 1 << 23  # characters
 
 _SWAP = bytes.maketrans(b",.", b".,")
 _QUOTED = re.compile(rb'"[^"\n]*"')
 
-Record = tuple[int, list[str]]  # its first line, and its cells
+_Record = tuple[int, list[str]]  # its first line, and its cells
 
 
 class _NotPlainError(Exception):
     """A numeric column holds more than plain numbers."""
 
 
-def read_delimited(file: Path, request: Request) -> Raw:
+def read_delimited(file: Path, request: TableRequest) -> Raw:
     try:
         shape = shape_of(file, request)
         selected = request.select(shape.header, str(file))
@@ -83,7 +83,7 @@ def _swapped(text: pl.Series) -> pl.Series:
 @dataclass(frozen=True)
 class _Reader:
     file: Path
-    request: Request
+    request: TableRequest
     shape: Shape
     positions: list[int]
     decimal_comma: bool
@@ -148,7 +148,7 @@ class _Reader:
         numbered = pl.int_range(lines.start, lines.stop, eager=True)
         return frame.rechunk().with_columns(numbered.alias(LINE))
 
-    def _records(self, text: str, start: int, footer: int) -> Iterator[Record]:
+    def _records(self, text: str, start: int, footer: int) -> Iterator[_Record]:
         shape, line, records = self.shape, start, []
         reader = csv.reader(
             io.StringIO(text),
@@ -183,7 +183,7 @@ class _Reader:
                     f"{shape.above} has {len(shape.header)}.",
                 )
 
-    def _parse_records(self, records: list[Record], numeric: set[int]) -> pl.DataFrame:
+    def _parse_records(self, records: list[_Record], numeric: set[int]) -> pl.DataFrame:
         columns = [pl.Series(LINE, [line for line, _ in records], pl.Int64)]
         missing = ["", "NA", "NULL", *self.request.source.missing]
         for at in self.positions:

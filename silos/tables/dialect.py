@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from ...learning.spelling import SPACES
-from ...privacy.errors import DataError
+from ...core.errors import DataError
+from ...learning.cells.spelling import SPACES
 from .layout import TOP_ROWS, filled, find_header, matches, no_header
-from .request import Request
+from .request import TableRequest
 
 MAX_LINE = 1 << 24
 
@@ -29,7 +29,7 @@ class Shape:
     sample: list[list[str]]  # the first rows
 
 
-def open_text(file: Path, request: Request, errors: str = "strict") -> TextIO:
+def open_text(file: Path, request: TableRequest, errors: str = "strict") -> TextIO:
     encoding = request.source.encoding or "utf-8"
     encoding = "utf-8-sig" if encoding == "utf-8" else encoding
     if file.suffix.lower() == ".gz":
@@ -37,7 +37,7 @@ def open_text(file: Path, request: Request, errors: str = "strict") -> TextIO:
     return file.open(encoding=encoding, errors=errors)
 
 
-def not_text(file: Path, request: Request) -> DataError:
+def not_text(file: Path, request: TableRequest) -> DataError:
     try:
         with open_text(file, request, "replace") as stream:
             line = next((n for n, text in enumerate(stream, 1) if "\ufffd" in text), 1)
@@ -50,7 +50,7 @@ def not_text(file: Path, request: Request) -> DataError:
     )
 
 
-def shape_of(file: Path, request: Request) -> Shape:
+def shape_of(file: Path, request: TableRequest) -> Shape:
     source = request.source
     with open_text(file, request) as stream:
         skipped = (source.header_row or 1) - 1

@@ -5,17 +5,17 @@ from pathlib import Path
 import fastexcel
 import polars as pl
 
-from ...learning.numerals import unmistakable
-from ...learning.settings import suggestion
-from ...learning.spelling import SPACES, as_text, positions
-from ...privacy.errors import DataError
+from ...core.errors import DataError
+from ...core.settings import suggestion
+from ...learning.cells.numerals import unmistakable
+from ...learning.cells.spelling import SPACES, as_text, positions
 from .layout import LINE, TOP_ROWS, data_rows, filled, find_header, matches, no_header
-from .request import Raw, Request
+from .request import Raw, TableRequest
 
 _ERRORS = {"NA": "#N/A", "Div0": "#DIV/0!"}
 
 
-def read_excel(file: Path, request: Request) -> Raw:
+def read_excel(file: Path, request: TableRequest) -> Raw:
     try:
         return _read(fastexcel.read_excel(file), file, request)
     except (fastexcel.FastExcelError, pl.exceptions.PolarsError) as error:
@@ -26,7 +26,7 @@ def read_excel(file: Path, request: Request) -> Raw:
         ) from None
 
 
-def _top(book: fastexcel.ExcelReader, name: str, request: Request) -> dict[int, list[str]]:
+def _top(book: fastexcel.ExcelReader, name: str, request: TableRequest) -> dict[int, list[str]]:
     """The first rows that could be the header, by their number."""
     first = request.source.header_row or 1
     sheet = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
@@ -37,7 +37,7 @@ def _top(book: fastexcel.ExcelReader, name: str, request: Request) -> dict[int, 
 
 
 def _header(
-    book: fastexcel.ExcelReader, file: Path, request: Request
+    book: fastexcel.ExcelReader, file: Path, request: TableRequest
 ) -> tuple[str, int, list[str]]:
     """The sheet, and its header's row and cells."""
     source, names = request.source, book.sheet_names
@@ -66,7 +66,7 @@ def _header(
     return tables[0]
 
 
-def _read(book: fastexcel.ExcelReader, file: Path, request: Request) -> Raw:
+def _read(book: fastexcel.ExcelReader, file: Path, request: TableRequest) -> Raw:
     name, above, header = _header(book, file, request)
     where = f"{file}, sheet {name!r}"
     selected = request.select(header, where)
@@ -114,7 +114,7 @@ def _with_errors(texts: pl.DataFrame, sheet: fastexcel.ExcelSheet) -> pl.DataFra
     )
 
 
-def _data_rows(texts: pl.DataFrame, above: int, width: int, request: Request) -> pl.Series:
+def _data_rows(texts: pl.DataFrame, above: int, width: int, request: TableRequest) -> pl.Series:
     has_cells = pl.any_horizontal(pl.all().fill_null("").str.strip_chars(SPACES) != "")
     rows = texts.select(has_cells).to_series().arg_true().cast(pl.Int64)
     rows = rows.filter(rows >= above)

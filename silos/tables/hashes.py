@@ -10,9 +10,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ...learning.columns import ROW, UNIT
+from ...learning.cells.columns import ROW, UNIT
 
-Words = NDArray[np.uint64]
+Hashes = NDArray[np.uint64]
 
 _STRIDE = 1 << 15  # rows at a time, which stay in the processor's cache
 _NULL = np.uint64(0x7FF8_0000_0000_0000)  # a NaN, which no number is
@@ -23,7 +23,7 @@ def text_word(text: str, key: bytes) -> int:
     return int.from_bytes(digest)
 
 
-def mix(words: Words) -> Words:
+def mix(words: Hashes) -> Hashes:
     """In place."""
     words ^= words >> np.uint64(30)
     words *= np.uint64(0xBF58476D1CE4E5B9)
@@ -33,7 +33,7 @@ def mix(words: Words) -> Words:
     return words
 
 
-def words_of(column: pl.Series, key: bytes) -> Words:
+def words_of(column: pl.Series, key: bytes) -> Hashes:
     """A word for each cell, which depends on its value and not on its width or sign of zero."""
     if column.dtype == pl.String:
         distinct = column.drop_nulls().unique()
@@ -41,13 +41,13 @@ def words_of(column: pl.Series, key: bytes) -> Words:
         known = column.replace_strict(distinct, hashed, default=None, return_dtype=pl.UInt64)
         return known.fill_null(int(_NULL)).to_numpy(writable=True)
     numbers = column.cast(pl.Float64).to_numpy() + 0.0
-    words: Words = numbers.view(np.uint64)
+    words: Hashes = numbers.view(np.uint64)
     if column.has_nulls():
         words[np.isnan(numbers)] = _NULL
     return words
 
 
-def add_column(total: Words, words: Words, name: str, key: bytes) -> None:
+def add_column(total: Hashes, words: Hashes, name: str, key: bytes) -> None:
     """Adding makes the order of the columns irrelevant. Uses up `words`."""
     salt = np.uint64(text_word(f"column {name}", key))
     for start in range(0, len(total), _STRIDE):
@@ -56,7 +56,7 @@ def add_column(total: Words, words: Words, name: str, key: bytes) -> None:
         total[start : start + _STRIDE] += mix(part)
 
 
-def row_hashes(frame: pl.DataFrame, key: bytes) -> Words:
+def row_hashes(frame: pl.DataFrame, key: bytes) -> Hashes:
     """One for each row of a prepared frame, whatever its position and unit."""
     total = np.full(frame.height, text_word("row", key), np.uint64)
     for column in frame:

@@ -5,10 +5,10 @@ from collections.abc import Collection
 import numpy as np
 import polars as pl
 
-from ...learning.cells import Cells
-from ...learning.faults import Reading
-from ...learning.spelling import MISSING_FOLDED, fold, loose_key
-from .hashes import Words, add_column, mix, text_word, words_of
+from ...learning.cells.faults import Reading
+from ...learning.cells.reader import Cells
+from ...learning.cells.spelling import MISSING_FOLDED, fold, loose_key
+from .hashes import Hashes, add_column, mix, text_word, words_of
 
 # Spreadsheets keep 15 digits, so the last 20 bits of a double are rounded away.
 _HALF, _KEPT = np.uint64(1 << 19), np.uint64(2**64 - (1 << 20))
@@ -28,7 +28,7 @@ def units_of(cells: Cells, name: str) -> pl.Series:
     return units.str.replace(r"^0*([0-9]+?)([.,]0{1,2})?$", "${1}")
 
 
-def _below(hashes: Words, share: float) -> pl.Series:
+def _below(hashes: Hashes, share: float) -> pl.Series:
     return pl.Series(hashes < np.uint64(int(share * 2**64)))
 
 
@@ -63,6 +63,6 @@ def by_row(
     return _below(mix(total.copy()), share)
 
 
-def _level_words(cells: Cells, name: str, key: bytes) -> Words:
+def _level_words(cells: Cells, name: str, key: bytes) -> Hashes:
     mark = cells.mark(name)
     return words_of(cells.each(name, lambda cell: _canonical(cell, mark), pl.String), key)

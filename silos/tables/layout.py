@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
-from ...learning.numerals import read_numerals, tidy
-from ...learning.spelling import MISSING_FOLDED, SPACES, fold, key
-from ...privacy.errors import DataError
-from .request import Request
+from ...core.errors import DataError
+from ...learning.cells.numerals import read_numerals, tidy
+from ...learning.cells.spelling import MISSING_FOLDED, SPACES, fold, key
+from .request import TableRequest
 
 LINE = "line"  # beside it, a body's columns are named by their position
 TOP_ROWS = 60
@@ -49,7 +49,7 @@ def no_header(where: str) -> DataError:
 
 
 def data_rows(
-    body: pl.DataFrame, header: list[str], request: Request, place: Callable[[int], str]
+    body: pl.DataFrame, header: list[str], request: TableRequest, place: Callable[[int], str]
 ) -> pl.DataFrame:
     """Without repeats of the header. `body` has the first column, needed or not."""
     cells = body.drop(LINE)

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from ...learning.columns import ROW, UNIT, Column
-from ...learning.filters import has_limits
-from ...learning.method import Method, Predictor
-from ...privacy.errors import DataError
-from .request import Request
-from .source import Source
+from ...core.errors import DataError
+from ...learning.cells.columns import ROW, UNIT, Column
+from ...learning.cells.filters import has_limits
+from ...learning.method.interface import Method, Predictor
+from ..source import Source
+from .request import TableRequest
 
 _UNIT_LABEL = "The column that `unit` names in the silo's file"
 PRIVATE_LABEL = "A column that the silo's file lists as `private`"
@@ -21,8 +21,10 @@ def private_columns(method: Method, source: Source) -> list[Column]:
     return method.private_columns(source.private) if isinstance(method, Predictor) else []
 
 
-def rival_columns(method: Method) -> list[Column] | None:
-    return method.rival[0].columns() if isinstance(method, Predictor) and method.rival else None
+def champion_columns(method: Method) -> list[Column] | None:
+    return (
+        method.champion[0].columns() if isinstance(method, Predictor) and method.champion else None
+    )
 
 
 def study_columns(method: Method) -> list[Column]:
@@ -32,21 +34,21 @@ def study_columns(method: Method) -> list[Column]:
     ]
 
 
-def request_for(source: Source, methods: Collection[Method], with_rivals: bool) -> Request:
-    public, private, rivals, shared = [], [], [], set()
+def request_for(source: Source, methods: Collection[Method], with_champions: bool) -> TableRequest:
+    public, private, champions, shared = [], [], [], set()
     for method in methods:
         public += (named := study_columns(method))
         private += (own := private_columns(method, source))
-        rivals += rival_columns(method) or [] if with_rivals else []
+        champions += champion_columns(method) or [] if with_champions else []
         shared |= {column.name for column in named} - {column.name for column in own}
     for name in shared & {ROW, UNIT}:
         raise DataError(f"The name {name!r} is reserved. Use another, with `rename` at each silo.")
     labels = {column.name: PRIVATE_LABEL for column in private} | unit_label(source)
-    columns = public + private + rivals
+    columns = public + private + champions
     names = dict.fromkeys([*(column.name for column in columns), *labels])
     as_written = {column.name for column in columns if column.kind != "number"} | {source.unit}
     needed = {column.name for column in public + private if not column.may_be_absent}
-    return Request(
+    return TableRequest(
         source,
         names,
         names.keys() - as_written,

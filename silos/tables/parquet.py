@@ -4,8 +4,8 @@ from pathlib import Path
 
 import polars as pl
 
-from ...privacy.errors import DataError
-from .request import Raw, Request
+from ...core.errors import DataError
+from .request import Raw, TableRequest
 
 _NOT_PARTS = (".crc", ".json", ".md", ".txt")
 
@@ -34,7 +34,7 @@ def _parts(folder: Path) -> list[Path]:
     return parts
 
 
-def read_parquet(path: Path, request: Request) -> Raw:
+def read_parquet(path: Path, request: TableRequest) -> Raw:
     is_folder = path.is_dir()
     scan = pl.scan_parquet(
         _parts(path) if is_folder else [path], glob=False, hive_partitioning=is_folder

@@ -3,17 +3,17 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from ...learning.cells import Cells, Notation
-from ...privacy.errors import DataError
+from ...core.errors import DataError
+from ...learning.cells.reader import Cells, Notation
+from ..source import format_of
 from .delimited import read_delimited
 from .parquet import read_parquet
-from .request import Raw, Request
-from .source import format_of
+from .request import Raw, TableRequest
 
 _OTHER_FORMATS = (".zip", ".bz2", ".xz", ".zst", ".7z", ".sav", ".dta", ".sas7bdat", ".xpt", ".rds")
 
 
-def read_file(file: Path, request: Request) -> Raw:
+def read_file(file: Path, request: TableRequest) -> Raw:
     if file.suffix.lower() in _OTHER_FORMATS:
         raise DataError(
             "The table's format is not one that cosilo reads. Save it as CSV (gzipped or not), "
@@ -38,7 +38,7 @@ def read_file(file: Path, request: Request) -> Raw:
         ) from None
 
 
-def read_table(folder: Path, request: Request) -> list[Raw]:
+def read_table(folder: Path, request: TableRequest) -> list[Raw]:
     """The table's rows, and then the held-out rows if the silo's file names any."""
     source, tables = request.source, []
     if source.database is not None:
@@ -49,7 +49,7 @@ def read_table(folder: Path, request: Request) -> list[Raw]:
     return tables + [read_file(path, request) for path in paths]
 
 
-def cells_of(raw: Raw, request: Request, numeric: Collection[str]) -> Cells:
+def cells_of(raw: Raw, request: TableRequest, numeric: Collection[str]) -> Cells:
     source, where = request.source, "The table"
     selected = request.select(raw.header, where)
     recoded = request.settings("recode", raw.header, where)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from ...learning.faults import find_column
-from ...learning.settings import suggestion
-from ...learning.spelling import fold, positions
-from ...privacy.errors import DataError
-from .source import Source
+from ...core.errors import DataError
+from ...core.settings import suggestion
+from ...learning.cells.faults import find_column
+from ...learning.cells.spelling import fold, positions
+from ..source import Source
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Raw:
 
 
 @dataclass(frozen=True)
-class Request:
+class TableRequest:
     source: Source
     names: Collection[str] = ()  # as the study has them
     numbers: Collection[str] = ()  # those that a reader may give as numbers, not as written

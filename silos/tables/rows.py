@@ -6,29 +6,29 @@ from pathlib import Path
 
 import polars as pl
 
-from ...learning.cells import Cells, complete
-from ...learning.columns import ROW, UNIT, Column
-from ...learning.faults import own_errors
-from ...learning.filters import passing
-from ...learning.method import Method
+from ...core.errors import DataError
+from ...learning.cells.columns import ROW, UNIT, Column
+from ...learning.cells.faults import own_errors
+from ...learning.cells.filters import passing
+from ...learning.cells.reader import Cells, complete
+from ...learning.method.interface import Method
+from ...learning.method.study import Study
+from ...learning.method.sums import Rows
 from ...learning.model import Model
-from ...learning.phase import Rows
 from ...learning.predict import inputs, predict_cells
-from ...learning.study import Study
-from ...privacy.errors import DataError
 from ..config import SiloConfig
+from ..source import Source
 from . import holdout
 from .needs import (
     PRIVATE_LABEL,
+    champion_columns,
     private_columns,
     request_for,
-    rival_columns,
     study_columns,
     unit_label,
 )
 from .read import cells_of, read_file, read_table
-from .request import Request
-from .source import Source
+from .request import TableRequest
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _Typed:
     train: pl.Series
     test: pl.Series
     dropped: int
-    rival: pl.DataFrame | None
+    champion: pl.DataFrame | None
 
 
 @own_errors()
@@ -57,12 +57,12 @@ def load_rows(
 ) -> dict[str, Rows]:
     """Reads the table once. `key` is the silo's own, and decides which rows are held out."""
     source = _source(config, study.table)
-    request = request_for(source, methods.values(), with_rivals=True)
+    request = request_for(source, methods.values(), with_champions=True)
     try:
         parts = _parts(config.folder, request, study, methods.values(), key)
     except DataError:
         # A fault in a column that only the champion needs costs the comparison, not the run.
-        if (own := request_for(source, methods.values(), with_rivals=False)) == request:
+        if (own := request_for(source, methods.values(), with_champions=False)) == request:
             raise
         parts = _parts(config.folder, own, study, methods.values(), key)
     typed = {
@@ -73,14 +73,14 @@ def load_rows(
     for name, method in methods.items():
         pieces = typed.pop(name)
         train, test = zip(*map(_split, pieces), strict=True)
-        rivals = [piece.rival for piece in pieces if piece.rival is not None]
+        champions = [piece.champion for piece in pieces if piece.champion is not None]
         rows[name] = Rows(
             config.name,
             pl.concat(train, rechunk=False),
             pl.concat(test, rechunk=False),
             sum(piece.dropped for piece in pieces),
             private=tuple(column.name for column in private_columns(method, source)),
-            rival=pl.concat(rivals) if len(rivals) == len(pieces) else None,
+            champion=pl.concat(champions) if len(champions) == len(pieces) else None,
         )
     return rows
 
@@ -90,7 +90,7 @@ def inspect_table(config: SiloConfig, table: str) -> tuple[list[str], int]:
     """The column names after `rename`, and the number of rows, held-out ones included."""
     source = _source(config, table)
     labels = dict.fromkeys(source.private, PRIVATE_LABEL) | unit_label(source)
-    request = Request(source, list(labels), labels=labels, private=source.private)
+    request = TableRequest(source, list(labels), labels=labels, private=source.private)
     tables = read_table(config.folder, request)
     for raw in tables:
         cells = cells_of(raw, request, ())
@@ -103,7 +103,7 @@ def inspect_table(config: SiloConfig, table: str) -> tuple[list[str], int]:
 def predict_file(model: Model, file: Path, source: Source | None = None) -> pl.DataFrame:
     """`source` says how the site writes its tables."""
     columns = inputs(model)
-    request = Request(
+    request = TableRequest(
         # Leaving out a footer is right for the table's own file, and loses rows of any other.
         (source or Source(path=str(file))).model_copy(update=_own_layout(source, file)),
         [column.name for column in columns],
@@ -133,7 +133,7 @@ def _source(config: SiloConfig, table: str) -> Source:
 
 
 def _parts(
-    folder: Path, request: Request, study: Study, methods: Iterable[Method], key: bytes
+    folder: Path, request: TableRequest, study: Study, methods: Iterable[Method], key: bytes
 ) -> list[_Part]:
     source = request.source
     columns = [column for method in methods for column in study_columns(method)]
@@ -170,14 +170,14 @@ def _typed(part: _Part, method: Method, source: Source) -> _Typed:
     typed = cells.typed(columns, passed)
     kept = complete(columns, typed, passed)
     held_out = part.held_out & (not method.training.all_rows)
-    test, rival = kept & held_out, None
-    if (theirs := rival_columns(method)) is not None:
-        rival = _for_rival(part, theirs, test)
+    test, champion = kept & held_out, None
+    if (theirs := champion_columns(method)) is not None:
+        champion = _for_champion(part, theirs, test)
     dropped = int((passed & ~kept & ~held_out).sum())
-    return _Typed(typed + part.identity, kept & ~held_out, test, dropped, rival)
+    return _Typed(typed + part.identity, kept & ~held_out, test, dropped, champion)
 
 
-def _for_rival(part: _Part, columns: list[Column], rows: pl.Series) -> pl.DataFrame | None:
+def _for_champion(part: _Part, columns: list[Column], rows: pl.Series) -> pl.DataFrame | None:
     """The champion cannot score a row with a level that it has never seen, or the like."""
     if any(column.name not in part.cells.raw and not column.may_be_absent for column in columns):
         return None

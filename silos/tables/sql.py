@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import polars as pl
 
-from ...learning.numerals import unmistakable
-from ...learning.spelling import as_text
-from ...privacy.errors import DataError
-from .request import Raw, Request
+from ...core.errors import DataError
+from ...learning.cells.numerals import unmistakable
+from ...learning.cells.spelling import as_text
+from .request import Raw, TableRequest
 
 _BATCH = 20_000
 _READING = {
@@ -35,7 +35,7 @@ class _Cursor(Protocol):
     def fetchmany(self, size: int, /) -> Sequence[Sequence[object]]: ...
 
 
-def read_queries(folder: Path, request: Request) -> list[Raw]:
+def read_queries(folder: Path, request: TableRequest) -> list[Raw]:
     """Both queries see the database at the same moment."""
     source = request.source
     named = {"query": source.query, "test_query": source.test_query}
@@ -46,7 +46,7 @@ def read_queries(folder: Path, request: Request) -> list[Raw]:
     return _from_sqlite(folder / Path(source.database).expanduser(), queries, request)
 
 
-def _from_sqlite(file: Path, queries: dict[str, str], request: Request) -> list[Raw]:
+def _from_sqlite(file: Path, queries: dict[str, str], request: TableRequest) -> list[Raw]:
     fault = _NO_CONNECTION
     try:
         with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, timeout=30)) as database:
@@ -62,7 +62,7 @@ def _from_sqlite(file: Path, queries: dict[str, str], request: Request) -> list[
         raise DataError(fault, f"{file}: {error}.") from None
 
 
-def _from_postgres(url: str, queries: dict[str, str], request: Request) -> list[Raw]:
+def _from_postgres(url: str, queries: dict[str, str], request: TableRequest) -> list[Raw]:
     import psycopg
 
     variable = request.source.password_env
@@ -91,7 +91,7 @@ def _from_postgres(url: str, queries: dict[str, str], request: Request) -> list[
     return tables
 
 
-def _fetch(cursor: _Cursor, key: str, request: Request) -> Raw:
+def _fetch(cursor: _Cursor, key: str, request: TableRequest) -> Raw:
     header = [column[0] for column in cursor.description or ()]
     if not header:
         raise DataError(_FAILED, f"`{key}` gives no columns.")

@@ -1,14 +1,14 @@
 import pytest
 
-from cosilo.flows.roll import Roll
-from cosilo.processes import Child, listen
+from cosilo.flows.hub.enrolment import Enrolment
+from cosilo.services.processes import Child, listen
 
 
 @pytest.fixture
-def roll(tmp_path):
-    roll = Roll(tmp_path / "hub")
+def enrolment(tmp_path):
+    enrolment = Enrolment(tmp_path / "hub")
     with listen("127.0.0.1", 0) as listener:
-        roll.announce("127.0.0.1", listener.getsockname()[1])
-        hub = Child("cosilo.flows.hub_server", roll.folder, listener, log=tmp_path / "hub.log")
+        enrolment.announce("127.0.0.1", listener.getsockname()[1])
+        hub = Child("cosilo.flows.hub.server", enrolment.folder, listener, log=tmp_path / "hub.log")
     with hub:
-        yield roll
+        yield enrolment

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from federation import fit
 
+from cosilo.learning.method.study import Study
 from cosilo.learning.model import Model
-from cosilo.learning.study import Study
-from cosilo.learning.summary import AnalysisSummary, RunSummary
 from cosilo.registry.store import Store
+from cosilo.registry.summary import AnalysisSummary, RunSummary
 from cosilo.registry.tracking import Tracker
 
 STUDY = """

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from cosilo.privacy.errors import CosiloError
+from cosilo.core.errors import CosiloError
 from cosilo.registry.store import Store
 
 OPEN = """

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from cosilo.learning.outcome import Outcome
-from cosilo.learning.study import Study
-from cosilo.learning.summary import AnalysisSummary, RunSummary
-from cosilo.privacy.errors import CosiloError
+from cosilo.core.errors import CosiloError
+from cosilo.learning.method.outcome import Outcome
+from cosilo.learning.method.study import Study
 from cosilo.registry import tracking
-from cosilo.registry.models import load
+from cosilo.registry.models.lookup import load
+from cosilo.registry.summary import AnalysisSummary, RunSummary
 from cosilo.registry.tracking import Tracker, close_run
 
 

@@ -10,23 +10,23 @@ import numpy as np
 import pytest
 from sites import patients, study_text, write_silo
 
+from cosilo.core.arrays import pack
+from cosilo.core.errors import CosiloError
+from cosilo.learning.method.study import Study
 from cosilo.learning.model import Model
-from cosilo.learning.packing import pack
 from cosilo.learning.plan import pack_models
-from cosilo.learning.study import Study
 from cosilo.privacy import fixed_point
-from cosilo.privacy.errors import CosiloError
 from cosilo.privacy.identity import Identity, fingerprint
 from cosilo.privacy.ring import Words
 from cosilo.privacy.session import Session
-from cosilo.silos import keys
 from cosilo.silos import messages as m
 from cosilo.silos.agent import Agent
-from cosilo.silos.approvals import Approvals
-from cosilo.silos.audit import AuditLog
+from cosilo.silos.approval.approvals import Approvals
 from cosilo.silos.config import SiloConfig
-from cosilo.silos.ledger import Ledger
-from cosilo.silos.reruns import changed_rows
+from cosilo.silos.records import keys
+from cosilo.silos.records.audit import AuditLog
+from cosilo.silos.records.ledger import Ledger
+from cosilo.silos.records.reruns import changed_rows
 
 FEDAVG = 'strategy = "fedavg"\nrounds = 3\n'
 PRIVATE = "[privacy]\nepsilon = 1.0\ndelta = 1e-6\nbounds = { age = [0, 110], dose = [0, 20] }"
@@ -80,10 +80,12 @@ class Coordinator:
 
     def sum(self, phase=0, step=0, invited=None):
         position = m.Position(analysis=0, phase=phase, step=step)
-        return m.Sum(serial=next(self.serials), position=position, invited=invited or self.names)
+        return m.Attempt(
+            serial=next(self.serials), position=position, invited=invited or self.names
+        )
 
     def contribute(self, name, sum, state=None, **more):
-        given = {"run": self.run, "session": "x", "sum": sum, "kept": None} | more
+        given = {"run": self.run, "session": "x", "attempt": sum, "kept": None} | more
         payload = b"" if "keys" in more else pack(state or {})
         return self.agents[name].answer(m.Contribute(**given), payload)
 
@@ -95,7 +97,7 @@ class Coordinator:
 
     def upload_with_shares(self):
         sum = self.sum()
-        deal = m.Deal(run=self.run, session="x", sum=sum)
+        deal = m.Deal(run=self.run, session="x", attempt=sum)
         dealt = {name: self.ask(name, deal, pack({})) for name in self.names}
         for name in self.names:
             packets = {peer: d.packets[name] for peer, d in dealt.items() if peer != name}

@@ -12,10 +12,10 @@ import xlsxwriter
 from postgres import postgres
 from table_sites import LOGISTIC, linear, methods_of, study_of
 
-from cosilo.learning.course import fit_here
-from cosilo.learning.method import method_for
-from cosilo.learning.phase import Terms
-from cosilo.privacy.errors import CosiloError
+from cosilo.core.errors import CosiloError
+from cosilo.learning.driver import fit_here
+from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.sums import Agreement
 from cosilo.silos.tables.rows import inspect_table
 
 STUDY = "holdout = 0.25\n" + LOGISTIC
@@ -44,7 +44,7 @@ def patients(n=400):
 
 def estimates(rows):
     analysis = methods_of(study_of(STUDY))["s"].analysis
-    method = method_for(analysis, Terms(1, 1, 1))
+    method = method_for(analysis, Agreement(1, 1, 1))
     state, _ = fit_here(method, [rows])
     return [found["estimate"] for found in method.outcome(state).coefficients.values()]
 

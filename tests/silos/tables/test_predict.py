@@ -5,11 +5,11 @@ import statsmodels.api as sm
 from federation import fit
 from table_sites import LOGISTIC, linear
 
+from cosilo.core.errors import DataError
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
-from cosilo.privacy.errors import DataError
+from cosilo.silos.source import Source
 from cosilo.silos.tables.rows import predict_file
-from cosilo.silos.tables.source import Source
 
 
 def model_of(study, frame):

@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 from table_sites import KEY, LOGISTIC, linear, methods_of, study_of
 
-from cosilo.learning.columns import ROW, UNIT
+from cosilo.learning.cells.columns import ROW, UNIT
 from cosilo.silos.tables.hashes import row_hashes
 from cosilo.silos.tables.rows import inspect_table, load_rows
 
@@ -136,15 +136,15 @@ def test_the_champion_gets_the_test_rows_that_it_can_score(site):
         (site.folder / "test.csv").write_text(table)
         study = study_of(linear())
         methods = methods_of(study)
-        methods["s"].rival = (methods_of(study_of(champion))["s"], {})
+        methods["s"].champion = (methods_of(study_of(champion))["s"], {})
         return load_rows(site.config(table, 'test_path = "test.csv"'), study, methods, KEY)["s"]
 
     champion = linear('["a", "b"]').replace("x =", "z =")
     rows = rows_with(champion)
     assert rows.test[ROW].to_list() == [5, 6, 8, 9]
-    assert rows.rival.select("z", ROW).rows() == [(0, 5), (1, 9)]
-    assert rows_with(champion, "x,y\n1,1\n").rival is None
-    assert rows_with(champion, "x,y,z,z\n1,1,a,a\n").rival is None
+    assert rows.champion.select("z", ROW).rows() == [(0, 5), (1, 9)]
+    assert rows_with(champion, "x,y\n1,1\n").champion is None
+    assert rows_with(champion, "x,y,z,z\n1,1,a,a\n").champion is None
 
 
 def test_private_columns_are_not_named_and_not_offered(site):

@@ -1,0 +1,1 @@
+"""Errors, settings and files, for every other folder."""

@@ -1,0 +1,111 @@
+"""Starting a run with all that it needs, following it, and leaving no process behind."""
+
+import json
+import queue
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..core.atomic import write_atomically
+from ..core.errors import CosiloError
+from ..flows.prefect.api import PrefectServer
+from ..flows.run.order import Order
+from ..flows.state.home import Home
+from ..result import Result
+from . import servers
+from .processes import Child
+
+if TYPE_CHECKING:
+    from ..learning.method.study import Study
+
+Event = dict[str, Any]
+_CLEAN_STOP_SECONDS = 15
+
+
+def launch(
+    home: Home,
+    load: "Callable[[], Study]",
+    silos: Path | None,
+    on_event: Callable[[Event], None],
+    *,
+    resume: str | None = None,
+    flow_run: str | None = None,
+    prefect: PrefectServer | None = None,
+    workers: int | None = None,
+) -> Result:
+    with ExitStack() as stack:
+        # The run's process takes longest to load, so it starts first and waits for its order.
+        file = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cosilo-"))) / "order"
+        log = home.folder("logs") / "run.log"
+        job = stack.enter_context(Child("cosilo.flows.job", file, log=log, listens=True))
+        from .rehearsal import rehearsal, silos_in, turn_to_spend
+
+        study = load()
+        configs = silos_in(silos, study) if silos else []
+        if silos is None:
+            servers.require_hub(home)
+        if configs and study.privacy:
+            stack.enter_context(turn_to_spend(configs))
+        server = prefect or stack.enter_context(servers.prefect_server(home))
+        staged = stack.enter_context(rehearsal(configs, workers)) if silos else None
+        order = Order(
+            home=str(home.path),
+            hub=str(staged.hub if staged else home.hub),
+            prefect=server,
+            mlflow_url=servers.mlflow_url(home),
+            study=study.model_dump_json(),
+            silos_folder=str(silos.absolute()) if silos else None,
+            silos=[config.name for config in configs],
+            resume=resume,
+            flow_run=flow_run,
+        )
+        write_atomically(file, order.model_dump_json().encode())
+        stack.callback(job.kill)  # before the servers that it talks to
+        summary = _follow(job, on_event, staged.check if staged else lambda: None)
+    return Result.from_summary(study.name, summary)
+
+
+def _events(job: Child, check: Callable[[], None]) -> Iterator[Event]:
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def read() -> None:
+        assert job.process.stdout is not None
+        with job.process.stdout as stream:
+            for line in stream:
+                lines.put(line)
+        lines.put(b"")
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        try:
+            line = lines.get(timeout=0.5)
+        except queue.Empty:
+            check()
+            continue
+        if not line.endswith(b"\n"):
+            return
+        yield json.loads(line)
+
+
+def _follow(job: Child, on_event: Callable[[Event], None], check: Callable[[], None]) -> Any:
+    run_id = None
+    try:
+        for event in _events(job, check):
+            if event["event"] == "done":
+                return event["result"]
+            if event["event"] == "failed":
+                raise CosiloError(event["reason"])
+            run_id = event.get("run_id", run_id)
+            on_event(event)
+    except BaseException:
+        job.interrupt()  # so that it closes the run in Prefect and MLflow
+        give_up = time.monotonic() + _CLEAN_STOP_SECONDS
+        while job.alive and time.monotonic() < give_up:
+            time.sleep(0.02)
+        raise
+    remedy = f"Carry on with `cosilo resume {run_id}`" if run_id else f"See {job.log}"
+    raise CosiloError(f"The run's process died. {remedy}.")

@@ -1,0 +1,81 @@
+"""The hub's own certificate authority, which vouches for the hub and its silos and nobody else."""
+
+import ssl
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from ...core.atomic import write_atomically
+from ...core.errors import CosiloError
+
+SILO_LIFE = timedelta(days=90)
+_OWN_LIFE = timedelta(days=20 * 365)
+_CLOCK_SKEW = timedelta(hours=1)
+_PEM = serialization.Encoding.PEM
+_ISSUER = x509.Name([x509.NameAttribute(NameOID.ORGANIZATION_NAME, "cosilo hub authority")])
+
+
+def _pem(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> bytes:
+    plain = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return plain + certificate.public_bytes(_PEM)
+
+
+def _certificate(
+    subject: x509.Name, key: ec.EllipticCurvePublicKey, life: timedelta
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    is_authority = subject == _ISSUER
+    return x509.CertificateBuilder(
+        _ISSUER, subject, key, x509.random_serial_number(), now - _CLOCK_SKEW, now + life
+    ).add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)
+
+
+class Authority:
+    def __init__(self, folder: Path) -> None:
+        self._folder, file = folder, folder / "authority.pem"
+        if not file.exists():
+            key = ec.generate_private_key(ec.SECP256R1())
+            own = _certificate(_ISSUER, key.public_key(), _OWN_LIFE).sign(key, hashes.SHA256())
+            write_atomically(file, _pem(key, own))
+        content = file.read_bytes()
+        loaded = serialization.load_pem_private_key(content, None)
+        assert isinstance(loaded, ec.EllipticCurvePrivateKey)
+        self._key = loaded
+        self.certificate = x509.load_pem_x509_certificate(content).public_bytes(_PEM).decode()
+
+    def _issue(
+        self, name: str, key: ec.EllipticCurvePublicKey, use: x509.ObjectIdentifier, life: timedelta
+    ) -> x509.Certificate:
+        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+        builder = _certificate(subject, key, life)
+        return builder.add_extension(x509.ExtendedKeyUsage([use]), True).sign(
+            self._key, hashes.SHA256()
+        )
+
+    def certify_silo(self, name: str, signing_request: str) -> x509.Certificate:
+        """For client use alone, so that no silo can pose as the hub."""
+        try:
+            request = x509.load_pem_x509_csr(signing_request.encode())
+            key = request.public_key()
+            if request.is_signature_valid and isinstance(key, ec.EllipticCurvePublicKey):
+                return self._issue(name, key, ExtendedKeyUsageOID.CLIENT_AUTH, SILO_LIFE)
+        except ValueError:
+            pass
+        raise CosiloError("The request for a certificate is not valid.")
+
+    def server_context(self) -> ssl.SSLContext:
+        key, file = ec.generate_private_key(ec.SECP256R1()), self._folder / "server.pem"
+        own = self._issue(
+            "cosilo hub", key.public_key(), ExtendedKeyUsageOID.SERVER_AUTH, _OWN_LIFE
+        )
+        write_atomically(file, _pem(key, own))
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.load_cert_chain(file)
+        context.load_verify_locations(cadata=self.certificate)
+        context.verify_mode = ssl.CERT_OPTIONAL  # enrolment alone comes without one
+        return context

@@ -1,0 +1,192 @@
+"""The hub as silos see it: enrolment, and a long poll over mutual TLS."""
+
+import asyncio
+import io
+import os
+import tempfile
+import time
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import IO
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+
+from ...core.errors import CosiloError
+from ...privacy.ring import size_in_bytes
+from ...silos import messages as m
+from .enrolment import Enrolment, Member, pem
+from .mailbox import Letter, Mailbox
+
+MAX_FAILED_ENROLMENTS = 10  # a minute, from one address
+MAX_PLAIN_BYTES = 64 << 10  # any request but an answer
+_CHUNK_BYTES = 1 << 17
+_QUEUE_SECONDS = 0.25
+_OUTBOX_SECONDS = 86400
+
+
+def _too_large(limit: int) -> web.HTTPException:
+    return web.HTTPRequestEntityTooLarge(limit, 0, text=f"A message is over {limit:,} bytes.")
+
+
+class Hub:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.enrolment = folder, Enrolment(folder)
+        self.mailboxes: defaultdict[str, Mailbox] = defaultdict(Mailbox)
+        self._members: dict[str, Member | None] = {}
+        self._failures: deque[tuple[float, str | None]] = deque(maxlen=10_000)
+        self._memory, self._memory_lock = io.BytesIO(), asyncio.Lock()
+        self._outboxes: dict[str, asyncio.Task[None]] = {}
+
+    def app(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_PLAIN_BYTES)
+        for handler in (self.enrol, self.renew, self.hello, self.exchange):
+            app.router.add_post(f"/{handler.__name__}", handler)
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (theirs := request.headers.get(m.PROTOCOL_HEADER, "none")) != m.PROTOCOL:
+            raise web.HTTPBadRequest(text=m.version_mismatch(hub=m.PROTOCOL, silo=theirs))
+        try:
+            return await handler(request)
+        except CosiloError as error:
+            raise web.HTTPForbidden(text=str(error)) from None
+        except (ValidationError, asyncio.IncompleteReadError):
+            raise web.HTTPBadRequest(text="The hub could not read the message.") from None
+
+    def forget(self, name: str) -> None:
+        """Cut a silo's connections, and read its record again when it next calls."""
+        self._members.pop(name, None)
+        for connection in self.mailboxes[name].connections:
+            connection.abort()
+
+    def _caller(self, request: web.Request) -> Member:
+        """Known by its certificate alone: nothing in a message says who sent it."""
+        certificate = request.get_extra_info("peercert")
+        if not certificate:
+            raise CosiloError("The hub needs a silo's certificate. Run `cosilo silo join` first.")
+        name, serial = certificate["subject"][0][0][1], int(certificate["serialNumber"], 16)
+        if name not in self._members:
+            self._members[name] = self.enrolment.member(name)
+        member = self._members[name]
+        if member is None or member.revoked or serial not in member.certificates:
+            raise CosiloError(
+                "This silo's certificate has been revoked or replaced. Ask the coordinator for a "
+                "new invitation."
+            )
+        if serial != member.certificates[0]:
+            member.certificates = [serial]
+            self.enrolment.save(member)
+        return member
+
+    async def enrol(self, request: web.Request) -> web.Response:
+        now = time.monotonic()
+        while self._failures and self._failures[0][0] < now - 60:
+            self._failures.popleft()
+        if sum(who == request.remote for _, who in self._failures) >= MAX_FAILED_ENROLMENTS:
+            raise web.HTTPTooManyRequests(text="Too many failed attempts to join. Wait a minute.")
+        try:
+            enrol = m.Enrol.model_validate_json(await request.read())
+            certificate = self.enrolment.enrol(enrol)
+        except Exception:
+            self._failures.append((now, request.remote))
+            raise
+        self.forget(enrol.name)
+        return web.Response(text=pem(certificate))
+
+    async def renew(self, request: web.Request) -> web.Response:
+        renew = m.Renew.model_validate_json(await request.read())
+        return web.Response(text=pem(self.enrolment.renew(self._caller(request), renew)))
+
+    async def hello(self, request: web.Request) -> web.Response:
+        hello = m.Hello.model_validate_json(await request.read())
+        member = self._caller(request)
+        if member.tables != hello.tables:
+            member.tables = hello.tables
+            self.enrolment.save(member)
+        if member.name not in self._outboxes or self._outboxes[member.name].done():
+            self._outboxes[member.name] = asyncio.create_task(self._empty_outbox(member.name))
+        return web.Response()
+
+    async def _empty_outbox(self, name: str) -> None:
+        """Send what came while the silo was away, such as a run's final model."""
+        for path in sorted((self.folder / "outbox" / name).glob("[!.]*")):
+            with path.open("rb") as file:
+                letter = Letter(b"", file, size=path.stat().st_size)
+                answer = await self.mailboxes[name].send(path.name, letter, _OUTBOX_SECONDS, True)
+            if isinstance(answer, m.Absent):
+                return
+            path.unlink()
+
+    async def exchange(self, request: web.Request) -> web.StreamResponse:
+        mailbox = self.mailboxes[name := self._caller(request).name]
+        if request.transport:
+            mailbox.connected(request.transport)
+        if request.content_length:
+            await self._take_answer(request, name, request.content_length)
+        if (letter := await mailbox.next()) is None:
+            return web.Response(status=204)
+        if letter.file is None:
+            return web.Response(body=letter.head)
+        if letter.size <= _CHUNK_BYTES:
+            payload = os.pread(letter.file.fileno(), letter.size, letter.start)
+            return web.Response(body=letter.head + payload)
+        # A copy of the descriptor, since whoever asked may give up and close theirs.
+        with os.fdopen(os.dup(letter.file.fileno()), "rb", buffering=0) as file:
+            response = web.StreamResponse()
+            response.content_length = len(letter.head) + letter.size
+            await response.prepare(request)
+            await response.write(letter.head)
+            for done in range(0, letter.size, _CHUNK_BYTES):
+                length = min(_CHUNK_BYTES, letter.size - done)
+                await response.write(os.pread(file.fileno(), length, letter.start + done))
+        return response
+
+    @asynccontextmanager
+    async def _room_for(self, size: int) -> AsyncIterator[IO[bytes]]:
+        """Memory holds one large upload at a time. Behind a slow one, the others go to disk."""
+        if size <= _CHUNK_BYTES:
+            yield io.BytesIO()
+            return
+        try:
+            await asyncio.wait_for(self._memory_lock.acquire(), _QUEUE_SECONDS)
+        except TimeoutError:
+            with tempfile.TemporaryFile(dir=self.folder) as file:
+                yield file
+            return
+        try:
+            self._memory.seek(0)
+            yield self._memory
+            self._memory.truncate(size)
+        finally:
+            self._memory_lock.release()
+
+    async def _take_answer(self, request: web.Request, name: str, size: int) -> None:
+        if size > m.MAX_MESSAGE_BYTES + m.MAX_PAYLOAD_BYTES:
+            raise _too_large(m.MAX_PAYLOAD_BYTES)
+        (length,) = m.LENGTH.unpack(await request.content.readexactly(m.LENGTH.size))
+        if length > m.MAX_MESSAGE_BYTES:
+            raise _too_large(m.MAX_MESSAGE_BYTES)
+        answered = m.Answered.model_validate_json(await request.content.readexactly(length))
+        answer, size = answered.answer, size - m.LENGTH.size - length
+        if size != (size_in_bytes(answer.layout) if isinstance(answer, m.Uploaded) else 0):
+            raise CosiloError("The upload is not the size that its message states.")
+        mailbox = self.mailboxes[name]
+        if isinstance(answer, m.Uploaded):
+            async with self._room_for(size) as upload:  # only a whole upload may be added
+                while chunk := (await request.content.readchunk())[0]:
+                    upload.write(chunk)
+                letter = mailbox.letters.get(answered.id)
+                if letter is None or letter.total is None or upload.tell() != size:
+                    return
+                upload.seek(0)
+                if not letter.total.add(name, answer.layout, upload):
+                    answer = m.Refused(
+                        reason="Its contribution differs in shape from another silo's. Check "
+                        "that all run the same versions of cosilo and of the model's package."
+                    )
+        mailbox.settle(answered.id, answer)

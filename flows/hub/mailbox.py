@@ -1,0 +1,94 @@
+"""Inside the hub: the requests that wait for one silo, and the running totals of uploads."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import IO, BinaryIO
+
+from ...privacy.ring import Layout, Words
+from ...silos import messages as m
+
+_GRACE_SECONDS = 2.0  # a silo between two polls, or reconnecting, is not yet away
+
+
+@dataclass
+class RunningTotal:
+    """Each complete upload is added once, so memory holds one total however many silos send."""
+
+    words: Words | None = None
+    included: list[str] = field(default_factory=list)
+
+    def add(self, silo: str, layout: Layout, upload: IO[bytes]) -> bool:
+        if self.words is None:
+            self.words = Words(layout)
+        if layout != self.words.layout:
+            return False
+        self.words.add([upload.readinto])  # type: ignore[attr-defined]
+        self.included.append(silo)
+        return True
+
+
+@dataclass
+class Letter:
+    head: bytes
+    file: BinaryIO | None = None  # holds the payload, from `start` on
+    start: int = 0
+    size: int = 0
+    total: RunningTotal | None = None  # where an upload goes
+    answer: asyncio.Future[m.Answer] = field(default_factory=asyncio.Future)
+    taken: bool = False
+
+
+class Mailbox:
+    """A letter stays until it is answered, so one that is lost on the way is simply sent again."""
+
+    def __init__(self) -> None:
+        self.letters: dict[str, Letter] = {}
+        self.connections: set[asyncio.Transport] = set()
+        self._arrived = asyncio.Event()
+        self._polls = 0
+        self._seen = -_GRACE_SECONDS
+
+    def connected(self, connection: asyncio.Transport) -> None:
+        self.connections = {c for c in self.connections if not c.is_closing()} | {connection}
+
+    @property
+    def online(self) -> bool:
+        busy = self._polls or any(letter.taken for letter in self.letters.values())
+        if busy and any(not connection.is_closing() for connection in self.connections):
+            self._seen = time.monotonic()
+        return time.monotonic() - self._seen < _GRACE_SECONDS
+
+    async def next(self) -> Letter | None:
+        self._polls += 1
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(m.POLL_SECONDS):
+                    while not self.letters:
+                        self._arrived.clear()
+                        await self._arrived.wait()
+        finally:
+            self._polls -= 1
+            self._seen = time.monotonic()
+        if letter := next(iter(self.letters.values()), None):
+            letter.taken = True
+        return letter
+
+    def settle(self, id: str, answer: m.Answer) -> None:
+        if letter := self.letters.pop(id, None):
+            letter.answer.set_result(answer)
+
+    async def send(self, id: str, letter: Letter, seconds: float, patient: bool) -> m.Answer:
+        """The answer, or `Absent` after `seconds` or, unless patient, once the silo is away."""
+        self.letters[id] = letter
+        self._arrived.set()
+        give_up = time.monotonic() + seconds
+        try:
+            while not letter.answer.done():
+                if time.monotonic() > give_up or not (patient or self.online):
+                    return m.Absent()
+                await asyncio.wait([letter.answer], timeout=0.25)
+            return letter.answer.result()
+        finally:
+            self.letters.pop(id, None)

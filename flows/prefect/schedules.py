@@ -1,0 +1,130 @@
+"""Schedules, each a Prefect deployment that `cosilo up` serves.
+
+Prefect holds when a study runs and whether it is paused. What runs is kept in the home, so that
+reaching Prefect's API is not enough to have anything else run.
+"""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import CosiloError
+from ...core.record import Record
+from ...core.settings import suggestion
+from ...learning.method.study import Study
+from ..state.home import Home
+from .api import Prefect
+
+
+class Scheduled(Record):
+    name: str
+    study: str  # JSON
+    silos_folder: str | None
+    deployment: str
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    rule: str
+    paused: bool
+    next_run: datetime | None
+    silos_folder: str | None
+
+
+class Schedules:
+    def __init__(self, home: Home, prefect: Prefect) -> None:
+        self._folder, self._prefect = home.folder("schedules"), prefect
+
+    def all(self) -> list[Scheduled]:
+        return Scheduled.read_all(self._folder)
+
+    def _file(self, name: str) -> Path:
+        return self._folder / f"{name}.json"
+
+    def _find(self, name: str) -> Scheduled:
+        known = {scheduled.name: scheduled for scheduled in self.all()}
+        if name not in known:
+            hint = suggestion(name, known) if known else "add one with `cosilo schedule add`"
+            raise CosiloError(f"No study {name!r} is scheduled; {hint}")
+        return known[name]
+
+    def _deployment(self, scheduled: Scheduled) -> Any:
+        return self._prefect.call("GET", f"/deployments/{scheduled.deployment}")
+
+    def add(self, study: Study, silos_folder: Path | None) -> None:
+        """Replaces an earlier schedule of the study, which stays paused if it was."""
+        assert study.schedule is not None
+        rule: dict[str, object] = {"timezone": study.schedule.timezone}
+        if study.schedule.cron:
+            rule["cron"] = study.schedule.cron
+        else:
+            rule["interval"] = study.schedule.interval
+        earlier = Scheduled.read(self._file(study.name))
+        paused = bool(earlier and _is_paused(self._deployment(earlier)))
+        deployment = {
+            "name": study.name,
+            "flow_id": self._prefect.flow_id(),
+            "schedules": [{"schedule": rule, "active": True}],
+            "paused": paused,
+            "parameters": {"study": study.name},
+            "tags": [study.name],
+            "enforce_parameter_schema": False,
+            "description": "Served by `cosilo up`.",
+        }
+        Scheduled(
+            name=study.name,
+            study=study.model_dump_json(),
+            silos_folder=str(silos_folder) if silos_folder else None,
+            deployment=self._prefect.call("POST", "/deployments/", deployment)["id"],
+        ).write(self._file(study.name))
+
+    def pause(self, name: str) -> None:
+        self._prefect.call("POST", f"/deployments/{self._find(name).deployment}/pause_deployment")
+
+    def resume(self, name: str) -> None:
+        path = f"/deployments/{(scheduled := self._find(name)).deployment}"
+        if (deployment := self._deployment(scheduled)) is None:
+            raise CosiloError(f"Prefect has lost {name!r}; add it with `cosilo schedule add`.")
+        for rule in deployment["schedules"]:  # the UI can pause these one by one
+            self._prefect.call("PATCH", f"{path}/schedules/{rule['id']}", {"active": True})
+        self._prefect.call("POST", f"{path}/resume_deployment")
+
+    def remove(self, name: str) -> None:
+        self._prefect.call("DELETE", f"/deployments/{self._find(name).deployment}")
+        self._file(name).unlink()
+
+    def flow_runs(self, scheduled: Scheduled, *states: str) -> list[Any]:
+        query = {
+            "deployments": {"id": {"any_": [scheduled.deployment]}},
+            "flow_runs": {"state": {"type": {"any_": states}}},
+            "sort": "EXPECTED_START_TIME_ASC",
+        }
+        return list(self._prefect.call("POST", "/flow_runs/filter", query))
+
+    def due(self, scheduled: Scheduled) -> list[Any]:
+        """Flow runs whose time has come, earliest first. Asking marks the deployment as served."""
+        query = {
+            "deployment_ids": [scheduled.deployment],
+            "scheduled_before": datetime.now(UTC).isoformat(),
+        }
+        return list(self._prefect.call("POST", "/deployments/get_scheduled_flow_runs", query))
+
+    def listed(self) -> list[Listed]:
+        listed = []
+        for scheduled in self.all():
+            rule = Study.model_validate_json(scheduled.study).schedule
+            assert rule is not None
+            words = f"{rule.cron} ({rule.timezone})" if rule.cron else f"every {rule.interval:g} s"
+            coming = self.flow_runs(scheduled, "SCHEDULED")
+            next_run = datetime.fromisoformat(coming[0]["expected_start_time"]) if coming else None
+            paused = _is_paused(self._deployment(scheduled))
+            listed.append(Listed(scheduled.name, words, paused, next_run, scheduled.silos_folder))
+        return listed
+
+
+def _is_paused(deployment: Any) -> bool:
+    if deployment is None:
+        return False
+    return bool(deployment["paused"] or not any(s["active"] for s in deployment["schedules"]))

@@ -1,0 +1,53 @@
+"""Registered models that a run draws on: the champions to beat, and warm starts."""
+
+from collections.abc import Callable
+
+from ...core.arrays import Arrays
+from ...core.errors import CosiloError
+from ...learning.method.interface import Method, Predictor
+from ...learning.model import Model
+from ...learning.plan import Plan, comparable
+from ...registry.models import lookup
+from ...registry.store import Store
+
+_FREE_OPTIONS = {"ridge", "robust", "initial"}  # they change the fit, but not what weights mean
+
+
+def champions(store: Store, plan: Plan) -> tuple[dict[str, Model], dict[str, int]]:
+    """Those that can be scored beside the new models, and the version of each that exists."""
+    models, versions = {}, {}
+    for name, method in plan.methods.items():
+        if isinstance(method, Predictor) and (found := lookup.champion(store, name)):
+            model, versions[name] = found
+            if comparable(model, method):
+                models[name] = model
+    return models, versions
+
+
+def warm_start(store: Store, name: str, method: Method, tell: Callable[[str], None]) -> Arrays:
+    new, source = method.analysis, method.training.warm_start
+    if source is None:
+        return {}
+    if source == "champion":
+        if (found := lookup.champion(store, name)) is None:
+            tell("There is no champion yet, so training starts afresh.")
+            return {}
+        source = found[1]
+    reference = f"models:/{name}/{source}" if str(source).isdigit() else str(source)
+    model, uri = lookup.load(store, reference)
+    old = model.analysis
+    same_model = old.model.model_dump(exclude=_FREE_OPTIONS) == new.model.model_dump(
+        exclude=_FREE_OPTIONS
+    )
+    if list(old.features.items()) != list(new.features.items()) or not same_model:
+        raise CosiloError(
+            f"Cannot start from {uri}: its [features] or [model] differ from this study's. "
+            "Make them the same, or remove warm_start."
+        )
+    if (old.privacy and old.privacy.bounds) != (new.privacy and new.privacy.bounds):
+        raise CosiloError(
+            f"Cannot start from {uri}: both must have [privacy] with the same bounds, or neither. "
+            "A model that was trained without noise would pass on what it remembers."
+        )
+    tell(f"Starting from {uri}.")
+    return model.arrays

@@ -1,0 +1,185 @@
+"""A run from its beginning to its end, apart from the rounds themselves."""
+
+import asyncio
+from contextlib import suppress
+
+from ...core.atomic import write_atomically
+from ...learning.method.interface import Predictor
+from ...learning.method.study import Study
+from ...learning.model import Model
+from ...learning.noisy.guarantee import guarantee
+from ...learning.plan import Plan, agreement_for, pack_models, unpack_models
+from ...privacy.identity import fingerprint
+from ...registry.models.promotion import Comparison
+from ...registry.store import Store
+from ...registry.summary import AnalysisSummary, RunSummary
+from ...registry.tracking import Tracker
+from ...silos import messages as m
+from ..hub.control import Control, HubAway, Payload
+from ..state.checkpoint import Checkpoints, Progress
+from ..state.events import Events
+from ..state.home import Home
+from ..state.runs import Run
+from .champions import champions, warm_start
+from .members import assemble, proposal_for
+from .rounds import Round, Rounds, spent
+from .sessions import Sessions
+
+_FAREWELL_SECONDS = 2.0
+
+
+class Coordinator:
+    def __init__(
+        self, home: Home, run: Run, control: Control, store: Store, tracker: Tracker, events: Events
+    ) -> None:
+        self.run, self.study = run, Study.model_validate_json(run.study)
+        self._home, self._control, self._store, self._tracker = home, control, store, tracker
+        self._events, self._folder = events, run.folder(home)
+        self.prefect_url: str | None = None
+        self.registering = False
+        self.tasks = 0  # how many Prefect tasks were started
+        self._analyses: dict[str, AnalysisSummary] = {}
+        self._models: dict[str, Model] = {}
+        self._compared: dict[str, Comparison] = {}
+        self._gains: dict[str, dict[str, float]] = {}
+        self._late: set[str] = set()  # silos that get their results when they next connect
+
+    def tell(self, text: str) -> None:
+        """To whoever started the run and, until it moves on, to `cosilo status`."""
+        self._events.note(text)
+        self.run.reason = text
+        self.run.save(self._home)
+
+    async def begin(self) -> None:
+        """Gather the members and settle the terms, or read them back to resume."""
+        run, study, file = self.run, self.study, self._folder / "champions"
+        if (checkpoints := Checkpoints(self._folder, 0)).exist:
+            assert run.proposal is not None
+            agreed = agreement_for(study, len(run.proposal.members), run.min_silos, run.min_cell)
+            silos = checkpoints.load()[0].silos
+            await self._control.online_soon(set(silos), min(15, study.training.deadline))
+        else:
+            run.proposal = proposal_for(self._control.folder, study)
+            agreed, silos = await assemble(
+                self._control, study, run.proposal, self.tell, run.scheduled
+            )
+            comparable, run.champions = champions(self._store, Plan(study, agreed))
+            write_atomically(file, pack_models(comparable))
+            run.min_silos, run.min_cell = agreed.min_silos, agreed.min_cell
+            run.save(self._home)
+        self.plan = Plan(study, agreed, unpack_models(file.read_bytes()))
+        self._sessions = Sessions(
+            self._control, run, Payload.whole(file), study.training.deadline, self.tell
+        )
+        self._progress = Progress(silos=silos)
+
+    def rounds(self, name: str) -> Rounds:
+        method = self.plan.methods[name]
+        self._sessions.deadline = method.training.deadline
+        progress = self._progress.model_copy(update={"analysis": self.plan.names.index(name)})
+        rounds = Rounds(
+            self._sessions,
+            self.plan,
+            self._folder,
+            progress,
+            lambda: warm_start(self._store, name, method, self.tell),
+            self.tell,
+        )
+        for number, metrics in rounds.history().items():  # a crash may have kept them from MLflow
+            self._log(name, number, metrics)
+        return rounds
+
+    def _log(self, name: str, number: int, metrics: dict[str, float]) -> None:
+        prefix = f"{name}/" if self.study.analyses else ""
+        self._tracker.log(number, {prefix + key: value for key, value in metrics.items()})
+
+    def log(self, name: str, round: Round) -> None:
+        if round.number is not None:
+            self._log(name, round.number - 1, round.scores)
+            self._log(name, round.number, round.facts)
+        if self.run.resumes or self.run.reason:
+            self.run.resumes, self.run.reason = 0, ""
+            self.run.save(self._home)
+        self._events.round(name, round.title, round.number, round.most, round.scores | round.facts)
+
+    async def conclude(self, name: str, rounds: Rounds) -> None:
+        """Sum up an analysis, and give each member its model."""
+        method, state, self._progress = (
+            self.plan.methods[name],
+            rounds.course.state,
+            rounds.progress,
+        )
+        tally, phases = rounds.progress.tallies[-1], rounds.course.phases
+        self._analyses[name] = AnalysisSummary(
+            kind=method.analysis.model.kind,
+            rounds=tally.rounds,
+            outcome=method.outcome(state),
+            reveals=[(phases[i].name, sums, phases[i].reveals) for i, sums in tally.sums.items()],
+            history=[{"round": number, **found} for number, found in rounds.history().items()],
+        )
+        if isinstance(method, Predictor):
+            self._models[name] = Model(method.analysis, method.model(state))
+            scores = tuple(state["_compared"].tolist()) if "_compared" in state else None
+            metric = method.compared_metric if scores else method.metric
+            self._compared[name] = Comparison(metric, self.run.champions.get(name), scores)
+            await self._deliver(name)
+
+    async def _deliver(self, name: str) -> None:
+        progress, file = self._progress, self._folder / "model"
+        write_atomically(file, content := self._models[name].to_bytes())
+
+        requests = {
+            silo: m.Deliver(
+                run=self.run.id, analysis=progress.analysis, kept=progress.kept.get(silo)
+            )
+            for silo in progress.silos
+        }
+        answers: dict[str, m.Answer] = dict.fromkeys(requests, m.Absent())
+        with suppress(HubAway):
+            payloads = dict.fromkeys(requests, Payload.whole(file))
+            answers = await self._control.ask(requests, self._sessions.deadline, payloads=payloads)
+        for silo, answer in answers.items():
+            if isinstance(answer, m.Absent):
+                self._late.add(silo)
+                self._control.post_later(silo, requests[silo], content)
+            elif isinstance(answer, m.Refused):
+                self.tell(f"Silo {silo} did not take the model: {answer.reason}")
+            elif isinstance(answer, m.Done) and answer.gains:
+                self._gains[f"{silo} ({name})" if self.study.analyses else silo] = answer.gains
+        file.unlink()
+
+    async def register(self) -> None:
+        assert self.run.proposal is not None
+        cost = words = None
+        if privacy := self.study.privacy:
+            epsilon = spent(self.plan, self._progress, whole_run=True)
+            cost, words = {"epsilon": epsilon, "delta": privacy.delta}, guarantee(privacy, epsilon)
+        summary = RunSummary(
+            run_id=self.run.id,
+            study=self.run.study,
+            silos={
+                name: fingerprint(self.run.proposal.members[name]) for name in self._progress.silos
+            },
+            analyses=self._analyses,
+            min_silos=self.run.min_silos,
+            min_cell=self.run.min_cell,
+            privacy=cost,
+            guarantee=words,
+            prefect_url=self.prefect_url,
+            gains=dict(sorted(self._gains.items())),
+        )
+        self.registering, finish = True, self._tracker.finish
+        self.summary = await asyncio.to_thread(finish, summary, self._models, self._compared)
+
+    async def leave(self, finished: bool) -> None:
+        """Let the silos free the run's rows. One that does not hear will drop them in time."""
+        close = m.Close(run=self.run.id, finished=finished)
+        members = set(self.run.proposal.members if self.run.proposal else ())
+        for silo in self._late:
+            self._control.post_later(silo, close)
+        with suppress(HubAway):
+            await self._control.ask(dict.fromkeys(members - self._late, close), _FAREWELL_SECONDS)
+        if finished:
+            for file in self._folder.iterdir():
+                if file.suffix != ".json":
+                    file.unlink()

@@ -1,0 +1,243 @@
+"""The coordinator's side of the masked sum: one step's total, whatever fails on the way."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from ...core.arrays import Arrays
+from ...core.errors import CosiloError
+from ...core.record import Record
+from ...learning.method.sums import Phase
+from ...learning.plan import Plan
+from ...privacy import dropouts, fixed_point
+from ...privacy.ring import size_in_bytes
+from ...privacy.session import SignedKey
+from ...silos import messages as m
+from ..hub.control import HubAway, Payload
+from ..state.checkpoint import Progress
+from .sessions import Sessions, TooFew
+
+T = TypeVar("T")
+Total = tuple[Arrays, list[str]]  # and the silos in it
+
+
+class Pins(Record):
+    """A sum that may have been unmasked is only ever repeated with the same silos."""
+
+    position: m.Position
+    silos: list[str] | None = None
+    exponents: list[int] | None = None
+    guessed: bool = False  # whether the exponents come from the step before
+    scaled_silos: list[str] | None = None
+
+
+@dataclass
+class Uploads:
+    """A handle to the masked updates of one sum, which wait at the hub as a running total."""
+
+    sum: m.Attempt
+    answers: dict[str, m.Uploaded]
+    context: str = ""
+    keys: dict[str, SignedKey] = field(default_factory=dict)
+
+
+class MaskedSum:
+    _serials = itertools.count()
+
+    def __init__(
+        self,
+        sessions: Sessions,
+        plan: Plan,
+        position: m.Position,
+        state: Payload,
+        progress: Progress,
+        pins: Path,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._sessions, self._plan, self._position = sessions, plan, position
+        self._state, self._tell = state, tell
+        self._silos, self._kept = progress.silos, progress.kept
+        self._phase: Phase = plan.phases[position.analysis][position.phase]
+        self._recovers = plan.survives_dropouts(self._phase)
+        self._fewest = plan.fewest(self._phase)
+        self._everyone = self._fewest == plan.agreed.silos
+        self._pins_file = pins
+        stored = None if self._everyone else Pins.read(pins)
+        guess = progress.exponents
+        fresh = Pins(position=position, exponents=guess, guessed=guess is not None)
+        self._pins = stored if stored and stored.position == position else fresh
+        self._shown: set[str] = set()  # who holds the state, in the current session
+        self._began = time.monotonic()
+        # Only the same silos may make a sum again. If one has left, the first result must do.
+        self._second_best: Total | None = None
+        self.bytes = 0  # uploaded, by all silos
+        self.repeats = 0
+        self.next_exponents: list[int] | None = None
+
+    def _pinned(self) -> list[str] | None:
+        return self._pins.silos if self._pins.exponents is None else self._pins.scaled_silos
+
+    def _pin(self, **changes: object) -> None:
+        self._pins = self._pins.model_copy(update=changes)
+        if not self._everyone:
+            self._pins.write(self._pins_file)
+
+    def _pin_silos(self, silos: list[str]) -> None:
+        self._pin(**{"silos" if self._pins.exponents is None else "scaled_silos": silos})
+
+    def _needed(self) -> int:
+        return len(self._pinned() or ()) or self._fewest
+
+    async def _invite(self) -> list[str]:
+        sessions, needed = self._sessions, self._needed()
+        sessions.patient = self._second_best is None
+        candidates = self._pinned() or self._pins.silos or self._silos
+        present = set(self._silos)
+        if not self._everyone:
+            present &= await sessions.control.online()
+        if len(present.intersection(candidates)) < needed:
+            raise TooFew(set(candidates) - present)
+        training = self._plan.methods[self._plan.names[self._position.analysis]].training
+        order = np.random.default_rng([training.seed, *self._position.order()])
+        shuffled = [str(name) for name in order.permutation(candidates) if name in present]
+        invited = set(shuffled[: self._plan.agreed.invited(self._phase.sample)])
+        if not invited <= sessions.members:
+            self._shown = set()
+            await sessions.open(sorted(present), needed)
+        if len(invited & sessions.members) < needed:
+            raise TooFew(invited - sessions.members)
+        return sorted(invited & sessions.members)
+
+    def _payloads(self) -> dict[str, Payload]:
+        return {name: self._state for name in self._silos if name not in self._shown}
+
+    async def _upload(self) -> Uploads:
+        sessions, invited, needed = self._sessions, await self._invite(), self._needed()
+        run, session = sessions.run.id, sessions.id
+        sum = m.Attempt(
+            serial=next(self._serials),
+            position=self._position,
+            invited=invited,
+            exponents=self._pins.exponents,
+            guessed=self._pins.guessed,
+        )
+        dealt: dict[str, m.Dealt] = {}
+        if self._recovers:
+            deal = m.Deal(run=run, session=session, attempt=sum)
+            dealt = await sessions.ask(invited, lambda _: deal, m.Dealt, needed, self._payloads())
+            self._shown |= dealt.keys()
+        else:
+            self._pin_silos(invited)
+        keys = {name: answer.key for name, answer in dealt.items()}
+
+        def contribute(name: str) -> m.Contribute:
+            packets = {peer: d.packets.get(name, "") for peer, d in dealt.items() if peer != name}
+            kept = self._kept.get(name)
+            return m.Contribute(
+                run=run, session=session, attempt=sum, kept=kept, keys=keys, packets=packets
+            )
+
+        answers = await sessions.ask(
+            dealt or invited, contribute, m.Uploaded, needed, self._payloads()
+        )
+        self._shown |= answers.keys()
+        for answer in answers.values():
+            self.bytes += size_in_bytes(answer.layout)
+            self.repeats = max(self.repeats, answer.repeats)
+        return Uploads(sum, answers, next((d.context for d in dealt.values()), ""), keys)
+
+    async def _unmask(self, uploads: Uploads) -> Total:
+        sessions, sum = self._sessions, uploads.sum
+        run, session = sessions.run.id, sessions.id
+        words, survivors = await sessions.control.collect()
+        if self._recovers:
+            confirm = m.Confirm(run=run, session=session, survivors=survivors)
+            signed = await sessions.ask(survivors, lambda _: confirm, m.Confirmed, self._fewest)
+            signatures = {name: answer.signature for name, answer in signed.items()}
+            self._pin_silos(survivors)
+            reveal = m.Reveal(run=run, session=session, signatures=signatures)
+            revealed = await sessions.ask(signed, lambda _: reveal, m.Revealed, self._fewest)
+            shares = {name: answer.shares for name, answer in revealed.items()}
+            dropouts.unmask(words, uploads.context, sum.invited, uploads.keys, survivors, shares)
+        return fixed_point.decode(words, sum.exponents or []), survivors
+
+    async def _patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        told, deadline = "", self._sessions.deadline
+        while True:
+            try:
+                return await attempt()
+            except HubAway:
+                who = "the hub"
+            except TooFew as too_few:
+                who = f"silo {', '.join(too_few.missing)}"
+            if time.monotonic() - self._began > deadline:
+                raise CosiloError(
+                    f"There was no answer from {who} within the deadline of {deadline:g} s. The "
+                    f"sum needs {self._needed()} of the {self._plan.agreed.silos} silos (quorum), "
+                    f"so nothing was unmasked. When they are back, run `cosilo resume "
+                    f"{self._sessions.run.id}`; if they are merely slow, raise [training] deadline."
+                )
+            if who != told:
+                self._tell(f"Waiting for {(told := who)}.")
+            await asyncio.sleep(0.2)
+
+    async def _values(self) -> Uploads:
+        uploads = await self._upload()
+        if _is_measure(uploads):
+            magnitudes, silos = await self._unmask(uploads)
+            self._pin(exponents=fixed_point.exponents_for(magnitudes, len(silos)))
+            uploads = await self._upload()
+        return uploads
+
+    async def gather(self) -> Uploads:
+        """Broadcast the state, and have the silos train and upload."""
+        return await self._patiently(self._values)
+
+    async def _checked(self, uploads: Uploads) -> Total | None:
+        """The total, unless a guessed scale turns out wrong and the sum is to be made again."""
+        used = finest = uploads.sum.exponents
+        try:
+            total, silos = await self._unmask(uploads)
+        except fixed_point.Overflow:
+            if not uploads.sum.guessed:
+                raise
+            total, silos, finest = {}, [], None
+        if finest is not None:
+            if uploads.sum.guessed:
+                finest = fixed_point.exponents_for(total, len(silos))
+                del total[fixed_point.MAGNITUDES]
+            self.next_exponents = fixed_point.with_headroom(finest, len(silos))
+        if used is None or (finest and fixed_point.fine_enough(used, finest, len(silos))):
+            return total, silos
+        if self._recovers:
+            self._second_best = total, silos
+        self._pin(guessed=False, exponents=finest, silos=self._pins.scaled_silos)
+        return None
+
+    async def total(self, uploads: Uploads) -> Total:
+        """The sum of the contributions, and whose they are: nobody's, if it was void."""
+        in_hand = [uploads]
+
+        async def attempt() -> Total:
+            try:
+                while True:
+                    latest = in_hand.pop() if in_hand else await self._values()
+                    if found := await self._checked(latest):
+                        return found
+            except TooFew:
+                if self._second_best is None:
+                    raise
+                return self._second_best
+
+        return await self._patiently(attempt)
+
+
+def _is_measure(uploads: Uploads) -> bool:
+    layout = next(iter(uploads.answers.values())).layout
+    return [name for name, _, _ in layout] == [fixed_point.MAGNITUDES]

@@ -1,0 +1,129 @@
+"""Before a run: who its members are, and whether each is there and willing."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ...core.errors import CosiloError
+from ...core.record import Record
+from ...core.settings import suggestion
+from ...learning.method.study import Study
+from ...learning.method.sums import Agreement
+from ...learning.plan import Plan, agreement_for
+from ...privacy.identity import digest
+from ...silos import messages as m
+from ..hub.control import Control, HubAway
+from ..hub.enrolment import Enrolment
+
+APPROVAL_SECONDS = 7 * 86400
+_STRAGGLER_SECONDS = 15.0  # how long a run with a quorum waits for the rest before it starts
+
+
+class FixedMembers(Record):
+    """The members of a study that lists none, once one of them has approved."""
+
+    names: list[str]
+
+
+def _fixed_file(hub: Path, study: Study) -> Path:
+    return hub / "members" / f"{digest('study', study.model_dump_json())[:32]}.json"
+
+
+def proposal_for(hub: Path, study: Study) -> m.Proposal:
+    enrolled = {member.name: member for member in Enrolment(hub).members() if not member.revoked}
+    offering = [name for name, member in enrolled.items() if study.table in member.tables]
+    fixed = FixedMembers.read(_fixed_file(hub, study))
+    names = study.silos or [
+        name for name in (fixed.names if fixed else offering) if name in enrolled
+    ]
+    for name in set(names) - enrolled.keys():
+        hint = f" ({suggestion(name, enrolled)})" if enrolled else ""
+        raise CosiloError(
+            f"Silo {name} has not joined, or has been revoked{hint}. "
+            "Invite it, or take it out of the study's silos."
+        )
+    if not names:
+        tables = {table for member in enrolled.values() for table in member.tables}
+        hint = suggestion(study.table, tables) if tables else "invite some with `cosilo invite`"
+        raise CosiloError(f"No silo offers the table {study.table!r}; {hint}")
+    members = {name: enrolled[name].identity for name in sorted(names)}
+    return m.Proposal(study=study.model_dump_json(), members=members)
+
+
+def refusals(answers: Mapping[str, m.Answer]) -> None:
+    """Fail by name if any silo has refused."""
+    by_reason: dict[str, list[str]] = {}
+    for name, answer in answers.items():
+        if isinstance(answer, m.Refused):
+            by_reason.setdefault(answer.reason, []).append(name)
+    if by_reason:
+        raise CosiloError(
+            "\n".join(
+                f"Silo {', '.join(names)} cannot take part: {reason}"
+                for reason, names in by_reason.items()
+            )
+        )
+
+
+async def propose(
+    control: Control, study: Study, proposal: m.Proposal, inspect: bool = False
+) -> dict[str, m.Answer]:
+    request, names = m.Propose(proposal=proposal, inspect=inspect), list(proposal.members)
+    answers = await control.ask(dict.fromkeys(names, request), study.training.deadline)
+    approved = any(isinstance(a, m.Verdict) and a.approved for a in answers.values())
+    if approved and study.silos is None:
+        FixedMembers(names=names).write(_fixed_file(control.folder, study))
+    return answers
+
+
+def strictest(study: Study, answers: Mapping[str, m.Answer]) -> Agreement:
+    verdicts = [answer for answer in answers.values() if isinstance(answer, m.Verdict)]
+    min_silos = max((verdict.min_silos for verdict in verdicts), default=0)
+    min_cell = max((verdict.min_cell for verdict in verdicts), default=0)
+    return agreement_for(study, len(answers), min_silos, min_cell)
+
+
+async def assemble(
+    control: Control,
+    study: Study,
+    proposal: m.Proposal,
+    tell: Callable[[str], None],
+    unattended: bool,
+) -> tuple[Agreement, list[str]]:
+    """Wait for the members and their approval. Gives the terms, and who starts the run."""
+    patience = min(study.training.deadline, 20) if unattended else study.training.deadline
+    plan = Plan(study, agreement_for(study, len(proposal.members), 0, 0))
+    needed = max(
+        plan.agreed.silos if p.exact else plan.agreed.quorum for c in plan.phases for p in c
+    )
+    began = last_enough = time.monotonic()
+    told = ""
+    await control.online_soon(set(proposal.members), min(patience, 3))
+    while True:
+        try:
+            answers = await propose(control, study, proposal)
+        except HubAway:
+            answers = dict.fromkeys(proposal.members, m.Absent())
+        refusals(answers)
+        away = [name for name, answer in answers.items() if not isinstance(answer, m.Verdict)]
+        waiting = [n for n, a in answers.items() if isinstance(a, m.Verdict) and not a.approved]
+        now = time.monotonic()
+        if len(answers) - len(away) >= needed:
+            last_enough = now
+            if not waiting and (not away or now - began > min(patience, _STRAGGLER_SECONDS)):
+                return strictest(study, answers), [name for name in answers if name not in away]
+        elif now - last_enough > patience:
+            raise CosiloError(
+                f"Silo {', '.join(away)} did not connect within {patience:g} s, and the study "
+                f"needs {needed} of its {len(answers)}. Ask its operator to run `cosilo silo "
+                "serve`, or leave it out of the study's silos."
+            )
+        how = f"Its operator runs `cosilo silo approve SILO.toml {study.name}`."
+        if waiting and now - began > (patience if unattended else APPROVAL_SECONDS):
+            raise CosiloError(f"Silo {', '.join(waiting)} has not approved the study. {how}")
+        news = f"Waiting for {', '.join(away)} to connect. " * bool(away)
+        news += f"Waiting for {', '.join(waiting)} to approve. {how}" * bool(waiting)
+        if news != told:
+            tell(told := news)
+        await asyncio.sleep(0.5)

@@ -1,0 +1,17 @@
+"""What a run's process is told to do."""
+
+from pydantic import BaseModel
+
+from ..prefect.api import PrefectServer
+
+
+class Order(BaseModel):
+    home: str
+    hub: str  # its folder: the home's own, or a rehearsal's
+    prefect: PrefectServer
+    mlflow_url: str
+    study: str  # JSON
+    silos_folder: str | None = None
+    silos: list[str] = []  # of a rehearsal, which are still starting
+    resume: str | None = None  # a run's id
+    flow_run: str | None = None  # one that Prefect has scheduled

@@ -1,0 +1,83 @@
+"""The coordinator's side of a session: asking silos, and relaying their signed keys."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from ...core.errors import CosiloError
+from ...silos import messages as m
+from ..hub.control import Control, Payload
+from ..state.runs import Run
+from .members import refusals
+
+A = TypeVar("A", bound=m.Message)
+
+
+class TooFew(Exception):
+    """An attempt fell short of silos. Nothing was unmasked, so it can be made again."""
+
+    def __init__(self, missing: Iterable[str]) -> None:
+        self.missing = sorted(missing)
+
+
+class Sessions:
+    def __init__(
+        self,
+        control: Control,
+        run: Run,
+        champions: Payload,
+        deadline: float,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._tell = tell
+        self.control, self.run, self.deadline = control, run, deadline
+        self._champions = champions
+        self.id = ""
+        self.patient = True  # whether a silo that cannot be spared is waited for
+        self.members: set[str] = set()  # those known to hold the session's keys
+
+    async def ask(
+        self,
+        names: Iterable[str],
+        request: Callable[[str], m.Request],
+        expected: type[A],
+        fewest: int,
+        payloads: Mapping[str, Payload] = {},
+    ) -> dict[str, A]:
+        """One trip. A silo that is away is waited for only if nobody can be spared."""
+        requests = {name: request(name) for name in names}
+        answers = await self.control.ask(
+            requests,
+            self.deadline,
+            patient=self.patient and len(requests) <= fewest,
+            payloads=payloads,
+            late=lambda late: self._tell(f"Waiting for silo {', '.join(late)}."),
+        )
+        refusals(answers)
+        given: dict[str, A] = {name: a for name, a in answers.items() if isinstance(a, expected)}
+        missing = answers.keys() - given.keys()
+        self.members -= missing
+        if len(given) < fewest:
+            raise TooFew(missing)
+        return given
+
+    async def open(self, names: list[str], fewest: int) -> None:
+        """Fresh keys for everyone, and so fresh masks."""
+        assert self.run.proposal is not None
+        self.id, self.members = os.urandom(16).hex(), set()
+        opening = m.Open(
+            run=self.run.id,
+            session=self.id,
+            proposal=self.run.proposal,
+            min_silos=self.run.min_silos,
+            min_cell=self.run.min_cell,
+        )
+        offers = await self.ask(
+            names, lambda _: opening, m.Offer, fewest, dict.fromkeys(names, self._champions)
+        )
+        versions = {name: offer.versions for name, offer in offers.items()}
+        if any(own != next(iter(versions.values())) for own in versions.values()):
+            raise CosiloError(f"The silos must install the same versions, but have {versions}.")
+        roster = {name: offer.key for name, offer in offers.items()}
+        join = m.Join(run=self.run.id, session=self.id, roster=roster)
+        self.members = set(await self.ask(offers, lambda _: join, m.Done, fewest))

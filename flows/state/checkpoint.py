@@ -1,0 +1,86 @@
+"""A run's state after each sum, kept so that a crash at any moment leaves the last or the next.
+
+Two files take turns. Each is a header, the state that silos are sent, then the rest. The header is
+written once the body is on disk, and the higher number wins. Overwriting in place takes a third of
+the time of a new file. The hub sends the first part as it is, so after a resume the silos see the
+very same bytes.
+"""
+
+import struct
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ...core.arrays import Arrays, pack, pieces, unpack
+from ...core.atomic import sync, write_atomically
+from ...core.errors import CosiloError
+from ...core.record import Record
+from ...learning.method.sums import broadcast
+from ...silos.messages import MAX_PAYLOAD_BYTES, Position
+from ..hub.control import Payload
+
+_HEADER = struct.Struct(">QQQ")  # the checkpoint's number, and the lengths of its two parts
+
+
+class Tally(BaseModel):
+    """Of one analysis."""
+
+    rounds: int = 0
+    sums: dict[int, int] = {}  # by phase
+    repeats: dict[int, int] = {}  # noisy sums that were drawn again, and so cost again
+
+
+class Progress(Record):
+    analysis: int = 0
+    phase: int = 0
+    silos: list[str]  # those that take part; a silo that misses the counts sits the run out
+    kept: dict[str, Position] = {}  # the last sum that included each silo
+    exponents: list[int] | None = None  # the scales to try in the phase's next sum
+    tallies: list[Tally] = []
+
+
+class Checkpoints:
+    """Of one analysis."""
+
+    def __init__(self, folder: Path, analysis: int) -> None:
+        self._files = [folder / f"checkpoint-{analysis}{turn}" for turn in "ab"]
+        self._number = max(self._header(file)[0] for file in self._files)
+
+    @staticmethod
+    def _header(file: Path) -> tuple[int, ...]:
+        if not file.exists():
+            return 0, 0, 0
+        with file.open("rb") as stream:
+            return _HEADER.unpack(stream.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+
+    @property
+    def exist(self) -> bool:
+        return self._number > 0
+
+    def save(self, progress: Progress, state: Arrays) -> Payload:
+        shown = broadcast(state)
+        public = pieces(shown)
+        if (size := sum(map(len, public))) > MAX_PAYLOAD_BYTES:
+            raise CosiloError(f"The model is over {MAX_PAYLOAD_BYTES:,} bytes. Make it smaller.")
+        rest = pack({k: a for k, a in state.items() if k not in shown}, progress.model_dump_json())
+        number = self._number + 1
+        if not (file := self._files[number % 2]).exists():
+            write_atomically(file, bytes(_HEADER.size))
+        header = memoryview(_HEADER.pack(number, size, len(rest)))
+        with file.open("r+b") as stream:
+            for offset, parts in ((_HEADER.size, [*public, memoryview(rest)]), (0, [header])):
+                stream.seek(offset)
+                stream.writelines(parts)
+                stream.flush()
+                sync(stream.fileno())
+        self._number = number
+        return Payload(str(file), _HEADER.size, size)
+
+    def load(self) -> tuple[Progress, Arrays, Payload]:
+        file = self._files[self._number % 2]
+        lengths = [min(length, file.stat().st_size) for length in self._header(file)[1:]]
+        with file.open("rb") as stream:
+            stream.seek(_HEADER.size)
+            (shown, _), (rest, about) = (unpack(stream.read(length)) for length in lengths)
+        progress = Progress.parse(str(about).encode(), file)
+        return progress, shown | rest, Payload(str(file), _HEADER.size, lengths[0])

@@ -1,0 +1,63 @@
+"""The coordinator's record of each run, from which one is resumed or found to have died."""
+
+import time
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from ...core.errors import CosiloError
+from ...core.record import Record
+from ...silos.messages import Proposal
+from .home import Home
+
+Status = Literal["running", "finished", "failed", "cancelled", "interrupted"]
+
+
+class Run(Record):
+    id: str  # MLflow's
+    name: str  # the study's
+    study: str  # JSON
+    silos_folder: str | None  # of a rehearsal
+    scheduled: bool = False
+    started: float = Field(default_factory=time.time)
+    status: Status = "running"
+    reason: str = ""
+    closed: bool = False  # in Prefect and MLflow too
+    flow_run: str | None = None  # Prefect's, for the latest attempt
+    resumes: int = 0  # by `cosilo up`, since the run last moved on
+    proposal: Proposal | None = None
+    min_silos: int = 0
+    min_cell: int = 0
+    champions: dict[str, int] = {}  # the version that each new model is measured against
+
+    def folder(self, home: Home) -> Path:
+        return home.runs / self.id
+
+    def save(self, home: Home) -> None:
+        self.write(self.folder(home) / "run.json")
+
+    @property
+    def lock_name(self) -> str:
+        return f"run-{self.id}"
+
+    def left_open(self, home: Home) -> bool:
+        """Whether its process is gone without having closed it."""
+        return not self.closed and not home.is_locked(self.lock_name)
+
+
+def all_runs(home: Home) -> list[Run]:
+    return sorted(Run.read_all(home.runs, "*/run.json"), key=lambda run: run.started)
+
+
+def find_run(home: Home, reference: str) -> Run:
+    """By its id, the start of that, or a study's name for its latest run."""
+    if reference.isalnum() and (run := Run.read(home.runs / reference[:64] / "run.json")):
+        return run
+    runs = all_runs(home)
+    named = [run for run in runs if run.name == reference]
+    found = named[-1:] or [run for run in runs if reference and run.id.startswith(reference)]
+    if len(found) != 1:
+        many = "More than one run" if found else "No run"
+        raise CosiloError(f"{many} matches {reference!r}. `cosilo status` lists the runs.")
+    return found[0]

@@ -1,0 +1,1 @@
+"""Reading a cell as a study declares it."""

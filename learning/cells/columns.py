@@ -1,0 +1,137 @@
+"""What a study asks of a table: its features, and the columns that a method reads."""
+
+import re
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+import polars as pl
+from pydantic import BeforeValidator, Field, model_validator
+
+from ...core.settings import Settings
+
+MAX_LEVELS = 1000
+MISSING_LEVEL = "(missing)"
+
+# Two columns that every prepared frame of a silo has, both integers.
+UNIT = "__unit__"  # the same for all rows of one patient
+ROW = "__row__"  # the row's position in its file
+
+
+def exactly(name: str) -> pl.Expr:
+    """The column of this name. `pl.col` alone reads "*" and "^...$" as patterns."""
+    is_pattern = name == "*" or (name.startswith("^") and name.endswith("$"))
+    return pl.col(f"^{re.escape(name)}$" if is_pattern else name)
+
+
+def _level_text(level: Any) -> Any:
+    if isinstance(level, bool):
+        return str(level).lower()
+    if isinstance(level, float) and level.is_integer():
+        return str(int(level))
+    return str(level) if isinstance(level, int | float) else level
+
+
+Level = Annotated[str, BeforeValidator(_level_text)]
+
+
+class Feature(Settings):
+    """One entry of `[features]`: `"number"`, a list of levels, or a table of these keys."""
+
+    type: Literal["number", "text"] = Field(
+        "number", description="What the column holds, when it has no levels."
+    )
+    levels: tuple[Level, ...] = Field(
+        (), max_length=MAX_LEVELS, description="The categories. The first is the reference."
+    )
+    merge: dict[str, tuple[Level, ...]] = Field(
+        {}, description='Values that count as one level, such as `{ "2+" = [2, 3] }`.'
+    )
+    missing: Literal["drop", "impute", "level"] | None = Field(
+        None,
+        description="Drop the row, impute the pooled mean or commonest level, or make missing "
+        "a level of its own. The default depends on the kind of model.",
+    )
+    knots: tuple[float, ...] = Field(
+        (), max_length=20, description="Three or more knots of a restricted cubic spline."
+    )
+    grid: tuple[float, ...] = Field(
+        (), max_length=2000, description="Public cut points, from which quantiles are read."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            if given not in ("number", "text"):
+                raise ValueError(f'{given!r} is no type; write "number" or a list of levels')
+            return {"type": given}
+        if isinstance(given, list | tuple):
+            if not given:
+                raise ValueError("the list of levels is empty; name each level")
+            return {"levels": given}
+        if isinstance(given, dict) and given and not given.keys() & cls.model_fields.keys():
+            key = next(iter(given))
+            raise ValueError(
+                f"unknown key {key!r}; choose from: {', '.join(cls.model_fields)}. "
+                'A column name with a dot goes in quotes: "ph.ecog" = ...'
+            )
+        return given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(set(self.levels)) < len(self.levels):
+            raise ValueError("a level is listed twice; list each once")
+        if strangers := self.merge.keys() - set(self.levels):
+            raise ValueError(f"merge names {min(strangers)!r}; add it to the levels")
+        if self.levels and (self.knots or self.grid):
+            raise ValueError("knots and grid are for numbers; remove them or the levels")
+        if 0 < len(self.knots) < 3:
+            raise ValueError("a spline needs at least three knots")
+        for points in (self.knots, self.grid):
+            if any(a >= b for a, b in pairwise(points)):
+                raise ValueError("knots and grid must be in rising order, without repeats")
+        return self
+
+
+class Condition(Settings):
+    """One entry of `[where]`: a list of values to keep, or a table of these keys.
+
+    A row whose cell is missing meets no condition but `none_of`.
+    """
+
+    one_of: tuple[Level, ...] | None = Field(None, description="Keep rows with these values.")
+    none_of: tuple[Level, ...] = Field((), description="Leave out rows with these values.")
+    min: float | None = Field(None, description="Keep rows at or above this.")
+    max: float | None = Field(None, description="Keep rows at or below this.")
+    above: float | None = Field(None, description="Keep rows strictly above this.")
+    below: float | None = Field(None, description="Keep rows strictly below this.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, given: Any) -> Any:
+        if isinstance(given, dict | Condition):
+            return given
+        return {"one_of": given if isinstance(given, list | tuple) else [given]}
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column as a method wants it. Missing cells are null in every kind.
+
+    number  Float64
+    binary  Float64, 0 or 1; also read from yes/no, true/false, or `positive` and the rest
+    level   Int32, the position in `levels`
+    text    String
+    """
+
+    name: str
+    kind: Literal["number", "binary", "level", "text"]
+    levels: tuple[str, ...] = ()
+    merge: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    positive: str | None = None
+    minimum: float | None = None
+    required: bool = True  # a row that lacks it is dropped, or gets no prediction
+    outcome: bool = False  # not needed to predict
+    verbatim: bool = False  # text as it was typed: a space at its end, or "NA", means something
+    may_be_absent: bool = False  # a table without the column reads as all missing

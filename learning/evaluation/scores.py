@@ -1,0 +1,130 @@
+"""Metrics that can be had from sums: each task's sums at a silo, and what their total gives."""
+
+import numpy as np
+
+from ...core.arrays import Array, Arrays
+from ..method.outcome import Curves, Line, Outcome
+
+# The public grid on which binary scores are counted: log odds from -10 to 10.
+BINS = 400
+_EDGE = 10.0
+
+
+def sigmoid(logits: Array) -> Array:
+    with np.errstate(over="ignore"):
+        probabilities: Array = 1 / (1 + np.exp(-logits))
+    return probabilities
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    logs: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return logs
+
+
+def silo_score(score: float | None) -> Array:
+    """One silo's part in a mean over silos. Rounded, since an exact ratio shows its divisor."""
+    return np.array([0, 0] if score is None else [round(1000 * score), 1], np.int64)
+
+
+def silo_mean(name: str, total: Array) -> dict[str, float]:
+    return {f"{name}_silo_mean": float(total[0] / total[1] / 1000)} if total[1] else {}
+
+
+def score_counts(logits: Array, labels: Array, bins: int = BINS) -> Array:
+    """Rows on the public grid: negatives in the first row, positives in the second."""
+    places = np.clip((np.nan_to_num(logits) + _EDGE) * (bins / (2 * _EDGE)), 0, bins - 1)
+    cells = places.astype(np.int64) + bins * labels.astype(np.int64)
+    return np.bincount(cells, minlength=2 * bins).reshape(2, bins)
+
+
+def auroc(counts: Array) -> float | None:
+    negatives, positives = counts.astype(np.float64)
+    if negatives.sum() <= 0 or positives.sum() <= 0:
+        return None
+    below = np.cumsum(negatives) - negatives / 2
+    return float(positives @ below / (positives.sum() * negatives.sum()))
+
+
+def _classified(losses: Array, right: Array) -> Arrays:
+    return {
+        "rows": np.array(len(right)),
+        "loss": np.array(losses.sum(dtype=np.float64)),
+        "right": np.array(right.sum()),
+        "silo_accuracy": silo_score(float(right.mean()) if len(right) else None),
+    }
+
+
+def binary_sums(logits: Array, labels: Array) -> Arrays:
+    losses = np.logaddexp(0, logits) - labels * logits
+    counts = score_counts(logits, labels)
+    return _classified(losses, (logits > 0) == labels) | {"counts": counts}
+
+
+def multiclass_sums(logits: Array, labels: Array) -> Arrays:
+    losses = -log_softmax(logits)[np.arange(len(labels)), labels]
+    return _classified(losses, logits.argmax(axis=1) == labels)
+
+
+def regression_sums(predicted: Array, actual: Array, center: Array | float = 0.0) -> Arrays:
+    """`center` is any public value near the targets, which keeps their variance accurate."""
+    errors, offsets = predicted.astype(np.float64) - actual, actual - center
+    return {
+        "rows": np.array(len(actual)),
+        "loss": np.array(errors @ errors),
+        "errors": np.array([errors @ errors, np.abs(errors).sum()]),
+        "moments": np.array([offsets.sum(), offsets @ offsets]),
+    }
+
+
+def metrics_of(sums: Arrays) -> dict[str, float]:
+    """Whichever metrics the sums above allow."""
+    rows = float(sums["rows"])
+    if rows <= 0:
+        return {}
+    metrics = {"loss": float(sums["loss"]) / rows}
+    if "right" in sums:
+        metrics["accuracy"] = float(sums["right"]) / rows
+        metrics |= silo_mean("accuracy", sums["silo_accuracy"])
+    if "counts" in sums and (area := auroc(sums["counts"])) is not None:
+        metrics["auroc"] = area
+    if "errors" in sums:
+        squared, absolute = sums["errors"] / rows
+        mean, square = sums["moments"] / rows
+        metrics |= {"rmse": float(np.sqrt(squared)), "mae": float(absolute)}
+        if square > mean**2:
+            metrics["r2"] = float(1 - squared / (square - mean**2))
+    return metrics
+
+
+def curves_of(sums: Arrays) -> Outcome:
+    """ROC, precision-recall and calibration curves, from the counts on the grid."""
+    if "counts" not in sums or auroc(sums["counts"]) is None:
+        return Outcome()
+    counts = sums["counts"].astype(np.float64)
+    bins = counts.shape[1]
+    occupied = counts.sum(axis=0) > 0
+    false, true = np.cumsum(counts[:, occupied][:, ::-1], axis=1)
+    recall = (true / true[-1]).tolist()
+    roc = Line("model", [0.0, *(false / false[-1]).tolist()], [0.0, *recall])
+    precision = Line("model", recall, (true / (true + false)).tolist())
+
+    rows = counts.sum(axis=0)
+    middles = sigmoid((np.arange(bins) + 0.5) * (2 * _EDGE / bins) - _EDGE)
+    tenths = np.minimum(10 * (np.cumsum(rows) - rows / 2) / rows.sum(), 9).astype(np.int64)
+    size, expected, observed = (np.bincount(tenths, w) for w in (rows, rows * middles, counts[1]))
+    used = size > 0
+    calibration = Line(
+        "tenths of the rows",
+        (expected[used] / size[used]).tolist(),
+        (observed[used] / size[used]).tolist(),
+    )
+    return Outcome(
+        plots={
+            "roc": Curves("ROC", "False positive rate", "True positive rate", [roc], diagonal=True),
+            "precision_recall": Curves("Precision and recall", "Recall", "Precision", [precision]),
+            "calibration": Curves(
+                "Calibration", "Predicted risk", "Observed rate", [calibration], diagonal=True
+            ),
+        }
+    )

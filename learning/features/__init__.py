@@ -1,0 +1,1 @@
+"""Features as terms, and the pooled statistics that prepare them."""

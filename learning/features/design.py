@@ -1,0 +1,112 @@
+"""Features as a matrix of terms, the same at every silo and in the packaged model."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+import polars as pl
+
+from ...core.arrays import Array, Arrays
+from ...core.errors import CosiloError
+from ..cells.columns import MISSING_LEVEL, Column
+from ..method.interface import Method
+
+MAX_INTERACTION_TERMS = 2000
+
+
+def spline_terms(values: Array, knots: Sequence[float]) -> list[Array]:
+    """The curved terms of a restricted cubic spline, scaled as by R's `rms::rcs`.
+
+    Harrell, "Regression Modeling Strategies" (2nd ed., 2015), section 2.4.5.
+    """
+    *inner, before, last = knots
+
+    def cube(knot: float) -> Array:
+        cubes: Array = np.maximum(values - knot, 0) ** 3 / (last - knots[0]) ** 2
+        return cubes
+
+    near, far = cube(before) / (last - before), cube(last) / (last - before)
+    return [cube(knot) - near * (last - knot) + far * (before - knot) for knot in inner]
+
+
+class Design:
+    """A number is one term, and a category one term for each level but the first.
+
+    A spline adds `age'`, `age''` and so on. An interaction adds the products of its features'
+    terms, such as `age:sex=female`.
+    """
+
+    def __init__(self, method: Method, interactions: Sequence[Sequence[str]] = ()) -> None:
+        self.columns = method.features()
+        self.features = method.analysis.features
+        for column in self.columns:
+            if column.kind == "text":
+                raise CosiloError(f"Feature {column.name!r} must be a number or list its levels.")
+        self.imputed = [c for c in self.columns if self.features[c.name].missing == "impute"]
+        by_name = {column.name: column for column in self.columns}
+        self.interactions = [[by_name[name] for name in names] for names in interactions]
+        self.names = [name for column in self.columns for name in self.names_of(column)]
+        for columns in self.interactions:
+            factors = [self.names_of(column) for column in columns]
+            if math.prod(map(len, factors)) > MAX_INTERACTION_TERMS:
+                raise CosiloError(
+                    f"The interaction of {columns[0].name!r} and {columns[1].name!r} has more "
+                    f"than {MAX_INTERACTION_TERMS} terms. Merge levels, or leave it out."
+                )
+            self.names += [":".join(names) for names in product(*factors)]
+        for name, count in Counter(self.names).items():
+            if count > 1:
+                raise CosiloError(f"Two terms would be named {name!r}. Rename a column or level.")
+
+    def names_of(self, column: Column) -> list[str]:
+        feature = self.features[column.name]
+        names = [f"{column.name}={level}" for level in column.levels[1:]]
+        if not column.levels:
+            names += [column.name + "'" * i for i in range(max(1, len(feature.knots) - 1))]
+        if feature.missing == "level":
+            names.append(f"{column.name}={MISSING_LEVEL}")
+        return names
+
+    def _terms_of(self, column: Column, cells: pl.Series, fill: float) -> Iterator[Array]:
+        feature = self.features[column.name]
+        values = (cells.fill_null(fill) if cells.has_nulls() else cells).to_numpy()
+        for code in range(1, len(column.levels)):
+            yield values == code
+        if not column.levels:
+            yield values
+        if feature.knots:
+            yield from spline_terms(values, feature.knots)
+        if feature.missing == "level":
+            yield cells.is_null().to_numpy()
+
+    def terms(self, state: Arrays, frame: pl.DataFrame) -> Iterator[Array]:
+        """Each term in the columns' own units, one at a time. They must not be written to."""
+        fills = dict(zip((c.name for c in self.imputed), state.get("fill", ()), strict=True))
+
+        def of(column: Column) -> Iterator[Array]:
+            return self._terms_of(column, frame[column.name], fills.get(column.name, 0))
+
+        for column in self.columns:
+            yield from of(column)
+        for columns in self.interactions:
+            for factors in product(*map(of, columns)):
+                yield np.prod(factors, axis=0, dtype=np.float64)
+
+    def matrix(
+        self, state: Arrays, frame: pl.DataFrame, dtype: type = np.float64, *, ones: bool = False
+    ) -> Array:
+        """The terms, less `center` and over `scale` once `Scale` has put those in the state.
+
+        `ones` puts an intercept's column first.
+        """
+        center = state.get("center", np.zeros(len(self.names)))
+        scale = state.get("scale", np.ones(len(self.names)))
+        matrix: Array = np.empty((frame.height, ones + len(self.names)), dtype, order="F")
+        matrix[:, : int(ones)] = 1
+        centered = np.empty(frame.height)
+        for i, term in enumerate(self.terms(state, frame)):
+            np.subtract(term, center[i], out=centered)
+            np.multiply(centered, 1 / scale[i], out=matrix[:, ones + i], casting="same_kind")
+        return matrix

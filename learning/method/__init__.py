@@ -1,0 +1,1 @@
+"""The study's schema, and the interface that every method has."""

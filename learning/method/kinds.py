@@ -1,0 +1,38 @@
+"""The list of methods. Each is imported only when a study names it."""
+
+from importlib import import_module
+from typing import Any
+
+from ...core.settings import suggestion
+
+KINDS = {
+    "linear": "regression.glm:Linear",
+    "logistic": "regression.glm:Logistic",
+    "poisson": "regression.glm:Poisson",
+    "cox": "regression.cox:Cox",
+    "describe": "descriptive.describe:Describe",
+    "survival": "descriptive.kaplan_meier:Survival",
+    "trees": "trees.trees:Trees",
+    "mlp": "neural.mlp:Mlp",
+    "torch": "neural.pytorch:Torch",
+    "multitask": "multitask.multitask:Multitask",
+    "next_word": "next_word.next_word:NextWord",
+    "custom": "custom:Custom",
+}
+
+# What a study with [privacy] gets instead. Any other kind refuses it, unless `has_private_form`.
+PRIVATE_KINDS = {
+    "linear": "regression.private:PrivateLinear",
+    "logistic": "regression.private:PrivateLogistic",
+    "poisson": "regression.private:PrivatePoisson",
+    "describe": "descriptive.private:PrivateDescribe",
+    "mlp": "neural.private:PrivateMlp",
+}
+
+
+def method_class(kind: str, private: bool = False) -> Any:
+    """A subclass of `Method`."""
+    if kind not in KINDS:
+        raise ValueError(f"unknown kind {kind!r}; {suggestion(kind, KINDS)}")
+    module, name = (KINDS | PRIVATE_KINDS if private else KINDS)[kind].split(":")
+    return getattr(import_module(f"..methods.{module}", __package__), name)

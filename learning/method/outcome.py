@@ -1,0 +1,54 @@
+"""What an analysis gives back, as plain data for the command line, MLflow and the report."""
+
+from dataclasses import dataclass, field
+
+Cell = str | int | float | None
+Table = list[dict[str, Cell]]
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    x: list[float]
+    y: list[float]
+    low: list[float] | None = None  # a band around the line
+    high: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Curves:
+    title: str
+    x_label: str
+    y_label: str
+    lines: list[Line]
+    steps: bool = False  # draw as a step function
+    diagonal: bool = False  # draw y = x for reference
+
+
+@dataclass(frozen=True)
+class ForestPlot:
+    """One value for each label, with an interval where there is one."""
+
+    title: str
+    x_label: str
+    labels: list[str]
+    values: list[float]
+    low: list[float] | None = None
+    high: list[float] | None = None
+    ratio: bool = False  # a log axis, around 1
+
+
+Plot = Curves | ForestPlot
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Keys of `tables` and `plots` become file names: lower case, digits and underscores."""
+
+    rows: int | None = None  # training rows used; noisy under [privacy]
+    dropped: int | None = None
+    coefficients: dict[str, dict[str, float]] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
+    plots: dict[str, Plot] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,230 @@
+"""A study: the one thing that every silo approves."""
+
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import available_timezones
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+
+from ...core.settings import Name, Settings, suggestion
+from ..cells.columns import Condition, Feature
+from .kinds import method_class
+
+MAX_SILOS = 1000
+MAX_FEATURES = 2000
+MAX_ROUNDS = 100_000
+
+
+class Options(Settings):
+    """`[model]`. Each kind of model adds its own keys."""
+
+    kind: str = Field(description="The kind of model or analysis.")
+
+    def code(self) -> str | None:
+        """The installed package that this model runs, which a silo's policy must allow."""
+        return None
+
+
+def _options_of_kind(given: Any) -> Any:
+    if not isinstance(given, dict):
+        return given
+    if not isinstance(given.get("kind"), str):
+        raise ValueError('kind is required; add a line such as kind = "logistic"')
+    return method_class(given["kind"]).Options.model_validate(given)
+
+
+AnyOptions = Annotated[SerializeAsAny[Options], BeforeValidator(_options_of_kind)]
+
+
+class Training(Settings):
+    """`[training]`. A key left out takes a default that suits the kind of model."""
+
+    strategy: (
+        Literal["newton", "fedavg", "fedprox", "scaffold", "fedavgm", "fedadam", "fedyogi"] | None
+    ) = Field(None, description="How the model is fitted.")
+    rounds: int | None = Field(None, ge=1, le=MAX_ROUNDS, description="The most rounds to run.")
+    seed: int = Field(0, ge=0, description="Seeds weights and batches; never masks or noise.")
+    quorum: int | None = Field(
+        None, ge=2, description="The fewest silos in a sum, above two thirds. Default: all."
+    )
+    deadline: float = Field(
+        600, gt=0, le=7 * 86400, description="Seconds that a sum waits for a silo."
+    )
+    sample: float | None = Field(
+        None, gt=0, le=1, description="The share of the silos that trains in each round."
+    )
+    local_epochs: int | None = Field(
+        None, ge=1, le=10_000, description="Passes over a silo's rows in each round."
+    )
+    batch_size: Annotated[int, Field(ge=1)] | Literal["all"] | None = Field(
+        None, description='Rows in a local step, or `"all"`.'
+    )
+    learning_rate: float | None = Field(None, gt=0, description="The size of a local step.")
+    server_learning_rate: float | None = Field(
+        None, gt=0, description="The size of the coordinator's step."
+    )
+    momentum: float = Field(0.9, ge=0, lt=1, description="For FedAvgM, FedAdam and FedYogi.")
+    mu: float = Field(0.01, ge=0, description="FedProx's pull towards the shared model.")
+    warm_start: str | int | None = Field(
+        None, description='Start from `"champion"`, a version number, or a `models:/` URI.'
+    )
+    metric: str | None = Field(
+        None, description="The metric for early stopping and promotion, such as `auroc`."
+    )
+    stop_at: float | None = Field(None, description="Stop once the metric is this good.")
+    patience: int | None = Field(
+        None, ge=1, description="Stop after this many rounds without a better metric."
+    )
+    all_rows: bool = Field(False, description="Train on the held-out rows too.")
+
+
+class Privacy(Settings):
+    """`[privacy]`: differential privacy for one whole run."""
+
+    epsilon: float = Field(
+        ge=1e-6, le=1000, description="The cost of one run, evaluation included."
+    )
+    delta: float = Field(
+        ge=1e-15,
+        le=0.1,
+        description="The chance that the guarantee fails. Keep it well under 1 / patients.",
+    )
+    bounds: dict[str, tuple[float, float]] = Field(
+        {},
+        description="Public lower and upper limits of each numeric column, such as "
+        "`{ age = [0, 110] }`. A value outside counts as the nearer limit.",
+    )
+    trust: Literal["shared", "none"] = Field(
+        "shared", description="Each silo adds a share of the noise, or with `none` all of it."
+    )
+    protect: Literal["patient", "silo"] = Field(
+        "patient", description="Whose presence is hidden: one patient, or one whole silo."
+    )
+    clip: float | None = Field(
+        None,
+        gt=0,
+        description="The largest norm of one patient's gradient, or of one silo's update.",
+    )
+
+    @model_validator(mode="after")
+    def _ordered_bounds(self) -> Self:
+        for column, (low, high) in self.bounds.items():
+            if not -1e30 <= low < high <= 1e30:
+                raise ValueError(
+                    f"bounds of {column!r}: write [lower, upper], with lower below upper and "
+                    "both within 1e30 of zero"
+                )
+        return self
+
+
+class Schedule(Settings):
+    """`[schedule]`: when `cosilo up` runs the study."""
+
+    cron: str | None = Field(None, description='Five cron fields, such as `"0 2 * * 1"`.')
+    interval: float | None = Field(None, ge=10, description="Seconds between runs.")
+    timezone: str = Field("UTC", description="The time zone of `cron`.")
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        from datetime import datetime
+
+        from cronsim import CronSim, CronSimError
+
+        if (self.cron is None) == (self.interval is None):
+            raise ValueError("set either cron or interval")
+        if self.timezone != "UTC" and self.timezone not in (zones := available_timezones()):
+            hint = suggestion(self.timezone, sorted(zones))
+            hint = hint if hint.endswith("?") else 'write a name such as "Europe/Paris"'
+            raise ValueError(f"unknown timezone {self.timezone!r}; {hint}")
+        try:
+            if self.cron is not None:
+                CronSim(self.cron, datetime.now())
+        except CronSimError as error:
+            raise ValueError(f'cron: {error}; write five fields, such as "0 2 * * 1"') from None
+        return self
+
+
+class AnalysisSettings(Settings):
+    """One model or table, with all that defines it."""
+
+    features: dict[str, Feature] = {}
+    model: AnyOptions
+    training: Training = Training()
+    where: dict[str, Condition] = {}
+    privacy: Privacy | None = None
+
+
+class NamedAnalysis(Settings):
+    """`[analyses.NAME]`: one of several analyses under one approval."""
+
+    model: AnyOptions = Field(description="As the study's `[model]`.")
+    features: tuple[str, ...] | None = Field(
+        None, description="Which of the study's features it uses. Default: all."
+    )
+    training: Training | None = Field(None, description="Replaces the study's `[training]`.")
+    where: dict[str, Condition] = Field({}, description="Filters, on top of the study's.")
+
+
+class Study(Settings):
+    """A study file."""
+
+    name: Name = Field(description="Names the MLflow experiment and the registered model.")
+    purpose: str = Field("", max_length=2000, description="Shown to each silo's operator.")
+    table: str = Field(description="The table that each silo offers.")
+    silos: tuple[Name, ...] | None = Field(
+        None, max_length=MAX_SILOS, description="The members. Default: all that offer the table."
+    )
+    holdout: float | None = Field(
+        None, ge=0, lt=1, description="The share of patients held out; a `test_path` wins."
+    )
+    features: dict[str, Feature] = Field(
+        {}, max_length=MAX_FEATURES, description="The columns that the model uses."
+    )
+    where: dict[str, Condition] = Field({}, description="Which rows take part.")
+    model: AnyOptions | None = Field(None, description="What to fit.")
+    analyses: dict[Name, NamedAnalysis] = Field(
+        {}, max_length=50, description="Several named analyses, in place of `[model]`."
+    )
+    training: Training = Field(Training(), description="How to fit it.")
+    privacy: Privacy | None = Field(None, description="Differential privacy.")
+    schedule: Schedule | None = Field(None, description="When to run unattended.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.model is None) == (not self.analyses):
+            raise ValueError("give either one [model] or several [analyses.NAME]")
+        if self.silos is not None and len(set(self.silos)) < len(self.silos):
+            raise ValueError("silos: a silo is listed twice; list each once")
+        for name, named in self.analyses.items():
+            for feature in set(named.features or ()) - self.features.keys():
+                hint = suggestion(feature, self.features)
+                raise ValueError(f"analyses.{name}: {feature!r} is not in [features]; {hint}")
+            for column in named.where.keys() & self.where.keys():
+                raise ValueError(f"analyses.{name}: the study already filters on {column!r}")
+            if named.training and named.training.quorum not in (None, self.training.quorum):
+                raise ValueError(f"analyses.{name}: set quorum in the study's [training]")
+        return self
+
+    def parts(self) -> dict[str, AnalysisSettings]:
+        """The analyses in order, under the names of their registered models."""
+        if self.model is not None:
+            shared = {key: getattr(self, key) for key in AnalysisSettings.model_fields}
+            return {self.name: AnalysisSettings(**shared)}
+        privacy, waiting = self.privacy, Training(deadline=self.training.deadline)
+        if privacy is not None:  # by basic composition, equal shares add up to the stated cost
+            count = len(self.analyses)
+            share = {"epsilon": privacy.epsilon / count, "delta": privacy.delta / count}
+            privacy = privacy.model_copy(update=share)
+        return {
+            f"{self.name}.{name}": AnalysisSettings(
+                features={
+                    key: self.features[key]
+                    for key in (self.features if named.features is None else named.features)
+                },
+                model=named.model,
+                training=named.training
+                or (self.training if method_class(named.model.kind).fits else waiting),
+                where=self.where | named.where,
+                privacy=privacy,
+            )
+            for name, named in self.analyses.items()
+        }

@@ -1,0 +1,1 @@
+"""Many assays of molecules from one network."""

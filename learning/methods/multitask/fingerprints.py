@@ -1,0 +1,50 @@
+"""Molecules as sparse vectors: Rogers and Hahn, "Extended-Connectivity Fingerprints" (2010)."""
+
+from array import array
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ....core.arrays import Array
+from ....core.errors import CosiloError
+
+MAX_SMILES = 5000  # characters; RDKit's ring search can take minutes on far longer ones
+_RADIUS = 2
+
+Sparse = Any  # scipy.sparse.csr_array, which is imported late
+
+
+def rdkit() -> ModuleType:
+    try:
+        import rdkit as package
+    except ImportError:
+        raise CosiloError(
+            "Kind 'multitask' needs RDKit to read molecules. Install it with: pip install rdkit"
+        ) from None
+    found: ModuleType = package
+    return found
+
+
+def fingerprints(smiles: pl.Series, bits: int) -> tuple[Sparse, Array]:
+    """A row of log(1 + count) for each molecule, and whether its SMILES could be read."""
+    rdkit()
+    from rdkit import Chem, rdBase
+    from rdkit.Chem.rdFingerprintGenerator import GetMorganGenerator
+    from scipy.sparse import csr_array
+
+    morgan = GetMorganGenerator(radius=_RADIUS, fpSize=bits)
+    parser = Chem.SmilesParserParams()
+    parser.parseName = False  # or "CC O" would be read as ethane, named "O"
+    places, counts, ends = array("i"), array("f"), array("q", [0])
+    with rdBase.BlockLogs():  # RDKit prints the SMILES that it cannot read
+        for text in smiles.str.strip_chars():
+            plain = text and text.isascii() and text.isprintable() and len(text) <= MAX_SMILES
+            if plain and (molecule := Chem.MolFromSmiles(text, parser)) is not None:
+                found = morgan.GetCountFingerprint(molecule).GetNonzeroElements()
+                places.extend(found.keys())
+                counts.extend(found.values())
+            ends.append(len(places))
+    matrix = csr_array((np.log1p(counts), places, ends), shape=(len(smiles), bits))
+    return matrix, np.diff(ends) > 0

@@ -1,0 +1,105 @@
+"""One hidden layer that all silos share, and a logistic head for each assay.
+
+After Heyndrickx et al., "MELLODDY: Cross-pharma Federated Learning at Unprecedented Scale" (2024).
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....core.arrays import Array, Arrays
+from ...evaluation.scores import sigmoid
+from ...training.learner import Problem
+from .fingerprints import Sparse
+
+DROPOUT = 0.5
+LONGEST_GRADIENT = 1.0
+DECAY = 1.5e-3  # of every weight but the intercepts
+
+
+@dataclass(frozen=True)
+class AssayNetwork:
+    """Where each part lies in the flat weights. A head is its weights, then its intercept."""
+
+    bits: int
+    hidden: int
+    targets: int
+
+    @property
+    def size(self) -> int:
+        return (self.bits + 1) * self.hidden + self.targets * (self.hidden + 1)
+
+    def parts(self, weights: Array) -> tuple[Array, Array, Array]:
+        """Views of the trunk, its bias and the heads of the study's targets."""
+        trunk, bias, heads = np.split(weights, np.cumsum([self.bits * self.hidden, self.hidden]))
+        return trunk.reshape(self.bits, -1), bias, heads.reshape(self.targets, self.hidden + 1)
+
+    def initial(self, seed: int) -> Array:
+        """Heads start at zero. Related assays then pull the trunk the same way in every silo."""
+        weights = np.zeros(self.size, np.float32)
+        trunk, _, _ = self.parts(weights)
+        trunk[:] = np.random.default_rng(seed).normal(0, 0.05, trunk.shape)
+        return weights
+
+    def embedded(self, weights: Array, molecules: Sparse) -> Array:
+        """What the heads read: the hidden layer, and a column of ones."""
+        trunk, bias, _ = self.parts(weights)
+        layer = np.ones((molecules.shape[0], self.hidden + 1), np.float32)
+        np.maximum(molecules @ trunk + bias, 0, out=layer[:, :-1])
+        return layer
+
+
+class AssayProblem(Problem):
+    """The logistic loss of the labels that a silo has.
+
+    `labels` has a column for each shared head in `slots`, then one for each of the silo's `own`
+    heads. It is 1 for active, -1 for inactive, and empty if not measured. The gradient is that of
+    the shared weights. The silo's own heads take their step in passing.
+    """
+
+    def __init__(
+        self,
+        network: AssayNetwork,
+        molecules: Sparse,
+        labels: Sparse,
+        slots: list[int],
+        own: Arrays,
+        rate: float,
+        rng: np.random.Generator,
+    ) -> None:
+        self.network, self.molecules, self.labels = network, molecules, labels
+        self.slots, self.rate, self.rng = slots, rate, rng
+        self.names = list(own)
+        self.own = np.array(list(own.values()), np.float32).reshape(-1, network.hidden + 1)
+        self.size = labels.shape[0]
+        # So that one learning rate suits both one label a molecule and hundreds.
+        self.scale = (self.size / max(labels.nnz, 1)) ** 0.5
+
+    def gradient(self, weights: Array, batch: Array | slice) -> Array:
+        molecules, signs = self.molecules[batch], self.labels[batch].toarray()
+        heads = np.vstack([self.network.parts(weights)[2][self.slots], self.own])
+        layer = self.network.embedded(weights, molecules)
+        kept = self.rng.random(layer[:, :-1].shape, np.float32) >= DROPOUT
+        gate = (kept & (layer[:, :-1] > 0)) / np.float32(1 - DROPOUT)
+        layer[:, :-1] *= gate
+        errors = -signs * sigmoid(-signs * (layer @ heads.T)) * (self.scale / len(signs))
+        to_layer, to_heads = errors @ heads[:, :-1] * gate, errors.T @ layer
+        to_heads[:, :-1] += DECAY * heads[:, :-1]
+
+        gradient = np.zeros_like(weights)
+        trunk, bias, shared = self.network.parts(gradient)
+        np.multiply(self.network.parts(weights)[0], DECAY, out=trunk)
+        trunk += molecules.T @ to_layer
+        bias[:] = to_layer.sum(axis=0)
+        shared[self.slots] = to_heads[: len(self.slots)]
+        own = to_heads[len(self.slots) :]
+        length = math.hypot(np.linalg.norm(gradient), np.linalg.norm(own))
+        if length > LONGEST_GRADIENT:  # one long step can switch every hidden unit off for good
+            gradient *= LONGEST_GRADIENT / length
+            own *= LONGEST_GRADIENT / length
+        self.own -= self.rate * own
+        return gradient
+
+    def private(self) -> Arrays:
+        return dict(zip(self.names, self.own, strict=True))

@@ -1,0 +1,94 @@
+"""`mlp`: a multilayer perceptron for binary, multiclass and numeric targets."""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from ....core.arrays import Array, Arrays
+from ....core.errors import CosiloError
+from ...method import study
+from ...method.sums import Agreement, Rows
+from ...training.learner import Defaults, Problem
+from ...training.supervised import TargetOptions
+from .neural import CHUNK, Neural, tamed
+from .perceptron import Perceptron, unit_norms
+
+MAX_WEIGHTS = 50_000_000
+
+
+class MlpOptions(TargetOptions):
+    hidden: tuple[Annotated[int, Field(ge=1, le=65_536)], ...] = Field(
+        (64, 32), max_length=16, description="The units in each hidden layer."
+    )
+    l2: float | None = Field(
+        None,
+        ge=0,
+        description="Adds l2/2 times the squared weights to the mean loss. "
+        "Default: 0.6 for each input, at most 15, over the number of rows.",
+    )
+
+
+class Mlp(Neural):
+    Options = MlpOptions
+    defaults = Defaults("fedadam", rounds=50, batch_size=32, server_learning_rate=0.01)
+
+    def __init__(self, analysis: study.AnalysisSettings, agreed: Agreement) -> None:
+        super().__init__(analysis, agreed)
+        assert isinstance(analysis.model, MlpOptions)
+        self.options = analysis.model
+        sizes = [len(self.design.names), *self.options.hidden, len(self.classes) or 1]
+        if Perceptron(sizes).size > MAX_WEIGHTS:
+            raise CosiloError(f"The network has over {MAX_WEIGHTS:,} weights; make hidden smaller.")
+
+    def network(self, state: Arrays) -> Perceptron:
+        return Perceptron([len(self.design.names), *self.options.hidden, self.width(state)])
+
+    def initial(self, state: Arrays) -> Arrays:
+        return {"weights": self.network(state).initial(np.random.default_rng(self.training.seed))}
+
+    def forward(self, model: Arrays, inputs: Array) -> Array:
+        network = self.network(model)
+        chunks = np.array_split(inputs, len(inputs) // CHUNK + 1)
+        return np.vstack([network.activations(model["weights"], chunk)[-1] for chunk in chunks])
+
+    def penalty(self, state: Arrays) -> Array:
+        """Each weight's l2; biases have none. Times the weights, it is the penalty's gradient."""
+        network, l2 = self.network(state), self.options.l2
+        if l2 is None:  # a fixed prior: more inputs can fit more noise, and more rows outweigh it
+            l2 = min(0.6 * len(self.design.names), 15) / max(float(state["rows"]), 100)
+        penalty = np.zeros(network.size, np.float32)
+        for layer in network.layers(penalty):
+            layer[:-1] = l2
+        return penalty
+
+    def problem(self, state: Arrays, rows: Rows, local: Arrays) -> Problem:
+        return _Fit(self, state, *self.examples(state, rows))
+
+    def clipped_sum(
+        self, state: Arrays, inputs: Array, labels: Array, units: Array, clip: float
+    ) -> Array:
+        """The sum over patients of each one's gradient, shortened to a norm of at most `clip`.
+
+        `inputs` and `labels` are rows of `examples`, in any order, and `units` tells whose each
+        is. A patient's gradient is that of the summed loss of their rows, without the penalty.
+        """
+        network, weights = self.network(state), state["weights"].astype(np.float64)
+        activations = network.activations(weights, inputs.astype(np.float64))
+        deltas = network.deltas(weights, activations, self.errors(activations[-1], labels))
+        shares = clip / np.maximum(unit_norms(activations, deltas, units), clip)
+        return network.summed(activations, [delta * shares[:, None] for delta in deltas])
+
+
+class _Fit(Problem):
+    def __init__(self, mlp: Mlp, state: Arrays, inputs: Array, labels: Array) -> None:
+        self.errors, self.network, self.penalty = mlp.errors, mlp.network(state), mlp.penalty(state)
+        self.inputs, self.labels, self.size = inputs, labels, len(labels)
+
+    def gradient(self, weights: Array, batch: Array | slice) -> Array:
+        network, labels = self.network, self.labels[batch]
+        activations = network.activations(weights, self.inputs[batch])
+        errors = self.errors(activations[-1], labels) / len(labels)
+        gradient = tamed(network.summed(activations, network.deltas(weights, activations, errors)))
+        gradient += self.penalty * weights
+        return gradient

@@ -1,0 +1,1 @@
+"""A keyboard's suggestions."""

@@ -1,0 +1,206 @@
+"""A keyboard's suggestions, learnt from many small clients.
+
+After Hard et al., "Federated Learning for Mobile Keyboard Prediction" (2018).
+"""
+
+import math
+
+import numpy as np
+import polars as pl
+from pydantic import Field, field_validator
+
+from ....core.arrays import Array, Arrays, under
+from ....core.errors import CosiloError
+from ...cells.columns import Column
+from ...evaluation.predictor import Compare, Evaluate, evaluation
+from ...evaluation.scores import silo_mean, silo_score
+from ...features.frame_cache import FrameCache
+from ...method import study
+from ...method.interface import merged
+from ...method.outcome import Curves, Line, Outcome
+from ...method.sums import Agreement, Phase, Rows
+from ...training.learner import Defaults, Learner, Problem
+from ...training.strategies import strategy_for
+from .network import WordNetwork, WordProblem
+from .private import Personalise, WordCount, private_outcome, private_phases
+from .vocabulary import WORD, Examples, Vocabulary, folded
+
+MAX_WORDS = 50_000
+SUGGESTIONS = 3
+_MAX_BATCH = 4096
+_RANKS = 10  # how far down the suggestions a right word is counted
+_INVITED = 12  # silos a round, unless the study sets `sample`
+_PASSES = 8  # over each word in a run, unless the study sets `local_epochs`
+_ROUND_WORDS = 5000  # the most that a silo trains on in a round, likewise
+_PROGRESS_WORDS = 100  # of a silo's training words, for each round's metrics
+_DEFAULTS = Defaults("fedadam", 60, batch_size=128, learning_rate=0.5, server_learning_rate=0.03)
+_PRIVATE_DEFAULTS = Defaults("fedavg", 10, local_epochs=2, batch_size=64, learning_rate=0.5)
+
+
+class NextWordOptions(study.Options):
+    target: str = Field("text", description="The column that holds the text, a message a row.")
+    words: tuple[str, ...] = Field(
+        min_length=SUGGESTIONS,
+        max_length=MAX_WORDS,
+        description="The public list of words to suggest, the commonest first. In a study file, "
+        "`words_file` may name a file that holds them instead.",
+    )
+    width: int = Field(32, ge=2, le=256, description="The length of a word's embedding.")
+    personal: bool = Field(
+        True, description="Fine-tune the final model in each silo, for use there alone."
+    )
+
+    @field_validator("words")
+    @classmethod
+    def _whole_words(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        words = folded(pl.Series(given, dtype=pl.String)).unique(maintain_order=True)
+        if len(others := words.filter(~words.str.contains(f"^{WORD}$"))):
+            raise ValueError(
+                f"{others[0][:40]!r} is not a word of letters and inner apostrophes, so it would "
+                f"never be learnt; remove such entries ({len(others)} in all)"
+            )
+        return tuple(words)
+
+
+class NextWord(Learner):
+    """A silo's `local` holds its fine-tuned weights as "personal"."""
+
+    Options = NextWordOptions
+    has_private_form = True
+
+    def __init__(self, analysis: study.AnalysisSettings, agreed: Agreement) -> None:
+        super().__init__(analysis, agreed)
+        assert isinstance(analysis.model, NextWordOptions)
+        if analysis.features:
+            raise CosiloError("Kind 'next_word' reads only the text. Remove [features].")
+        if (batch := self.training.batch_size or 1) == "all" or int(batch) > _MAX_BATCH:
+            raise CosiloError(f"Kind 'next_word' needs a batch_size of 1 to {_MAX_BATCH} words.")
+        if (privacy := analysis.privacy) is not None:
+            if privacy.protect != "silo":
+                raise CosiloError(
+                    "Kind 'next_word' hides a whole client, not one row. "
+                    'Add protect = "silo" to [privacy].'
+                )
+            if privacy.bounds:
+                raise CosiloError("Kind 'next_word' reads no numbers. Remove [privacy] bounds.")
+        elif self.training.sample is None and agreed.silos > (
+            invited := max(_INVITED, 2 * agreed.min_silos)
+        ):
+            # Not under [privacy], where sampling saves no cost and leaves more noise in the mean.
+            self.training = self.training.model_copy(update={"sample": invited / agreed.silos})
+        self.defaults = _DEFAULTS if privacy is None else _PRIVATE_DEFAULTS
+        self.default_metric = "accuracy" if privacy is None else "accuracy_silo_mean"
+        self.options = options = analysis.model
+        self.vocabulary = vocabulary = Vocabulary(options.words)
+        self.network = WordNetwork(vocabulary, options.width)
+        self.examples = FrameCache(lambda frame: vocabulary.examples(frame[options.target]))
+
+    def features(self) -> list[Column]:
+        return [Column(self.options.target, "text", verbatim=True)]
+
+    def phases(self) -> list[Phase]:
+        if self.analysis.privacy is not None:
+            return private_phases(self)
+        personal = [Personalise(self)] if self.options.personal else []
+        return [WordCount(self), strategy_for(self), Evaluate(self), Compare(self), *personal]
+
+    def initial(self, state: Arrays) -> Arrays:
+        return {"weights": self.network.initial(self.training.seed)}
+
+    def problem(self, state: Arrays, rows: Rows, local: Arrays) -> Problem:
+        examples = self.examples(rows.train)
+        rng = rows.rng(self.training.seed, state["step"]).spawn(1)[0]
+        if self.training.local_epochs is None:
+            # A silo that is asked often takes a part of its text, or it would learn it by heart.
+            rounds = self.training.rounds or self.defaults.rounds
+            turns = rounds * self.agreed.invited(self.training.sample) / self.agreed.silos
+            size = min(math.ceil(len(examples) * _PASSES / turns), _ROUND_WORDS, len(examples))
+            examples = examples[rng.choice(len(examples), size, replace=False)]
+        return WordProblem(self.network, examples, rng)
+
+    def model(self, state: Arrays) -> Arrays:
+        return {"weights": state["weights"]}
+
+    def predict(self, model: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
+        words = self.vocabulary.words
+        contexts, prefixes = self.vocabulary.prompts(frame[self.options.target])
+        best = np.full((frame.height, SUGGESTIONS), np.nan)
+        for chunk, logits in self.network.logits(_weights(model), contexts):
+            for row, scores in enumerate(logits, chunk.start):
+                fitting = self.vocabulary.starting_with(prefixes[row])
+                top = _highest(scores[fitting])
+                best[row, : len(top)] = fitting[top]
+        places = pl.DataFrame(best, orient="row", nan_to_null=True).cast(pl.Int64)
+        found = {f"suggestion_{i}": words.gather(at) for i, at in enumerate(places, 1)}
+        return pl.DataFrame({"prediction": found["suggestion_1"]} | found)
+
+    def sums(self, weights: Array, examples: Examples) -> Arrays:
+        """Over every word but a row's first. A word outside the list is always wrong."""
+        examples, unknown = examples[~examples.first], self.vocabulary.unknown
+        ranks, loss = np.zeros(_RANKS + 1, np.int64), 0.0
+        for chunk, logits in self.network.logits(weights, examples.contexts):
+            words = examples.words[chunk]
+            logits -= logits.max(axis=1, keepdims=True)
+            own = logits[np.arange(len(words)), words]
+            place = np.count_nonzero(logits[:, :unknown] >= own[:, None], axis=1) - 1
+            place = np.where(words == unknown, _RANKS, place.clip(0, _RANKS))
+            ranks += np.bincount(place, minlength=_RANKS + 1)
+            loss += (np.log(np.exp(logits, out=logits).sum(axis=1)) - own).sum(dtype=np.float64)
+        return {
+            "ranks": ranks,
+            "listed": np.array((examples.words != unknown).sum()),
+            "loss": np.array(loss),
+            "silo_accuracy": silo_score(ranks[0] / len(examples) if len(examples) else None),
+        }
+
+    def score(self, model: Arrays, frame: pl.DataFrame) -> Arrays:
+        return self.sums(_weights(model), self.examples(frame))
+
+    def training_score(self, model: Arrays, rows: Rows) -> Arrays:
+        examples = self.examples(rows.train)
+        examples = examples[~examples.first]
+        return self.sums(model["weights"], examples[:: len(examples) // _PROGRESS_WORDS + 1])
+
+    def metrics(self, sums: Arrays) -> dict[str, float]:
+        if not (words := int(sums["ranks"].sum())):
+            return {}
+        loss = float(sums["loss"]) / words
+        return {
+            "accuracy": int(sums["ranks"][0]) / words,
+            "top3_accuracy": int(sums["ranks"][:SUGGESTIONS].sum()) / words,
+            "coverage": int(sums["listed"]) / words,
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 100)),
+        } | silo_mean("accuracy", sums["silo_accuracy"])
+
+    def outcome(self, state: Arrays) -> Outcome:
+        if self.analysis.privacy is not None:
+            return private_outcome(state)
+        shared, personal = (
+            under("_test", state) or under("_train", state),
+            under("_personal", state),
+        )
+        lines = [_hits("shared model", shared)]
+        metrics = {}
+        if personal:
+            lines.append(_hits("fine-tuned in each silo", personal))
+            found = self.metrics(personal)
+            metrics = {f"test_personal_{key}": found[key] for key in ("accuracy", "top3_accuracy")}
+        plot = Curves("Right word among the suggestions", "Suggestions", "Share of words", lines)
+        return merged(
+            evaluation(self, state), Outcome(metrics=metrics, plots={"suggestions": plot})
+        )
+
+
+def _weights(model: Arrays) -> Array:
+    return model.get("local.personal", model["weights"])
+
+
+def _highest(scores: Array) -> Array:
+    top = np.argpartition(-scores, min(SUGGESTIONS, len(scores)) - 1)[:SUGGESTIONS]
+    return top[np.argsort(-scores[top])]
+
+
+def _hits(label: str, sums: Arrays) -> Line:
+    shares = np.cumsum(sums["ranks"][:_RANKS]) / sums["ranks"].sum()
+    return Line(label, [float(count) for count in range(1, _RANKS + 1)], shares.tolist())

@@ -1,0 +1,1 @@
+"""Linear, logistic, Poisson and Cox models."""

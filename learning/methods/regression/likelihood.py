@@ -1,0 +1,66 @@
+"""One silo's negative log-likelihood, as a function of a linear predictor."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from ....core.arrays import Array
+
+_BLOCK_BYTES = 1 << 21  # a block of rows stays in the cache between being weighted and multiplied
+
+
+class Pieces(NamedTuple):
+    """A summed loss, and for each row its first two derivatives by the linear predictor."""
+
+    loss: float
+    slope: Array
+    curvature: Array
+
+
+def gram(x: Array, weights: Array) -> Array:
+    """X'WX. NumPy sends a product of a matrix with itself to `syrk`, at half the work."""
+    total = np.zeros((x.shape[1], x.shape[1]))
+    step = max(1024, _BLOCK_BYTES // (8 * x.shape[1]))
+    for start in range(0, len(x), step):
+        block = slice(start, start + step)
+        rooted = x[block] * np.sqrt(weights[block])[:, None]
+        total += rooted.T @ rooted
+    return total
+
+
+def upper(matrix: Array) -> Array:
+    """The half of a symmetric matrix that is sent."""
+    half: Array = matrix[np.triu_indices(len(matrix))]
+    return half
+
+
+def symmetric(half: Array) -> Array:
+    """The inverse of `upper`."""
+    size = int(np.sqrt(2 * len(half)))
+    matrix = np.zeros((size, size))
+    rows, columns = np.triu_indices(size)
+    matrix[rows, columns] = matrix[columns, rows] = half
+    return matrix
+
+
+class Likelihood(ABC):
+    x: Array  # the terms, a row for each of `units`
+    units: Array
+
+    @abstractmethod
+    def pieces(self, eta: Array, batch: Array | slice = slice(None)) -> Pieces:
+        """For the rows `batch`, whose linear predictor, without any offset, is `eta`."""
+
+    def descent(self, weights: Array) -> tuple[float, Array]:
+        """The summed loss and its gradient."""
+        pieces = self.pieces(self.x @ weights)
+        return pieces.loss, pieces.slope @ self.x
+
+    @abstractmethod
+    def derivatives(self, weights: Array) -> tuple[float, Array, Array]:
+        """The summed loss, its gradient and its Hessian."""
+
+    @abstractmethod
+    def scores(self, weights: Array) -> Array:
+        """Each row's part of the gradient."""

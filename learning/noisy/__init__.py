@@ -1,0 +1,1 @@
+"""Sums under differential privacy."""

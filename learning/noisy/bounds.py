@@ -1,0 +1,46 @@
+"""The study's public limits on numeric columns."""
+
+import numpy as np
+import polars as pl
+
+from ...core.arrays import Array
+from ...core.errors import CosiloError
+from ...core.settings import suggestion
+from ..cells.columns import exactly
+from ..method.interface import Method
+
+
+class Bounds:
+    def __init__(self, method: Method) -> None:
+        privacy = method.analysis.privacy
+        assert privacy is not None
+        self.columns = method.columns()
+        numbers = [column.name for column in self.columns if column.kind == "number"]
+        if missing := [name for name in numbers if name not in privacy.bounds]:
+            spare = privacy.bounds.keys() - {column.name for column in self.columns}
+            hint = suggestion(missing[0], spare)
+            raise CosiloError(
+                f"[privacy] has no bounds for {', '.join(map(repr, missing[:20]))}"
+                f"{f' ({hint})' if hint.endswith('?') else ''}. Give each numeric column its "
+                "lower and upper limit, such as bounds = { age = [0, 110] }, from what is known "
+                "without looking at the rows."
+            )
+        self.limits = {name: privacy.bounds[name] for name in numbers}
+
+    def applied(self, frame: pl.DataFrame) -> pl.DataFrame:
+        return frame.with_columns(exactly(name).clip(*self.limits[name]) for name in self.limits)
+
+    def made_up(self, size: int = 2048) -> pl.DataFrame:
+        """Rows that span every column's range, from which the range of any term can be read."""
+        rng, series = np.random.default_rng(0), []
+        for column in self.columns:
+            values: Array
+            if column.kind == "number":
+                values = np.linspace(*self.limits[column.name], size)
+            elif column.kind == "level":
+                values = (np.arange(size) % len(column.levels)).astype(np.int32)
+            else:
+                values = np.arange(size) % 2.0
+            cells = pl.Series(column.name, rng.permutation(values))
+            series.append(cells if column.required else cells.scatter(0, None))
+        return pl.DataFrame(series)

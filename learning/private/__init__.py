@@ -1,1 +1,0 @@
-"""Phases under differential privacy."""

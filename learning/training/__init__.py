@@ -1,0 +1,1 @@
+"""Rounds of local training, and the strategies that average them."""

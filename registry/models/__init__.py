@@ -1,0 +1,1 @@
+"""Packaging, registering, promoting and finding models."""

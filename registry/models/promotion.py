@@ -1,0 +1,65 @@
+"""Whether a new version becomes the champion."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ...learning.evaluation.predictor import gain
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+CHAMPION = "champion"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str  # without "test_"
+    champion_version: int | None  # when the run began
+    scores: tuple[float, float] | None  # the new model's and the champion's, on the same rows
+
+
+def champion_version(client: "MlflowClient", name: str) -> int | None:
+    version = client.get_registered_model(name).aliases.get(CHAMPION)
+    return None if version is None else int(version)
+
+
+def verdict(
+    version: int, holder: int | None, compared: Comparison, metrics: dict[str, float]
+) -> tuple[bool, str]:
+    """Whether `version` takes the alias from its present `holder`, and why."""
+    metric, rival = compared.metric, compared.champion_version
+    if holder is None:
+        if f"test_{metric}" not in metrics:
+            return False, (
+                f"Version {version} has no held-out {metric}, so there is no champion yet and "
+                "the latest version is used. A holdout or test_path gives held-out rows."
+            )
+        score = metrics[f"test_{metric}"]
+        return True, f"Version {version} is the first champion, with held-out {metric} {score:.4g}."
+    stays = f"Version {holder} stays the champion"
+    if holder != rival:
+        return False, f"{stays}: it took over during this run, and was not compared with {version}."
+    if compared.scores is None:
+        return False, (
+            f"{stays}: it and version {version} could not be scored by {metric} on the same "
+            "held-out rows."
+        )
+    new, old = compared.scores
+    digits = next((n for n in range(4, 17) if f"{new:.{n}g}" != f"{old:.{n}g}"), 4)
+    scores = f"{metric} {new:.{digits}g} against {old:.{digits}g} on the same held-out rows"
+    if gain(metric, new, old) >= 0:
+        return True, f"Version {version} replaces version {holder} as the champion: {scores}."
+    return False, f"{stays}: version {version} is worse, with {scores}."
+
+
+def promote(
+    client: "MlflowClient", name: str, version: int, compared: Comparison, metrics: dict[str, float]
+) -> str:
+    """Moves the alias if that is earned, and says what happened. Repeating it changes nothing."""
+    holder = champion_version(client, name)
+    if holder == version:  # an earlier try moved it, and ended before it could say so
+        holder = compared.champion_version
+    moves, words = verdict(version, holder, compared, metrics)
+    if moves:
+        client.set_registered_model_alias(name, CHAMPION, str(version))
+    return words

@@ -1,0 +1,30 @@
+"""A finished run, as the command line prints it and as MLflow and the report keep it."""
+
+from dataclasses import dataclass, field
+
+from ..learning.method.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class AnalysisSummary:
+    kind: str
+    rounds: int
+    outcome: Outcome
+    reveals: list[tuple[str, int, str]]  # for each phase: its name, its sums, what they held
+    history: list[dict[str, float]] = field(default_factory=list)  # metrics, with "round"
+    model_uri: str | None = None
+    promotion: str | None = None  # in words, what became of the champion
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    run_id: str
+    study: str  # as JSON
+    silos: dict[str, str]  # each member's fingerprint
+    analyses: dict[str, AnalysisSummary]  # by the name of the registered model
+    min_silos: int
+    min_cell: int
+    privacy: dict[str, float] | None = None  # the epsilon and delta spent
+    guarantee: str | None = None  # the same in plain words
+    prefect_url: str | None = None
+    gains: dict[str, dict[str, float]] = field(default_factory=dict)  # from silos that share them

@@ -1,0 +1,1 @@
+"""What a silo's operator and policy allow."""

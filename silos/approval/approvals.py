@@ -1,0 +1,180 @@
+"""Studies that the coordinator has proposed, and what the silo's operator has decided."""
+
+import json
+import math
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from ...core.errors import CosiloError
+from ...core.record import Record
+from ...core.settings import suggestion, validate
+from ...learning.method.study import Study
+from ...privacy.identity import Violation, digest, fingerprint
+from ..config import SiloConfig
+from ..messages import Proposal
+from ..records.audit import AuditLog
+
+DAY = 86400
+DEFAULT_DAYS = 365
+UNSCHEDULED_RUNS_A_DAY = 100
+MAX_WAITING = 100
+ID_DIGITS = 20  # too many for a coordinator to find another proposal that begins the same
+
+
+class Proposed(Record):
+    proposal: Proposal
+
+
+class Decision(Record):
+    approved: bool
+    expires: float | None = None
+    runs: int | None = None  # the most that may start from `since` on
+    since: float
+
+
+def proposal_id(proposal: Proposal) -> str:
+    return digest("proposal", proposal.study, proposal.members)[:32]
+
+
+def study_of(proposal: Proposal) -> Study:
+    try:
+        given = json.loads(proposal.study)
+    except (ValueError, RecursionError):
+        raise Violation("The proposed study is not valid JSON.") from None
+    study = validate(Study, given, "The study is not valid for this silo's version of cosilo")
+    if study.silos is not None and set(study.silos) != proposal.members.keys():
+        raise Violation("The members differ from the silos that the study lists.")
+    if len(set(proposal.members.values())) < len(proposal.members):
+        raise Violation("Two members have the same identity.")
+    return study
+
+
+def runs_a_day(study: Study) -> int:
+    """The most runs that an approval allows in 24 hours."""
+    from cronsim import CronSim
+
+    scheduled = 0
+    if study.schedule and study.schedule.interval:
+        scheduled = math.ceil(DAY / study.schedule.interval)
+    elif study.schedule and study.schedule.cron:
+        cron = CronSim(study.schedule.cron, datetime.now())
+        scheduled = len(cron.hours) * len(cron.minutes)
+    return scheduled + UNSCHEDULED_RUNS_A_DAY
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: str
+    proposal: Proposal
+    study: Study
+    decision: Decision | None
+
+    @property
+    def status(self) -> str:
+        return status_of(self.decision)
+
+
+def status_of(decision: Decision | None) -> str:
+    if decision is None:
+        return "waiting"
+    if not decision.approved:
+        return "rejected"
+    return "expired" if decision.expires and decision.expires < time.time() else "approved"
+
+
+class Approvals:
+    """The agent writes proposals and the operator decisions, so each has a file of its own."""
+
+    def __init__(self, config: SiloConfig) -> None:
+        self.config, self.folder = config, config.home / "studies"
+        self.audit = AuditLog(config.home)
+
+    def _proposed(self) -> list[Path]:
+        return sorted(self.folder.glob("*.proposal.json"), key=lambda file: file.stat().st_mtime_ns)
+
+    def decision(self, id: str) -> Decision | None:
+        return Decision.read(self.folder / f"{id}.decision.json")
+
+    def receive(self, proposal: Proposal, study: Study) -> bool:
+        """Tells whether it is new."""
+        id = proposal_id(proposal)
+        file = self.folder / f"{id}.proposal.json"
+        if file.exists():
+            file.touch()
+            return False
+        waiting = [old for old in self._proposed() if not self._has_been_seen(old.name[:32])]
+        for old in waiting[: 1 - MAX_WAITING]:
+            old.unlink()
+        members = {name: fingerprint(key) for name, key in proposal.members.items()}
+        self.audit.append("proposed", study=study.name, id=id, members=members)
+        Proposed(proposal=proposal).write(file)
+        return True
+
+    def status(self, id: str, proposal: Proposal, study: Study) -> str:
+        """The operator's decision or, without one, the policy's approval in advance."""
+        decision, rule = self.decision(id), self.config.policy.auto_approve
+        if decision is None and rule and (study.privacy or not rule.needs_privacy):
+            others = {n: key for n, key in proposal.members.items() if n != self.config.name}
+            if all(rule.members.get(name) == fingerprint(key) for name, key in others.items()):
+                return "approved"
+        return status_of(decision)
+
+    def all(self) -> list[Candidate]:
+        """The most recently proposed last."""
+        listed = []
+        for file in self._proposed():
+            if record := Proposed.read(file):
+                id, proposal = file.name[:32], record.proposal
+                listed.append(Candidate(id, proposal, study_of(proposal), self.decision(id)))
+        return listed
+
+    def find(self, name_or_id: str) -> list[Candidate]:
+        listed = self.all()
+        # Ids come first: the coordinator chooses names, and could name a study after an id.
+        found = [e for e in listed if len(name_or_id) >= ID_DIGITS and e.id.startswith(name_or_id)]
+        found = found or [entry for entry in listed if entry.study.name == name_or_id]
+        if not found:
+            names = [entry.study.name for entry in listed]
+            hint = f" ({suggestion(name_or_id, names)})" if names else ""
+            raise CosiloError(
+                f"No study {name_or_id!r} has been proposed to this silo{hint}. With `cosilo silo "
+                "serve` running here, ask the coordinator to `cosilo check` or `cosilo run` it."
+            )
+        return found
+
+    def _has_been_seen(self, id: str) -> bool:
+        return (self.folder / f"{id}.seen").exists() or self.decision(id) is not None
+
+    def mark_seen(self, entry: Candidate) -> None:
+        (self.folder / f"{entry.id}.seen").touch(0o600)
+
+    def changed_identities(self, entry: Candidate) -> list[str]:
+        """Members whose identity differs from the one in the latest approval that has them."""
+        approved = [e for e in self.all() if e.decision and e.decision.approved]
+        pinned: dict[str, str] = {}
+        for earlier in sorted(approved, key=lambda e: e.decision.since if e.decision else 0):
+            pinned |= earlier.proposal.members
+        return [n for n, key in entry.proposal.members.items() if pinned.get(n, key) != key]
+
+    def is_a_surprise(self, entry: Candidate) -> bool:
+        """Whether approving it unread could approve other than what the operator has checked."""
+        if self._has_been_seen(entry.id):
+            return False
+        undecided = [e for e in self.find(entry.study.name) if e.decision is None]
+        return any(self._has_been_seen(e.id) for e in undecided) or bool(
+            self.changed_identities(entry)
+        )
+
+    def approve(
+        self, entry: Candidate, days: float = DEFAULT_DAYS, runs: int | None = None
+    ) -> None:
+        now = time.time()
+        decision = Decision(approved=True, expires=now + days * DAY, runs=runs, since=now)
+        self.audit.append("approved", study=entry.study.name, id=entry.id, days=days, runs=runs)
+        decision.write(self.folder / f"{entry.id}.decision.json")
+
+    def reject(self, entry: Candidate) -> None:
+        Decision(approved=False, since=time.time()).write(self.folder / f"{entry.id}.decision.json")
+        self.audit.append("rejected", study=entry.study.name, id=entry.id)

@@ -1,0 +1,64 @@
+"""What a silo's policy makes of a study, whatever its operator has approved."""
+
+from collections.abc import Iterable, Mapping
+
+from ...core.errors import CosiloError
+from ...learning.method.study import AnalysisSettings, Study
+from ...learning.model import Model
+from ...learning.plan import Plan, agreement_for
+from ...privacy.accounting import epsilon
+from ...privacy.identity import Violation
+from ..config import Policy, SiloConfig
+
+
+def _check_kind(policy: Policy, analysis: AnalysisSettings) -> None:
+    if policy.kinds is not None and analysis.model.kind not in policy.kinds:
+        raise CosiloError(
+            f"Its policy does not allow the kind {analysis.model.kind!r}. "
+            "Its operator can add that to [policy] kinds."
+        )
+    if (package := analysis.model.code()) is not None and package not in policy.packages:
+        raise CosiloError(
+            f"Its policy does not allow the package {package!r}. "
+            "Its operator can install it and add it to [policy] packages."
+        )
+
+
+def barred_columns(policy: Policy, names: Iterable[str]) -> list[str]:
+    if policy.columns is None:
+        return []
+    allowed = {name.strip().casefold() for name in policy.columns}
+    return [name for name in names if name.strip().casefold() not in allowed]
+
+
+def allowed_plan(
+    config: SiloConfig,
+    study: Study,
+    silos: int,
+    min_silos: int = 0,
+    min_cell: int | None = None,
+    champions: Mapping[str, Model] = {},
+) -> Plan:
+    """The study's plan under these limits (by default the silo's own), or a refusal."""
+    policy = config.policy
+    if min_cell is None:
+        min_silos, min_cell = policy.min_silos, policy.min_cell
+    if min_silos < policy.min_silos or min_cell < policy.min_cell:
+        raise Violation("The run's min_silos or min_cell is below this silo's policy.")
+    if study.table not in config.tables:
+        raise CosiloError(
+            f"It has no table {study.table!r}. Add [tables.{study.table}] to its file, or leave "
+            "it out of the study's silos."
+        )
+    # Building a plan may import a package, so those are checked first.
+    for analysis in study.parts().values():
+        _check_kind(policy, analysis)
+    plan = Plan(study, agreement_for(study, silos, min_silos, min_cell), champions)
+    if barred := barred_columns(policy, plan.columns()):
+        raise CosiloError(
+            f"Its policy does not allow the column {barred[0]!r}. Leave it out of the study, or "
+            "ask the operator to add it to [policy] columns."
+        )
+    if (privacy := study.privacy) and epsilon(plan.releases(), privacy.delta) > privacy.epsilon:
+        raise Violation("The noise that this study implies is too little for its epsilon.")
+    return plan

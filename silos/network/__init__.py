@@ -1,0 +1,1 @@
+"""A silo's connection to the hub."""

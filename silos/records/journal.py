@@ -1,0 +1,143 @@
+"""What a silo remembers of a run across restarts, so that it answers each sum only in its turn.
+
+The releases themselves are read back from the audit log, which is written before anything leaves.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...core.arrays import Arrays, pack, unpack
+from ...core.atomic import write_atomically
+from ...core.errors import CosiloError
+from ...core.record import Record
+from ...privacy.identity import Violation, digest
+from ..messages import Attempt, Position, Proposal
+from .audit import AuditLog, Entry
+
+MAX_REPEATS = 100
+
+
+class RunRecord(Record):
+    run: str
+    id: str  # of the proposal
+    proposal: Proposal
+    terms: str  # a digest of the limits and champions
+    tables: str  # a digest of the rows
+    started: float
+    audit_offset: int
+    rehearsal: bool
+    charged: bool = False
+    closed: bool = False
+
+
+def run_folder(home: Path, run: str) -> Path:
+    return home / "runs" / run
+
+
+class Locals:
+    """What never leaves, as it stood after each sum that may yet count."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._held: dict[Position, Arrays] = {}
+
+    def _file(self, position: Position) -> Path:
+        return self._folder / "local-{}-{}-{}.safetensors".format(*position.order())
+
+    def load(self, kept: Position | None) -> Arrays:
+        if kept is None:
+            return {}
+        if kept not in self._held:
+            file = self._file(kept)
+            self._held[kept] = unpack(file.read_bytes())[0] if file.exists() else {}
+        return self._held[kept]
+
+    def save(self, position: Position, local: Arrays, kept: Position | None) -> None:
+        if local:
+            write_atomically(self._file(position), pack(local, {"format": 1}))
+        wanted = {position: local} | ({kept: self.load(kept)} if kept else {})
+        for old, arrays in self._held.items():
+            if arrays and old not in wanted and old.analysis == position.analysis:
+                self._file(old).unlink(missing_ok=True)
+        self._held = wanted
+
+    def clear(self) -> None:
+        for file in self._folder.glob("local-*"):
+            file.unlink()
+
+
+class Journal:
+    def __init__(self, home: Path, record: RunRecord) -> None:
+        self.record, self._audit = record, AuditLog(home)
+        self._file = run_folder(home, record.run) / "run.json"
+        self._last: tuple[int, ...] = ()
+        self._state = ""
+        self._members: dict[str, str] = {}  # of each part of the last step that could be read
+        self._upload: tuple[list[int], list[int] | None] | None = None  # the last, and its `kept`
+        self.releases = 0  # of the last step
+        self.draws = 0  # of its noise
+        for entry in self._audit.since(record.audit_offset):
+            if entry.get("run") == record.run and "position" in entry:
+                self._note(entry)
+
+    def save(self) -> None:
+        self.record.write(self._file)
+
+    def _note(self, entry: Entry) -> None:
+        if tuple(entry["position"]) != self._last:
+            self._last, self._state = tuple(entry["position"]), entry["state"]
+            self._members, self.releases, self.draws = {}, 0, 0
+        self.releases += 1
+        if "kept" in entry:
+            self._upload = list(entry["position"]), entry["kept"] and list(entry["kept"])
+        self.draws += entry.get("computed", False)
+        if "members" in entry:
+            self._members |= dict.fromkeys(entry["parts"], entry["members"])
+
+    def admit(self, position: Position, state: str) -> bool:
+        """Refuses a sum that is out of turn. Tells whether it repeats the last."""
+        if position.order() < self._last:
+            raise Violation("The coordinator asked again for an earlier round.")
+        if position.order() > self._last:
+            return False
+        if state != self._state:
+            raise Violation("The coordinator showed two different models in one round.")
+        if self.releases >= MAX_REPEATS:
+            raise CosiloError(f"One sum was tried {MAX_REPEATS} times. Check the network.")
+        return True
+
+    def admit_kept(self, position: Position, kept: Position | None, always_included: bool) -> None:
+        """`kept` picks the private state that this silo trains from, so it is no free choice."""
+        allowed: list[list[int] | None] = [None]
+        if self._upload and self._upload[0][0] == position.analysis:
+            last, kept_then = self._upload
+            if tuple(last) == position.order():
+                allowed = [kept_then]
+            else:
+                allowed = [last] if always_included else [last, kept_then]
+        if (kept and list(kept.order())) not in allowed:
+            raise Violation("The coordinator misstated the last sum that included this silo.")
+
+    def release(
+        self,
+        event: str,
+        attempt: Attempt,
+        state: str,
+        members: Sequence[str] | None,
+        **facts: object,
+    ) -> None:
+        """Record what is about to leave. `members` is given when it lets the total be read."""
+        entry: Entry = {"position": attempt.position.order(), "state": state, **facts}
+        if members is not None:
+            # Without scales, a sum holds the magnitudes or, if it has no float32, everything.
+            parts = ["unscaled"] * (attempt.exponents is None or attempt.guessed)
+            parts += ["scaled"] * (attempt.exponents is not None)
+            who = digest("members", members)[:32]
+            entry |= {"members": who, "silos": len(members), "parts": parts}
+            before = self._members if self.admit(attempt.position, state) else {}
+            if any(before.get(part, who) != who for part in parts):
+                raise Violation("The coordinator asked to repeat a sum with other silos.")
+        self._audit.append(
+            event, binding=members is not None or "kept" in entry, run=self.record.run, **entry
+        )
+        self._note(entry)

@@ -1,0 +1,1 @@
+"""A silo's part in a run."""

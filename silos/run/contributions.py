@@ -1,0 +1,176 @@
+"""A silo's part in one run: it checks each request for a sum, contributes, and masks."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from blake3 import blake3
+
+from ...core.arrays import Arrays, unpack
+from ...core.errors import CosiloError
+from ...learning.method.sums import Phase, Rows
+from ...learning.plan import Plan, costs
+from ...privacy import fixed_point
+from ...privacy.dropouts import RecoverableSum
+from ...privacy.identity import Violation
+from ...privacy.ring import Words, size_in_bytes
+from ...privacy.session import Session
+from .. import messages as m
+from ..records.journal import Journal, Locals
+from ..records.ledger import Ledger
+from ..records.reruns import Snapshot
+
+
+@dataclass
+class _Step:
+    position: m.Position
+    digest: str
+    state: Arrays
+    contribution: Arrays | None = None
+
+
+class SiloRun:
+    def __init__(
+        self,
+        plan: Plan,
+        rows: dict[str, Rows],
+        journal: Journal,
+        locals_: Locals,
+        ledger: Ledger,
+        snapshots: dict[str, Snapshot],
+    ) -> None:
+        self.plan, self.rows, self.journal = plan, rows, journal
+        self._locals, self._ledger, self._snapshots = locals_, ledger, snapshots
+        self._step: _Step | None = None
+        self._pending: tuple[m.Attempt, RecoverableSum] | None = None
+        self.session_id = ""
+
+    def start_session(self, id: str, session: Session) -> None:
+        self.session_id, self.session, self._pending = id, session, None
+
+    def _phase(self, attempt: m.Attempt) -> Phase:
+        analysis, index, step = attempt.position.order()
+        chains = self.plan.phases
+        if analysis >= len(chains) or index >= len(chains[analysis]):
+            raise Violation("The coordinator asked for a phase that the study does not have.")
+        phase = chains[analysis][index]
+        if step >= phase.steps:
+            raise Violation("The coordinator asked for more rounds than were approved.")
+        if (
+            not self.plan.fewest(phase)
+            <= len(attempt.invited)
+            <= self.plan.agreed.invited(phase.sample)
+        ):
+            raise Violation("The coordinator asked for a sum over other silos than were approved.")
+        return phase
+
+    def _shown(self, attempt: m.Attempt, payload: memoryview) -> _Step:
+        """The state that this sum is about."""
+        if payload:
+            digest = blake3(payload).hexdigest()
+            self.journal.admit(attempt.position, digest)
+            step = self._step
+            if step is None or (step.position, step.digest) != (attempt.position, digest):
+                self._step = step = None  # frees the last model before the next is unpacked
+                state = unpack(payload)[0] | {"step": np.array(attempt.position.step)}
+                self._step = _Step(attempt.position, digest, state)
+        if self._step is None or self._step.position != attempt.position:
+            raise Violation("The coordinator asked for a sum without its state.")
+        self.journal.admit(attempt.position, self._step.digest)
+        return self._step
+
+    def _about(self, attempt: m.Attempt, step: _Step) -> object:
+        return [attempt.position.order(), attempt.exponents, attempt.guessed, step.digest]
+
+    def deal(self, request: m.Deal, payload: memoryview) -> m.Dealt:
+        attempt = request.attempt
+        phase, step = self._phase(attempt), self._shown(attempt, payload)
+        if not self.plan.survives_dropouts(phase):
+            raise Violation("The coordinator asked for shares in a sum that needs every silo.")
+        threshold, about = self.plan.fewest(phase), self._about(attempt, step)
+        recoverable = RecoverableSum(
+            self.session, attempt.serial, attempt.invited, threshold, about
+        )
+        self._pending = attempt, recoverable
+        key, packets = recoverable.deal()
+        self.journal.release("dealt shares", attempt, step.digest, None, phase=phase.name)
+        return m.Dealt(context=recoverable.context, key=key, packets=packets)
+
+    def _pay(self, phase: Phase, step: _Step) -> None:
+        record, study = self.journal.record, self.plan.study.name
+        if not record.charged:
+            self._ledger.charge(record.run, study, self.plan.releases())
+            record.charged, record.started = True, time.time()
+            self.journal.save()
+        elif (
+            phase.release and self.journal.admit(step.position, step.digest) and self.journal.draws
+        ):
+            self._ledger.charge(record.run, study, costs(phase, 1))
+
+    def _compute(self, phase: Phase, step: _Step, kept: m.Position | None) -> Arrays:
+        self._pay(phase, step)
+        name = self.plan.names[step.position.analysis]
+        if name in self._snapshots:
+            self._snapshots[name].note(step.position.phase, step.state)
+        with np.errstate(all="ignore"):  # the sum reports what is not finite
+            given, local = phase.contribute(step.state, self.rows[name], self._locals.load(kept))
+        self._locals.save(step.position, local, kept)
+        return {key: np.asarray(array) for key, array in given.items()}
+
+    def contribute(self, request: m.Contribute, payload: memoryview) -> tuple[m.Uploaded, Words]:
+        attempt = request.attempt
+        phase = self._phase(attempt)
+        recovers = self.plan.survives_dropouts(phase)
+        if recovers and (payload or self._pending is None or self._pending[0] != attempt):
+            raise Violation("The coordinator asked for an upload before the shares were dealt.")
+        step = self._shown(attempt, payload)
+        everyone = self.plan.always_everyone
+        self.journal.admit_kept(attempt.position, request.kept, everyone)
+        computed = step.contribution is None
+        if step.contribution is None:
+            step.contribution = self._compute(phase, step, request.kept)
+        arrays = step.contribution
+        if phase.release:
+            # Averaging two totals thins the noise of whoever drew it twice, for every silo's
+            # patients. So in each attempt all silos draw afresh, and all pay.
+            step.contribution = None
+        if magnitudes := fixed_point.magnitudes(arrays):
+            if attempt.exponents is None:
+                arrays = magnitudes
+            elif attempt.guessed:
+                arrays = arrays | magnitudes
+        words = fixed_point.encode(arrays, len(attempt.invited), attempt.exponents or [])
+        size = size_in_bytes(words.layout)
+        if size > m.MAX_PAYLOAD_BYTES:
+            raise CosiloError(f"A contribution is over {m.MAX_PAYLOAD_BYTES:,} bytes. Shrink it.")
+        if recovers and self._pending:
+            self._pending[1].mask(words, request.keys, request.packets)
+        else:
+            self.session.mask(words, attempt.serial, attempt.invited, self._about(attempt, step))
+        members = None if recovers else attempt.invited
+        facts: dict[str, object] = {"phase": phase.name, "bytes": size, "computed": computed}
+        facts["kept"] = request.kept and request.kept.order()
+        self.journal.release("sent masked words", attempt, step.digest, members, **facts)
+        repeats = self.journal.draws - 1 if phase.release else 0
+        return m.Uploaded(layout=words.layout, repeats=repeats), words
+
+    def _recoverable(self) -> tuple[m.Attempt, RecoverableSum, str]:
+        if self._pending is None or self._step is None:
+            raise Violation("The coordinator asked about a sum that has not begun.")
+        if self._step.position != self._pending[0].position:
+            raise Violation("The coordinator asked again for an earlier round.")
+        return *self._pending, self._step.digest
+
+    def confirm(self, request: m.Confirm) -> m.Confirmed:
+        attempt, recoverable, state = self._recoverable()
+        signature = recoverable.confirm(request.survivors)
+        self.journal.release(
+            "signed survivors", attempt, state, None, survivors=len(request.survivors)
+        )
+        return m.Confirmed(signature=signature)
+
+    def reveal(self, request: m.Reveal) -> m.Revealed:
+        attempt, recoverable, state = self._recoverable()
+        shares = recoverable.reveal(request.signatures)
+        self.journal.release("revealed shares", attempt, state, recoverable.survivors)
+        return m.Revealed(shares=shares)

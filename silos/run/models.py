@@ -1,0 +1,95 @@
+"""The models that a silo has received, and how they compare with training alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...core.arrays import Arrays, nested
+from ...core.atomic import write_atomically
+from ...core.errors import CosiloError
+from ...core.record import Record
+from ...core.settings import suggestion
+from ...learning.driver import fit_here
+from ...learning.evaluation.predictor import seen_at_silo
+from ...learning.method.interface import Predictor, method_for
+from ...learning.method.study import Study
+from ...learning.method.sums import Rows
+from ...learning.model import Model
+from ..approval.approvals import study_of
+from ..config import SiloConfig
+from ..records.journal import RunRecord, run_folder
+from ..records.keys import row_key
+from ..tables.rows import load_rows
+
+
+class Latest(Record):
+    run: str
+    rehearsal: bool
+
+
+@dataclass(frozen=True)
+class Received:
+    name: str
+    study: Study
+    model: Model  # with this silo's private parts
+
+
+def _folder(config: SiloConfig, name: str) -> Path:
+    return config.home / "models" / name
+
+
+def keep(config: SiloConfig, record: RunRecord, name: str, model: Model, local: Arrays) -> Model:
+    whole = Model(model.analysis, model.arrays | nested("local", local))
+    folder = _folder(config, name)
+    write_atomically(folder / f"{record.run}.safetensors", whole.to_bytes())
+    latest = Latest.read(folder / "latest.json")
+    if latest is None or latest.rehearsal or not record.rehearsal:
+        Latest(run=record.run, rehearsal=record.rehearsal).write(folder / "latest.json")
+    return whole
+
+
+def received(config: SiloConfig, name: str) -> Received:
+    """The last model that this silo was sent under that name. A rehearsal's gives way."""
+    names = [file.parent.name for file in _folder(config, "").glob("*/latest.json")]
+    latest = Latest.read(_folder(config, name) / "latest.json") if name in names else None
+    record = RunRecord.read(run_folder(config.home, latest.run) / "run.json") if latest else None
+    if record is None:
+        hint = suggestion(name, names) if names else "one arrives when a study's run ends"
+        raise CosiloError(f"This silo has received no model {name!r}; {hint}")
+    content = (_folder(config, name) / f"{record.run}.safetensors").read_bytes()
+    return Received(name, study_of(record.proposal), Model.from_bytes(content))
+
+
+def gains(model: Model, rows: Rows) -> dict[str, float]:
+    """Both models' metrics on this silo's held-out rows."""
+    if rows.test.is_empty():
+        raise CosiloError("No rows are held out here. Set holdout in the study, or test_path.")
+    training = model.analysis.training.model_copy(update={"sample": None})
+    alone = method_for(model.analysis.model_copy(update={"privacy": None, "training": training}))
+    assert isinstance(alone, Predictor)
+    own_rows = Rows(rows.silo, rows.train, rows.test, private=rows.private)
+    try:
+        state, (local,) = fit_here(alone, [own_rows])
+    except CosiloError:
+        if training.strategy not in (None, "newton"):
+            raise
+        # One silo's rows often have no exact fit: a level that it lacks, a constant column.
+        training = training.model_copy(update={"strategy": "fedavg", "rounds": None})
+        alone = method_for(alone.analysis.model_copy(update={"training": training}))
+        assert isinstance(alone, Predictor)
+        own_rows.memo.clear()
+        state, (local,) = fit_here(alone, [own_rows])
+    federated = method_for(alone.analysis) if model.analysis.privacy else model.method
+    assert isinstance(federated, Predictor)
+    scores = {
+        "federated": federated.metrics(federated.score(model.arrays, rows.test)),
+        "alone": alone.metrics(alone.score(seen_at_silo(alone, state, local), rows.test)),
+    }
+    return {f"{who}_{metric}": v for who, found in scores.items() for metric, v in found.items()}
+
+
+def compare(config: SiloConfig, name: str) -> dict[str, float]:
+    found = received(config, name)
+    methods = {key: method_for(analysis) for key, analysis in found.study.parts().items()}
+    rows = load_rows(config, found.study, methods, row_key(config))[name]
+    counts = {"federated_test_rows": rows.test.height, "alone_test_rows": rows.test.height}
+    return gains(found.model, rows) | counts

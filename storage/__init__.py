@@ -1,1 +1,0 @@
-"""Files that both silos and the coordinator read and write."""

@@ -1,0 +1,28 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from cosilo.services.rehearsal import silos_in
+from cosilo.studies import load_study
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_reference_is_that_of_the_schema():
+    generator = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "run docs/make_reference.py"
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("cosilo/examples/*/study.toml")), ids=lambda f: f.parent.name
+)
+def test_each_example_is_a_valid_study_with_silos(file):
+    assert len(silos_in(file.parent / "silos", load_study(file))) >= 3

@@ -1,0 +1,106 @@
+"""Count first, and the scores that follow it."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+from federation import fit, method_of, rows_of
+from sites import FEATURES, patients
+from sklearn import metrics
+
+from cosilo.core.errors import CosiloError
+from cosilo.learning.driver import fit_here
+from cosilo.learning.evaluation import scores
+from cosilo.learning.method.sums import Changed
+
+STUDY = FEATURES + '[model]\nkind = "logistic"\ntarget = "died"\n'
+SITES = [patients(i) for i in range(3)]
+
+
+def with_rare(column, common, rare, count):
+    """Sites in which `rare` is left in only so many rows."""
+    sites = [site.with_columns(pl.col(column).replace(rare, common)) for site in SITES]
+    kept = pl.when(pl.int_range(pl.len()) < count).then(pl.lit(rare)).otherwise(column)
+    return [sites[0].with_columns(kept.alias(column)), *sites[1:]]
+
+
+def test_a_small_level_is_refused_by_name():
+    with pytest.raises(CosiloError, match=r"Level 'poor' of 'health' has fewer than 5.*Merge"):
+        fit(STUDY, with_rare("health", "good", "poor", 4))
+
+
+def test_a_small_outcome_class_is_refused():
+    with pytest.raises(CosiloError, match="Value 1 of 'died'"):
+        fit(STUDY, with_rare("died", 0, 1, 2))
+
+
+def test_a_number_that_is_only_ever_0_or_1_is_counted_and_others_are_not():
+    flags = [site.with_columns(dose=pl.lit(0)) for site in SITES]
+    flags[0] = flags[0].with_columns(dose=(pl.int_range(pl.len()) == 0).cast(pl.Int64))
+    with pytest.raises(CosiloError, match="Value 1 of 'dose'"):
+        fit(STUDY, flags)
+    assert fit(STUDY, [flags[0], *SITES[1:]])[2].rows == 600
+
+
+def test_no_rows_at_all_is_an_error():
+    with pytest.raises(CosiloError, match="No silo has any rows"):
+        fit(STUDY, [site.clear() for site in SITES])
+
+
+def test_silos_without_rows_are_not_real_contributors():
+    with pytest.raises(CosiloError, match="fewer than 3 silos"):
+        fit(STUDY, [*SITES[:2], SITES[2].clear()])
+
+
+def test_test_metrics_that_too_few_silos_hold_are_left_out():
+    outcome = fit(STUDY, SITES, [patients(7), patients(8), patients(9).clear()])[2]
+    assert not any(name.startswith("test_") for name in outcome.metrics)
+    assert "left out" in " ".join(outcome.notes)
+
+
+def rerun(*changes):
+    method = method_of(STUDY)
+    silos = rows_of(method, SITES, [patients(i) for i in (7, 8, 9)])
+    silos = [replace(r, changed=Changed(*n)) for r, n in zip(silos, changes, strict=True)]
+    return method.outcome(fit_here(method, silos)[0]).metrics
+
+
+def test_a_rerun_needs_no_changed_rows_or_enough():
+    assert "test_auroc" in rerun([0], [0], [0])
+    assert "test_auroc" in rerun([2], [2], [1])
+    assert "test_auroc" not in rerun([9, 1], [0], [0])
+
+
+@pytest.mark.parametrize("changes", [[[2], [2], [0]], [[1, 4], [0], [0]], [[0, 1], [0], [0]]])
+def test_a_rerun_on_few_changed_rows_is_refused(changes):
+    with pytest.raises(CosiloError, match="Too few rows have changed"):
+        rerun(*changes)
+
+
+def test_metrics_from_sums_are_scikit_learns():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(-1, 2, 5000)
+    labels = (rng.random(5000) < scores.sigmoid(logits)).astype(float)
+    found = scores.metrics_of(scores.binary_sums(logits, labels))
+    assert found["auroc"] == pytest.approx(metrics.roc_auc_score(labels, logits), abs=2e-4)
+    assert found["loss"] == pytest.approx(metrics.log_loss(labels, scores.sigmoid(logits)))
+    assert found["accuracy"] == metrics.accuracy_score(labels, logits > 0)
+    actual = 1e9 + logits + rng.normal(size=5000)
+    found = scores.metrics_of(scores.regression_sums(1e9 + logits, actual, 1e9))
+    assert found["rmse"] == pytest.approx(metrics.root_mean_squared_error(actual, 1e9 + logits))
+    assert found["r2"] == pytest.approx(metrics.r2_score(actual, 1e9 + logits))
+
+
+def test_a_column_to_impute_needs_enough_silos_and_enough_known_values():
+    study = STUDY.replace('dose = "number"', 'dose = { missing = "impute" }')
+
+    def known(*counts):
+        first = [pl.when(pl.int_range(pl.len()) < n).then("dose") for n in counts]
+        return [site.with_columns(dose=kept) for site, kept in zip(SITES, first, strict=True)]
+
+    with pytest.raises(CosiloError, match=r"Fewer than 3 silos .* values of 'dose'"):
+        fit(study, known(200, 200, 0))
+    with pytest.raises(CosiloError, match="known part of 'dose' has fewer than 5"):
+        fit(study, known(1, 1, 1))
+    assert fit(study, known(50, 50, 50))[2].rows == 600

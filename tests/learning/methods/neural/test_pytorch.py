@@ -1,0 +1,165 @@
+"""Every test that needs PyTorch."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from federation import fit, method_of, rows_of, typed
+from pydantic import ValidationError
+from sklearn.datasets import make_moons
+
+from cosilo.core.errors import CosiloError
+from cosilo.learning.method.sums import broadcast
+from cosilo.learning.model import Model
+
+torch = pytest.importorskip("torch")
+
+NETWORKS = """
+from os import getcwd
+
+import torch
+from torch import nn
+
+
+class Awkward(nn.Module):
+    def __init__(self, inputs, outputs, dtype="float32"):
+        super().__init__()
+        self.frozen = nn.Linear(inputs, 8).requires_grad_(False)
+        self.norm, self.head, self.unused = nn.BatchNorm1d(8), nn.Linear(8, 1), nn.Linear(1, 1)
+        self.register_buffer("order", torch.arange(8, dtype=torch.int32).flip(0))
+        self.register_buffer("constant", torch.rand(8))
+        self.register_buffer("mask", torch.tensor([0.0, -torch.inf]))
+        self.register_buffer("flags", torch.tensor([True, False]))
+        self.to(getattr(torch, dtype))
+
+    def forward(self, x):
+        return self.head(self.norm(self.frozen(x))[:, self.order] + self.constant).squeeze(1)
+
+
+def linear(inputs, outputs):
+    return nn.LazyLinear(outputs)
+
+
+def too_wide(inputs, outputs):
+    return nn.Linear(inputs, outputs + 1)
+"""
+
+
+@pytest.fixture(autouse=True)
+def packages(tmp_path, monkeypatch):
+    (tmp_path / "networks.py").write_text(NETWORKS)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(Path(__file__).parents[4] / "cosilo/examples/pytorch/risknet")
+    yield
+    for name in ("networks", "risknet"):
+        sys.modules.pop(name, None)
+
+
+def study(package, model="", training="rounds = 3"):
+    return (
+        f'[features]\na = "number"\nb = "number"\n[model]\nkind = "torch"\ntarget = "y"\n'
+        f'package = "{package}"\n{model}\n[training]\n{training}'
+    )
+
+
+X, Y = make_moons(600, noise=0.15, random_state=0)
+FRAME = pl.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": Y})
+SILOS = [FRAME[:1], FRAME[1:200], FRAME[200:]]  # the first makes batches of one row
+
+
+def test_batchnorm_trains_under_fedadam_with_finite_predictions_and_unchanged_dtypes():
+    toml = study(
+        "risknet:build", training='strategy = "fedadam"\nrounds = 30\nserver_learning_rate = 0.03'
+    )
+    method, state, outcome = fit(toml, SILOS)
+    stored = Model.from_bytes(Model(method.analysis, method.model(state)).to_bytes())
+    risks = stored.method.predict(stored.arrays, typed(method, FRAME))["prediction"].to_numpy()
+    assert np.isfinite(risks).all()
+    assert ((risks > 0.5) == Y).mean() == outcome.metrics["train_accuracy"] > 0.93
+    first = method.initial({})
+    assert {n: stored.arrays[n].dtype for n in first} == {n: a.dtype for n, a in first.items()}
+    trained = stored.method.network(stored.arrays).module.state_dict()
+    assert trained["1.num_batches_tracked"].dtype == torch.int64
+    assert trained["1.num_batches_tracked"] == 30 * ((199 * 7 + 400 * 13) // 600)
+    assert (trained["1.running_var"] > 0).all()
+    assert state["_first_moment"].size == (2 + 1) * 32 + 2 * 32 + 32 + 1  # no buffer is among them
+
+
+def test_running_statistics_are_the_weighted_mean_whatever_the_servers_step():
+    toml = study("networks:Awkward", training='rounds = 1\nbatch_size = "all"')
+    method, state, _ = fit(toml, [FRAME[:50], FRAME[50:200], FRAME[200:]])
+    inputs = method.inputs(state, typed(method, FRAME))
+    pooled = inputs.mean(axis=0) @ state["fixed.frozen.weight"].T + state["fixed.frozen.bias"]
+    assert state["buffer.norm.running_mean"] == pytest.approx(0.1 * pooled, abs=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_frozen_parameters_and_constant_buffers_stay_exactly_as_built(dtype):
+    method, state, _ = fit(study("networks:Awkward", f'settings.dtype = "{dtype}"'), SILOS)
+    built, trained = (method.network(arrays).module.state_dict() for arrays in ({}, state))
+    assert [t.dtype for t in trained.values()] == [t.dtype for t in built.values()]
+    changed = {name.split(".")[0] for name in built if not built[name].equal(trained[name])}
+    assert changed == {"norm", "head"}
+
+
+def test_a_round_is_pytorchs_own_step_on_the_pooled_rows():
+    training = 'strategy = "fedavg"\nrounds = 1\nbatch_size = "all"\nlearning_rate = 0.5'
+    method, state, _ = fit(study("networks:linear", training=training), SILOS)
+    module = method.network({}).module.cpu()
+    logits = module(torch.tensor(method.inputs(state, typed(method, FRAME))))[:, 0]
+    torch.nn.BCEWithLogitsLoss()(logits, torch.tensor(Y).float()).backward()
+    torch.optim.SGD(module.parameters(), lr=0.5).step()
+    expected = torch.nn.utils.parameters_to_vector(module.parameters()).tolist()
+    assert state["weights"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_dropout_is_reproducible_in_threads_and_spares_the_global_generator():
+    before = torch.get_rng_state()
+    method, state, _ = fit(study("risknet:build"), SILOS)
+    (phase,) = [phase for phase in method.phases() if phase.trains]
+
+    def change(rows):
+        return phase.contribute(broadcast(state), rows, {})[0]["change"]
+
+    silos = rows_of(method, SILOS) * 3
+    with ThreadPoolExecutor(4) as threads:
+        np.testing.assert_equal(list(threads.map(change, silos)), list(map(change, silos)))
+    assert torch.get_rng_state().equal(before)
+
+
+def test_nothing_is_imported_before_the_policy_can_be_asked():
+    method = method_of(study("networks:linear"))
+    method.phases()
+    assert method.analysis.model.code() == "networks"
+    assert "networks" not in sys.modules
+
+
+def test_another_version_of_the_network_is_refused():
+    _, state, _ = fit(study("risknet:build"), SILOS)
+    with pytest.raises(CosiloError, match="another network"):
+        method_of(study("risknet:build", "settings.width = 8")).network(state)
+
+
+@pytest.mark.parametrize(
+    ("package", "model", "message"),
+    [
+        ("absent_package:build", "", "Install it at the coordinator"),
+        ("networks:nothing", "", "defines no function"),
+        ("networks:getcwd", "", "defines no function"),
+        ("networks:too_wide", "", r"make that \(2, 1\)"),
+        ("networks:linear", "settings.depth = 2", "depth"),
+    ],
+)
+def test_a_faulty_package_is_explained(package, model, message):
+    with pytest.raises(CosiloError, match=message):
+        fit(study(package, model), SILOS)
+
+
+@pytest.mark.parametrize("package", ["networks", "networks.__main__:run", "networks:torch.load"])
+def test_only_a_public_function_can_be_named(package):
+    with pytest.raises(ValidationError, match="module:function"):
+        method_of(study(package))

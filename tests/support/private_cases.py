@@ -1,0 +1,85 @@
+"""Made-up rows and studies for every private kind."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+from federation import method_of, typed
+
+from cosilo.learning.cells.columns import ROW, UNIT
+from cosilo.learning.driver import Course
+from cosilo.learning.method.sums import Rows, broadcast
+
+FEATURES = '[features]\nage = "number"\nsmoker = "number"\nward = ["a", "b", "c"]\n'
+BOUNDS = "{ age = [0, 110], smoker = [0, 1], cost = [-50, 150], visits = [0, 60], days = [1, 400] }"
+MODELS = {
+    "logistic": 'kind = "logistic"\ntarget = "died"',
+    "linear": 'kind = "linear"\ntarget = "cost"',
+    "poisson": 'kind = "poisson"\ntarget = "visits"\nexposure = "days"',
+    "describe": 'kind = "describe"\nby = "ward"',
+    "mlp": 'kind = "mlp"\ntarget = "died"\nhidden = [8]',
+    "mlp-regression": 'kind = "mlp"\ntarget = "cost"\ntask = "regression"\nhidden = [8]',
+    "mlp-multiclass": 'kind = "mlp"\ntarget = "band"\nclasses = ["x", "y", "z"]\nhidden = [8]',
+}
+
+
+def study(kind, epsilon=1.0, more="", features=FEATURES):
+    privacy = f"[privacy]\nepsilon = {epsilon}\ndelta = 1e-5\nbounds = {BOUNDS}\n"
+    return f"{features}[model]\n{MODELS.get(kind, kind)}\n{privacy}{more}"
+
+
+def people(size, seed):
+    rng = np.random.default_rng(seed)
+    age, smoker = rng.normal(60, 12, size).clip(0, 110), rng.random(size) < 0.3
+    ward, days = rng.choice(["a", "b", "c"], size, p=[0.5, 0.3, 0.2]), rng.uniform(30, 365, size)
+    risk = (age - 60) / 12 + smoker - 0.5 * (ward == "b")
+    return pl.DataFrame(
+        {
+            "age": age,
+            "smoker": smoker.astype(float),
+            "ward": ward,
+            "days": days,
+            "died": (rng.logistic(size=size) < risk - 1).astype(float),
+            "cost": 40 + 10 * risk + rng.normal(0, 8, size),
+            "visits": rng.poisson(days * np.exp(0.3 * risk - 4)).astype(float),
+            "band": np.array(["x", "y", "z"])[np.digitize(risk, [-0.5, 0.7])],
+        }
+    )
+
+
+def numbered(frame, first):
+    return frame.with_columns(pl.col(ROW, UNIT) + first)
+
+
+def silos_of(method, size, held_out=0):
+    frames = [typed(method, people(size + held_out, i)) for i in range(method.agreed.silos)]
+    return [Rows(f"silo{i}", frame[:size], frame[size:]) for i, frame in enumerate(frames)]
+
+
+def outlier(method, copies=30):
+    """One patient with many rows, far outside the bounds and against the trend."""
+    row = {"age": 1e9, "smoker": 1.0, "ward": "c", "days": 400.0, "died": 0.0, "cost": -1e9}
+    rows = typed(method, pl.DataFrame([row | {"visits": 0.0, "band": "x"}] * copies))
+    return numbered(rows, 10**6).with_columns(pl.lit(10**6, rows[UNIT].dtype).alias(UNIT))
+
+
+def with_patient(rows, patient, *splits):
+    grown = {split: pl.concat([getattr(rows, split), patient]) for split in splits}
+    if rows.champion is not None and "test" in splits:
+        grown["champion"] = grown["test"]
+    return replace(rows, memo={}, **grown)
+
+
+def sums_of(method, silos, start=None):
+    """Each sum of one run: its phase, and the state that the silos were sent."""
+    course = Course.start(method.phases(), start or {})
+    while not course.done:
+        shown = broadcast(course.state)
+        yield course.phase, shown
+        given = [course.phase.contribute(shown, rows, {})[0] for rows in silos]
+        total = {name: sum(each[name] for each in given) for name in given[0]}
+        course = course.advanced(total, len(silos)).settled()
+
+
+def method(kind, epsilon=1.0, more="", **terms):
+    return method_of(study(kind, epsilon, more), **terms)
