@@ -16,10 +16,11 @@ import polars as pl
 
 from cosilo.learning.cells.columns import ROW, UNIT, exactly
 from cosilo.learning.driver import fit_here
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import Method, method_for
 from cosilo.learning.method.outcome import Outcome
+from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import AnalysisSettings
-from cosilo.learning.method.sums import Agreement, Rows
 
 KINDS = {"gaussian": "linear", "binomial": "logistic", "poisson": "poisson", "cox": "cox"}
 RIDGE = 0.1  # the penalty of the pooled reference
@@ -60,7 +61,7 @@ def fit(
         held = folder / f"{site}.test.csv"
         test = read(held, reference, method, units) if held.exists() else train.clear()
         silos.append(Rows(site, train, test))
-    return method.outcome(fit_here(method, silos)[0])
+    return fit_here(method, silos)[0].outcome
 
 
 def gaps(outcome: Outcome, pooled: Reference, units: Units) -> tuple[float, float]:

@@ -16,11 +16,12 @@ import polars as pl
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
+from cosilo.core.arrays import nested
 from cosilo.learning.driver import fit_here
-from cosilo.learning.evaluation.predictor import seen_at_silo
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import AnalysisSettings
-from cosilo.learning.method.sums import Agreement, Rows
 from cosilo.learning.methods.multitask.fingerprints import fingerprints
 
 
@@ -54,10 +55,10 @@ def network(silos, seed, targets=(), alone=False):
         method_for(analysis) if alone else method_for(analysis, Agreement(len(silos), len(silos)))
     )
     given = [Rows(rows.silo, rows.train, rows.test) for rows in silos] if targets else silos
-    state, kept = fit_here(method, given)
+    result, kept = fit_here(method, given)
     areas = []
     for rows, local in zip(silos, kept, strict=True):
-        found = method.predict(seen_at_silo(method, state, local), rows.test)
+        found = method.predict(result.model | nested("local", local), rows.test)
         areas.append(mean_auroc(rows.test, {a: found[f"probability_{a}"] for a in rows.private}))
     return areas
 

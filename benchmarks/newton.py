@@ -18,10 +18,11 @@ import polars as pl
 
 from cosilo.learning.cells.columns import ROW, UNIT
 from cosilo.learning.driver import fit_here
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
 from cosilo.learning.method.outcome import Outcome
+from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import AnalysisSettings
-from cosilo.learning.method.sums import Agreement, Rows
 
 SILOS = 4
 
@@ -41,8 +42,8 @@ def federated(tables: list[pl.DataFrame]) -> tuple[float, Outcome]:
     method = method_for(analysis, Agreement(len(tables), len(tables), min_silos=1))
     silos = [Rows(f"silo{i}", rows, rows.clear()) for i, rows in enumerate(tables)]
     start = time.perf_counter()
-    state, _ = fit_here(method, silos)
-    return time.perf_counter() - start, method.outcome(state)
+    result, _ = fit_here(method, silos)
+    return time.perf_counter() - start, result.outcome
 
 
 def against_statsmodels(rows: int, features: int) -> dict[str, float]:

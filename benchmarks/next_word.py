@@ -18,11 +18,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from cosilo.core.arrays import nested
 from cosilo.learning.driver import fit_here
-from cosilo.learning.evaluation.predictor import seen_at_silo
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import AnalysisSettings
-from cosilo.learning.method.sums import Agreement, Rows
 
 WORD = r"[a-z]+(?:'[a-z]+)*"
 LISTED = 10_000
@@ -74,16 +75,16 @@ def report(label, silos, words, privacy=None):
     model = {"kind": "next_word", "words": words}
     analysis = AnalysisSettings.model_validate({"model": model, "privacy": privacy})
     method = method_for(analysis, Agreement(len(silos), len(silos)))
-    state, kept = fit_here(method, silos)
+    result, kept = fit_here(method, silos)
     for name, locals_ in (("shared", [{}] * len(silos)), ("fine-tuned", kept)):
         hits = []
         for rows, local in zip(silos, locals_, strict=True):
             typed, right = map(pl.Series, zip(*questions(rows.test), strict=True))
-            found = method.predict(seen_at_silo(method, state, local), typed.to_frame("text"))
+            found = method.predict(result.model | nested("local", local), typed.to_frame("text"))
             hits.append(np.column_stack([found[f"suggestion_{i}"] == right for i in (1, 2, 3)]))
         shares = np.vstack(hits).mean(axis=0)
         print(f"{f'{label}, {name}':46}top-1 {shares[0]:.4f}  top-3 {shares.sum():.4f}")
-    metrics = method.outcome(state).metrics
+    metrics = result.outcome.metrics
     shown = {key: round(value, 4) for key, value in metrics.items() if key.startswith("test")}
     print(f"  the run reports {shown}", flush=True)
 

@@ -13,9 +13,10 @@ import polars as pl
 
 from cosilo.learning.cells.columns import ROW, UNIT
 from cosilo.learning.driver import fit_here
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import AnalysisSettings
-from cosilo.learning.method.sums import Agreement, Rows
 
 EPSILONS = (0.1, 0.25, 0.5, 1, 2, 4, 8)
 KINDS = {"binomial": "logistic", "gaussian": "linear", "poisson": "poisson"}
@@ -75,10 +76,10 @@ class Federation:
         privacy = {"epsilon": epsilon, "delta": self.delta, "bounds": self.bounds, "trust": trust}
         method = self.method(privacy if epsilon else None)
         silos = [Rows(silo.silo, silo.train, silo.test) for silo in self.silos]
-        state, _ = fit_here(method, silos)
-        sums = [method.score(method.model(state), silo.test) for silo in silos]
+        result, _ = fit_here(method, silos)
+        sums = [method.score(result.model, silo.test) for silo in silos]
         total = {name: sum(each[name] for each in sums) for name in sums[0]}
-        return method.metrics(total), method.outcome(state)
+        return method.metrics(total), result.outcome
 
 
 def main():

@@ -19,8 +19,8 @@ import numpy as np
 import polars as pl
 
 from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import Study
-from cosilo.learning.method.sums import Rows
 from cosilo.silos.config import SiloConfig
 from cosilo.silos.tables.hashes import row_hashes
 from cosilo.silos.tables.rows import load_rows

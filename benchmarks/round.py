@@ -101,16 +101,16 @@ def measure(args, folder):
     meter, rounds, marks, sampled = Meter(), [], {}, {}
 
     def on_event(event):
-        if event["event"] == "started":
+        if event.event == "started":
             meter.processes()
             marks["idle"] = meter.memory()
-        elif event["event"] == "round" and event["number"]:
+        elif event.event == "round" and event.number:
             rounds.append(event)
-            if event["number"] in (1, args.rounds):
-                marks[event["number"]] = meter.cpu()
+            if event.number in (1, args.rounds):
+                marks[event.number] = meter.cpu()
                 marks["peak"] = meter.peak_memory()
-            if event["number"] in (args.rounds // 10, args.rounds // 2, args.rounds):
-                sampled[event["number"]] = {k: round(v) for k, v in meter.memory().items()}
+            if event.number in (args.rounds // 10, args.rounds // 2, args.rounds):
+                sampled[event.number] = {k: round(v) for k, v in meter.memory().items()}
 
     meter.start()
     launched = time.time()
@@ -119,17 +119,17 @@ def measure(args, folder):
         Home(folder / "home"), lambda: study, folder / "silos", on_event, workers=workers
     )
     ended = time.time()
-    seconds = [b["time"] - a["time"] for a, b in pairwise(rounds)]
+    seconds = [b.time - a.time for a, b in pairwise(rounds)]
     drift = args.rounds * np.average([step(i) for i in range(args.silos)], weights=counts)
     above_idle = sum(marks["peak"][role] - marks["idle"][role] for role in ("flow", "hub"))
     return {
         **vars(args),
         "median_round_s": round(statistics.median(seconds), 4) if seconds else None,
         "mean_round_s": round(statistics.mean(seconds), 4) if seconds else None,
-        "launch_to_first_round_s": round(rounds[0]["time"] - launched, 2),
-        "last_round_to_exit_s": round(ended - rounds[-1]["time"], 2),
+        "launch_to_first_round_s": round(rounds[0].time - launched, 2),
+        "last_round_to_exit_s": round(ended - rounds[-1].time, 2),
         "upload_bytes_per_param": round(
-            rounds[-1]["metrics"]["upload_bytes"] / args.silos / args.params, 4
+            rounds[-1].facts["upload_bytes"] / args.silos / args.params, 4
         ),
         "max_abs_error": max(abs(move - drift) for move in result.metrics.values()),
         "cpu_ms_per_round": {

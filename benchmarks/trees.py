@@ -22,9 +22,10 @@ from exactness import read
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 from cosilo.learning.driver import fit_here
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import AnalysisSettings
-from cosilo.learning.method.sums import Agreement, Rows
 
 SETS = ("california_housing", "gusto", "ist")
 SILOS, FEATURES, TREES = 4, 20, 100
@@ -44,7 +45,7 @@ def score(folder: Path) -> None:
         held = (folder / held_out).exists()
         test = read(folder / held_out, reference, method, {}) if held else train.clear()
         silos.append(Rows(site, train, test))
-    found = method.outcome(fit_here(method, silos)[0]).metrics[f"test_{metric}"]
+    found = fit_here(method, silos)[0].outcome.metrics[f"test_{metric}"]
     pooled = reference["metrics"]["hist_gradient_boosting"][metric]["pooled_test"]
     print(f"{folder.name:20} {metric:6} cosilo {found:.3f}   pooled scikit-learn {pooled:.3f}")
 

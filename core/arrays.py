@@ -5,7 +5,8 @@ write it and once to read it, which a round cannot afford, so this works on view
 """
 
 import json
-from typing import Any
+from types import MappingProxyType
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from .errors import CosiloError
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
+NO_ARRAYS = cast(Arrays, MappingProxyType({}))
 
 _ABOUT = "__about__"
 _DTYPES = {"BOOL": np.dtype(bool)} | {
@@ -53,7 +55,7 @@ def pack(arrays: Arrays, about: object = None) -> bytes:
     return b"".join(pieces(arrays, about))
 
 
-def unpack(content: bytes | memoryview) -> tuple[Arrays, object]:
+def unpack(content: bytes | memoryview) -> tuple[Arrays, Any]:
     """Given a memoryview, the arrays are views of it."""
     buffer = content if isinstance(content, memoryview) else memoryview(bytearray(content))
     try:

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,7 +12,7 @@ from .errors import CosiloError
 
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
-    format: Literal[1] = 1
+    format: int = 1  # a subclass raises it when its meaning changes
 
     @classmethod
     def read(cls, file: Path) -> Self | None:
@@ -28,7 +28,7 @@ class Record(BaseModel):
     @classmethod
     def parse(cls, content: bytes, file: Path) -> Self:
         try:
-            if json.loads(content)["format"] > 1:
+            if json.loads(content)["format"] > cls.model_fields["format"].default:
                 raise CosiloError(f"{file.name} was written by a newer cosilo; upgrade to open it.")
             return cls.model_validate_json(content)
         except (ValueError, KeyError, TypeError):

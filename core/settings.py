@@ -73,3 +73,8 @@ def validate(kind: type[S], given: Any, source: str) -> S:
         return kind.model_validate(given)
     except ValidationError as error:
         raise CosiloError(f"{source}: {explain(error)}") from None
+
+
+def listed(names: Iterable[str]) -> str:
+    quoted = [repr(name) for name in names]
+    return ", ".join(quoted[:12]) + (f" and {len(quoted) - 12} more" if len(quoted) > 12 else "")

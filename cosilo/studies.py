@@ -5,9 +5,10 @@ from pathlib import Path
 from .core.errors import CosiloError
 from .core.settings import validate
 from .core.toml import MAX_FILE_BYTES, read_text, read_toml
+from .learning.driver import Procedure
+from .learning.method import Agreement
 from .learning.method.interface import method_for
 from .learning.method.study import Study
-from .learning.method.sums import Agreement
 
 
 def load_study(file: Path) -> Study:
@@ -21,7 +22,7 @@ def load_study(file: Path) -> Study:
         raise CosiloError(f"{file}: a study may be at most {MAX_FILE_BYTES >> 20} MiB. Shorten it.")
     try:
         for analysis in study.parts().values():
-            method_for(analysis, Agreement(silos=3, quorum=3)).phases()
+            Procedure(method_for(analysis, Agreement(silos=3, quorum=3)))
     except CosiloError as error:
         raise CosiloError(f"{file}: {error}") from None
     return study

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import gc
 import json
-import math
 import os
 import signal
 import sys
@@ -29,7 +28,7 @@ from .run.coordinator import Coordinator
 from .run.members import proposal_for
 from .run.order import Order
 from .run.reconcile import close, close_dead_runs
-from .state.events import Events
+from .state.events import Events, Finished, Note, Started, Stopped
 from .state.home import Home
 from .state.runs import Run, find_run
 
@@ -74,21 +73,20 @@ class Job:
             try:
                 locks.enter_context(turn.acquire(timeout=0))
             except Timeout:
-                self._events.note(f"Waiting for another run of {self._study.name} to end.")
+                text = f"Waiting for another run of {self._study.name} to end."
+                self._events.send(Note(text=text))
                 locks.enter_context(turn)
             signal.signal(signal.SIGINT, self._cancel)
             run, tracker = self._open(locks)
             if tracker is not None:
-                uvloop.run(self._conduct(run, tracker))
-        self._events.send("done", result=json.loads(self._result_file(run).read_bytes()))
+                self._events.keep_in(run.folder(self._home))
+                uvloop.run(self._coordinate(run, tracker))
+        self._events.send(Finished(run_id=run.id))
 
     async def _await_rehearsal(self) -> None:
         if self._order.silos:
             async with Control(Path(self._order.hub)) as control:
-                await control.online_soon(set(self._order.silos), math.inf)
-
-    def _result_file(self, run: Run) -> Path:
-        return run.folder(self._home) / "result.json"
+                await control.all_online(set(self._order.silos))
 
     def _open(self, locks: ExitStack) -> tuple[Run, Tracker | None]:
         order, home, study = self._order, self._home, self._study
@@ -138,7 +136,7 @@ class Job:
         link = {"type": "markdown", "flow_run_id": flow_run, "key": "mlflow-run"}
         text = f"[This run in MLflow]({url})"
         self._prefect.call("POST", "/artifacts/", link | {"data": text, "description": text})
-        self._events.send("started", run_id=run.id)
+        self._events.send(Started(run_id=run.id))
 
     def _cancel(self, *_: object) -> None:
         """A cancellation waits for the flow to start, and comes too late once a model is stored."""
@@ -169,14 +167,14 @@ class Job:
         finally:
             watcher.cancel()
 
-    async def _conduct(self, run: Run, tracker: Tracker) -> None:
+    async def _coordinate(self, run: Run, tracker: Tracker) -> None:
         async with Control(Path(self._order.hub)) as control:
             coordinator = Coordinator(self._home, run, control, self._store, tracker, self._events)
             self._coordinator = coordinator
             try:
                 await self._run_flow(run, tracker)
                 result = json.dumps(dataclasses.asdict(coordinator.summary))
-                write_atomically(self._result_file(run), result.encode())
+                write_atomically(self._home.result(run.id), result.encode())
                 run.status, run.reason = "finished", ""
             except asyncio.CancelledError:
                 run.status = "cancelled"
@@ -235,9 +233,9 @@ def main() -> None:
             time.sleep(0.01)
         Job(Order.model_validate_json(file.read_bytes()), events).main()
     except KeyboardInterrupt:
-        events.send("failed", reason="The run was cancelled before it began.")
+        events.send(Stopped(reason="The run was cancelled before it began."))
     except Exception as error:
-        events.send("failed", reason=_reason(error))
+        events.send(Stopped(reason=_reason(error)))
     os._exit(0)  # all is flushed; unloading Prefect and MLflow would take a second
 
 

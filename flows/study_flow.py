@@ -1,4 +1,8 @@
-"""The Prefect flow of a study: each round is one task a silo and one aggregate task."""
+"""The Prefect flow of a study.
+
+The coordinator initialises a model. In each round it broadcasts it, silos train and upload their
+masked updates (one task a silo), and the coordinator averages them (one aggregate task).
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -25,22 +29,18 @@ async def train(title: str, silo: str, upload: Callable[[str], Awaitable[str | N
 
 
 @task(name="aggregate", cache_policy=NO_CACHE, persist_result=False, task_run_name="{title} · sum")
-async def aggregate(title: str, handles: list[Any], average: Callable[[], Awaitable[None]]) -> None:
+async def aggregate(title: str, handles: list[Any], average: Callable[[], Awaitable[bool]]) -> None:
     """Unmask the total, advance the model, checkpoint it and log its metrics."""
     await average()
 
 
-async def _round(coordinator: Coordinator, name: str, rounds: Rounds, round: Round) -> None:
+async def _round(coordinator: Coordinator, rounds: Rounds, round: Round) -> None:
     # Each step of a masked sum waits for all of its silos, so their tasks share one exchange.
     exchange = asyncio.create_task(rounds.train(round))
 
     async def upload(silo: str) -> str | None:
         await asyncio.shield(exchange)
         return f"{round.title} of {silo}" if silo in round.silos else None
-
-    async def average() -> None:
-        await rounds.aggregate(round)
-        coordinator.log(name, round)
 
     try:
         coordinator.tasks += len(rounds.progress.silos)
@@ -50,7 +50,7 @@ async def _round(coordinator: Coordinator, name: str, rounds: Rounds, round: Rou
     finally:
         exchange.cancel()
     coordinator.tasks += 1
-    await aggregate(round.title, handles, average)
+    await aggregate(round.title, handles, lambda: rounds.aggregate(round))
 
 
 @flow(name=FLOW_NAME, persist_result=False, validate_parameters=False)
@@ -59,7 +59,7 @@ async def study_flow(study: str) -> None:
     await coordinator.begin()
     for name in coordinator.plan.names:
         rounds = coordinator.rounds(name)
-        while not rounds.course.done:
-            await _round(coordinator, name, rounds, rounds.next())
+        while rounds.driver.fit is None:
+            await _round(coordinator, rounds, rounds.next())
         await coordinator.conclude(name, rounds)
     await coordinator.register()

@@ -1,80 +1,145 @@
-"""Where an analysis stands in its chain of phases, and how a total moves it on."""
+"""Running a method sum by sum, with the checks that it cannot leave out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 
-from ..core.arrays import Arrays
-from ..core.errors import NOT_FINITE, CosiloError
-from .method.interface import Method
-from .method.sums import Phase, Rows, broadcast
+from ..core.arrays import NO_ARRAYS, Arrays
+from ..core.errors import CosiloError
+from ..privacy import fixed_point
+from .disclosure.counts import Counting
+from .method import Fit, Method, Rows, Sum, Sums, Total
+from .method.study import Training
+from .method.sums import broadcast
+
+_ALWAYS_READ = ("seed", "quorum", "deadline", "all_rows")
 
 
-@dataclass(frozen=True)
-class Course:
-    phases: Sequence[Phase]
-    position: int
-    state: Arrays
+class Procedure:
+    """A method's sums, after the opening counts. Under `[privacy]`, noise takes their place."""
 
-    @classmethod
-    def start(cls, phases: Sequence[Phase], state: Arrays) -> "Course":
-        return cls(phases, -1, state).settled()
+    def __init__(self, method: Method) -> None:
+        read, why = method.settings()
+        for key, setting in Training.model_fields.items():
+            is_set = getattr(method.analysis.training, key) != setting.default
+            if is_set and key not in (*_ALWAYS_READ, *read):
+                raise CosiloError(f"[training] {key} {why}")
+        method.parts = []
+        self.method, self.sums, self._counting = method, method.sums(), None
+        if method.analysis.privacy is None:
+            self._counting = Counting(method, exact=any(sum.exact for sum in self.sums))
+            self.sums = [*self._counting.sums, *self.sums]
+        elif any(sum.release is None for sum in self.sums):
+            raise CosiloError("This model has a sum without noise, so it cannot use [privacy].")
+
+    def run(self) -> Sums[Fit]:
+        if self._counting is not None:
+            yield from self._counting.run()
+        result = yield from self.method.run()
+        return result if isinstance(result, Fit) else Fit(result)
+
+
+class Driver:
+    """Where a procedure stands: at its sum numbered `phase`, which was made `step` times before."""
+
+    def __init__(self, procedure: Procedure, start: Arrays = NO_ARRAYS) -> None:
+        procedure.method.start = start
+        self.method, self.sums, self._calls = procedure.method, procedure.sums, procedure.run()
+        self.phase, self.step = -1, 0
+        self.fit: Fit | None = None  # once it has ended
+        self.scores: dict[str, float] = {}  # the last sum's `progress`
+        self._state: Arrays | None = None
+        self._answer(None)
 
     @property
-    def done(self) -> bool:
-        return self.position == len(self.phases)
+    def sum(self) -> Sum:
+        return self._call.sum
 
     @property
-    def phase(self) -> Phase:
-        return self.phases[self.position]
+    def state(self) -> Arrays:
+        """What the sum shows, with anything else that its loop keeps."""
+        if self._state is None:
+            _, given, loop = self._call
+            self._state = loop.begin(given) if loop else given
+        return self._state
 
     @property
-    def step(self) -> int:
-        return int(self.state["step"])
+    def tested(self) -> bool:
+        """Whether the sum may draw on held-out rows."""
+        if self.phase == 0 or self.fit is not None:
+            return True
+        method = self.method
+        return bool(self.sum.release) or method.counts.has_test(method.agreed, self.sum.sample)
 
-    @property
-    def spent(self) -> bool:
-        """Whether the current phase has no sum left to ask for."""
-        return self.step >= self.phase.steps or self.phase.finished(self.state)
+    def advance(self, total: Total) -> Total | None:
+        """Move on by one sum. Gives what the method was told, which `replay` will need."""
+        (sum, _, loop), state = self._call, self.state
+        if loop and total.silos:
+            state = loop.advance(state, total, self.step)
+        self.scores = sum.progress(state, total) if total.silos else {}
+        if loop and self.step + 1 < sum.times and not loop.finished(state):
+            self._state, self.step = state, self.step + 1
+            return None
+        self._answer(told := Total(loop.end(state), total.silos) if loop else total)
+        return told
 
-    def advanced(self, total: Arrays, silos: int) -> "Course":
-        """After one sum, still in the same phase. A sum of no silos was void: its step is lost."""
-        state = self.state
-        if silos:
-            state = self.phase.advance(state, total | {"silos": np.array(silos)})
-        return Course(self.phases, self.position, state | {"step": np.array(self.step + 1)})
+    def replay(
+        self, told: Iterable[tuple[int, Total]], phase: int, step: int, state: Arrays
+    ) -> None:
+        """Catch up with an earlier process, given what `advance` gave it in each phase.
 
-    def settled(self) -> "Course":
-        """At the next sum to ask for, past any phase that is over."""
-        course = self
-        while course.position < 0 or (not course.done and course.spent):
-            state = course.state if course.position < 0 else course.phase.end(course.state)
-            state, position = state | {"step": np.array(0)}, course.position + 1
-            if position < len(self.phases):
-                state = self.phases[position].begin(state)
-            course = Course(self.phases, position, state)
-        return course
+        Its state is taken as it was. Another machine's arithmetic may differ in the last bits, and
+        silos refuse to be shown two states for one sum.
+        """
+        for then, total in itertools.chain(told, [(phase, None)]):
+            if then != self.phase:
+                raise CosiloError(
+                    "The run cannot be resumed here, since its method now asks for other sums. "
+                    "Resume it with the packages and machine that began it, or run the study again."
+                )
+            if total is not None:
+                self._answer(total)
+        self.step, self._state = step, state
+
+    def _answer(self, total: Total | None) -> None:
+        for array in (total or {}).values():
+            np.asarray(array).flags.writeable = False  # so that it is replayed as it was told
+        try:
+            self._call, self._state = self._calls.send(cast(Total, total)), None
+        except StopIteration as stop:
+            self.fit, self.phase, self.step, self._state = stop.value, len(self.sums), 0, {}
+            return
+        sum, _, loop = self._call
+        phase = self.sums.index(sum) if sum in self.sums else -1
+        step = self.step + 1 if phase == self.phase else 0
+        if phase < max(self.phase, 0) or step >= sum.times or (loop and step):
+            raise CosiloError(
+                f"The method asks for its sum {sum.name!r} out of turn. It must list each in "
+                "`sums`, in order, and with the most `times` that it is made."
+            )
+        self.phase, self.step = phase, step
 
 
 def fit_here(
-    method: Method, silos: Sequence[Rows], start: Arrays | None = None
-) -> tuple[Arrays, list[Arrays]]:
+    method: Method, silos: Sequence[Rows], start: Arrays = NO_ARRAYS
+) -> tuple[Fit, list[Arrays]]:
     """Run a method on rows that are all in this process, as a silo does to train alone.
 
-    Returns the final state and each silo's `local`.
+    It accepts only contributions that could be masked. Gives each silo's `local` too.
     """
-    course = Course.start(method.phases(), start or {})
-    locals_: list[Arrays] = [{} for _ in silos]
+    driver, kept = Driver(Procedure(method), start), [rows.local for rows in silos]
     rng = np.random.default_rng(method.training.seed)
-    while not course.done:
-        invited = rng.permutation(len(silos))[: method.agreed.invited(course.phase.sample)]
-        shown = broadcast(course.state)
-        total: Arrays = {}
+    while driver.fit is None:
+        invited = rng.permutation(len(silos))[: method.agreed.invited(driver.sum.sample)]
+        total, layouts = Total({}, len(invited)), set()
         for i in sorted(invited):
-            given, locals_[i] = course.phase.contribute(shown, silos[i], locals_[i])
-            total = {name: np.asarray(total.get(name, 0) + given[name]) for name in given}
-        if not all(np.isfinite(array).all() for array in total.values()):
-            raise CosiloError(NOT_FINITE)
-        course = course.advanced(total, len(invited)).settled()
-    return course.state, locals_
+            rows = silos[i].in_sum(driver.step, driver.tested, kept[i])
+            given, kept[i] = driver.sum.contribute(broadcast(driver.state), rows), rows.local
+            layouts.add(fixed_point.checked_layout(given, len(invited)))
+            if len(layouts) > 1:
+                raise CosiloError("The silos' contributions differ in shape. Correct the method.")
+            total.update({name: np.asarray(total.get(name, 0) + given[name]) for name in given})
+        driver.advance(total)
+    return driver.fit, kept

@@ -6,8 +6,8 @@ from functools import cached_property
 from ..core.arrays import Arrays, pack, unpack
 from ..core.errors import CosiloError
 from ..core.settings import validate
-from .method.interface import Predictor, method_for
-from .method.study import AnalysisSettings
+from .method import AnalysisSettings, Predictor
+from .method.interface import method_for
 
 FORMAT = 1
 

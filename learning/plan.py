@@ -1,17 +1,17 @@
 """What a study implies for a given set of silos. Each silo works this out for itself."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
 from ..core.arrays import pack, unpack
 from ..core.errors import CosiloError
+from ..privacy.accounting import Release
 from ..privacy.dropouts import least_threshold
-from ..privacy.release import Release
-from .method.interface import Method, Predictor, method_for
+from .driver import Procedure
+from .method import Agreement, Method, Predictor, Sum
+from .method.interface import method_for
 from .method.study import Study
-from .method.sums import Agreement, Phase
 from .model import Model
 
 FEWEST_SILOS = 2  # with one there would be no mask
@@ -56,7 +56,7 @@ def comparable(champion: Model, method: Method) -> bool:
 
 
 class Plan:
-    """The methods of a study's analyses, in order, and every phase that they may run."""
+    """The methods of a study's analyses, in order, and every sum that they may ask for."""
 
     def __init__(
         self, study: Study, agreed: Agreement, champions: Mapping[str, Model] = {}
@@ -70,14 +70,13 @@ class Plan:
                     raise CosiloError("The champion is no model of this study's outcome.")
                 method.champion = champions[name].method, champions[name].arrays
         self.names = list(self.methods)
-        self.phases = [method.phases() for method in self.methods.values()]
-        self.always_everyone = all(self.fewest(p) == agreed.silos for c in self.phases for p in c)
-        if study.privacy and any(p.release is None for chain in self.phases for p in chain):
-            raise CosiloError("This model has a phase without noise, so it cannot use [privacy].")
+        self.procedures = [Procedure(method) for method in self.methods.values()]
+        self.sums = [sum for procedure in self.procedures for sum in procedure.sums]
+        self.always_everyone = all(self.fewest(sum) == agreed.silos for sum in self.sums)
 
     def releases(self) -> list[Release]:
         """The privacy cost of a whole run."""
-        return [cost for chain in self.phases for phase in chain for cost in costs(phase)]
+        return [cost for sum in self.sums for cost in sum.costs(sum.times)]
 
     def columns(self) -> list[str]:
         """Every column that the study reads, filters included."""
@@ -85,16 +84,8 @@ class Plan:
         names += [name for method in self.methods.values() for name in method.analysis.where]
         return list(dict.fromkeys(names))
 
-    def survives_dropouts(self, phase: Phase) -> bool:
-        return self.agreed.quorum < self.agreed.silos and not phase.exact
+    def survives_dropouts(self, sum: Sum) -> bool:
+        return self.agreed.quorum < self.agreed.silos and not sum.exact
 
-    def fewest(self, phase: Phase) -> int:
-        return self.agreed.silos if phase.exact else self.agreed.fewest(phase.sample)
-
-
-def costs(phase: Phase, sums: int | None = None) -> list[Release]:
-    """The privacy cost of so many sums of a phase; by default, of all of them."""
-    sums = phase.steps if sums is None else sums
-    if phase.release is None or sums == 0:
-        return []
-    return [replace(phase.release, count=phase.release.count * sums)]
+    def fewest(self, sum: Sum) -> int:
+        return self.agreed.silos if sum.exact else self.agreed.fewest(sum.sample)

@@ -10,16 +10,28 @@ epsilon also holds under the accountants that reviewers commonly check with.
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Literal
 
 import numpy as np
-
-from .release import Reads, Release
 
 # A plan stays this far below its limit, so that rounding in the sum of its parts cannot pass it.
 _HEADROOM = 1 - 1e-7
 _ORDERS = (1 + np.geomspace(0.02, 1e9, 600)).tolist()
+
+# What a sum is computed from. "train" and "test" are the rows of different patients.
+# With "silo" it is anything that the silo holds, and the silo's whole contribution is clipped.
+Reads = Literal["train", "test", "silo"]
+
+
+@dataclass(frozen=True)
+class Release:
+    """`count` uses of the Gaussian mechanism, each on all units: nothing is sampled."""
+
+    noise_multiplier: float  # the noise that is sure to be in the total, over the L2 sensitivity
+    count: int = 1
+    reads: Reads = "train"
 
 
 def cost(releases: Sequence[Release]) -> float:

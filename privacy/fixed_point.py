@@ -8,7 +8,7 @@ on a scale set by the masked sum of the silos' largest magnitudes. Each of K sil
 import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,9 +92,26 @@ def _places(words: Words, exponents: list[int]) -> Iterator[tuple[str, NDArray[A
         yield name, parts[part][..., start : used[part]], scale
 
 
-def encode(arrays: Arrays, silos: int, exponents: list[int]) -> Words:
+def _layout(arrays: Arrays) -> Layout:
     layout: Any = tuple((name, a.dtype.name, a.shape) for name, a in sorted(arrays.items()))
-    words = Words(layout)
+    for name, dtype, _ in layout:
+        if dtype not in _RANGE:
+            raise CosiloError(f"The contribution {name!r} is {dtype}. Use {', '.join(_RANGE)}.")
+    return cast(Layout, layout)
+
+
+def checked_layout(arrays: Arrays, silos: int) -> Layout:
+    """Of arrays that `encode` would take, on some scale. Any others are an error."""
+    for name, dtype, _ in (layout := _layout(arrays)):
+        if not _magnitude(arrays[name]) < (
+            math.inf if dtype == "float32" else _share(dtype, silos)
+        ):
+            raise CosiloError(NOT_FINITE)
+    return layout
+
+
+def encode(arrays: Arrays, silos: int, exponents: list[int]) -> Words:
+    words = Words(layout := _layout(arrays))
     wide = []
     for name, place, scale in _places(words, exponents):
         values = arrays[name].reshape(-1)

@@ -23,8 +23,7 @@ def standard_normal(size: int) -> NDArray[np.float64]:
     from scipy.special import ndtri
 
     bits = np.frombuffer(urandom(8 * size), np.uint64) >> np.uint64(12)
-    normal: NDArray[np.float64] = ndtri((bits + 0.5) * 2.0**-52)
-    return normal
+    return np.asarray(ndtri((bits + 0.5) * 2.0**-52))
 
 
 @dataclass(frozen=True)

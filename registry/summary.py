@@ -1,8 +1,15 @@
 """A finished run, as the command line prints it and as MLflow and the report keep it."""
 
+import json
 from dataclasses import dataclass, field
 
-from ..learning.method.outcome import Outcome
+from ..learning.method import Outcome
+
+# The names under which a run keeps things.
+REPORT = "report.html"
+SUMMARY = "summary.json"
+TABLES = "tables"
+PLOTS = "plots"
 
 
 @dataclass(frozen=True)
@@ -28,3 +35,9 @@ class RunSummary:
     guarantee: str | None = None  # the same in plain words
     prefect_url: str | None = None
     gains: dict[str, dict[str, float]] = field(default_factory=dict)  # from silos that share them
+
+
+def part(summary: RunSummary, name: str) -> str:
+    """An analysis's own name within its study; empty if the study has a single `[model]`."""
+    study: str = json.loads(summary.study)["name"]
+    return "" if name == study else name.removeprefix(f"{study}.")

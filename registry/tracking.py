@@ -14,13 +14,12 @@ from ..core.errors import CosiloError
 from ..learning.method.study import Study
 from ..learning.model import Model
 from .batches import Batches, chunks
-from .layout import REPORT, SUMMARY, part
 from .models.promotion import Comparison
 from .models.versions import register, spent
 from .report import plots
 from .report.page import files_of, template
 from .store import LOADING, Store
-from .summary import RunSummary
+from .summary import REPORT, SUMMARY, RunSummary, part
 from .text import key, markdown
 
 T = TypeVar("T")
@@ -197,10 +196,8 @@ def _named(summary: RunSummary, name: str, values: dict[str, T]) -> dict[str, T]
 
 
 def _final_metrics(summary: RunSummary) -> dict[str, float]:
-    final: dict[str, float] = {}
-    for name, analysis in summary.analyses.items():
-        final |= _named(summary, name, analysis.outcome.metrics)
-    return final
+    each = (_named(summary, name, part.outcome.metrics) for name, part in summary.analyses.items())
+    return {label: value for metrics in each for label, value in metrics.items()}
 
 
 def _facts(summary: RunSummary) -> dict[str, str]:

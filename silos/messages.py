@@ -8,7 +8,7 @@ import base64
 import struct
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from ..core.errors import CosiloError
 from ..core.settings import Name
@@ -16,7 +16,9 @@ from ..privacy.fixed_point import MAX_EXPONENT
 from ..privacy.ring import Layout
 from ..privacy.session import SignedKey
 
-PROTOCOL = "1"
+PROTOCOL = "2"
+_TOKEN = "cosilo1"  # with the version of an invitation's format
+WITHOUT_TEST = "without test"  # beside the arrays of a sum that may not draw on held-out rows
 PROTOCOL_HEADER = "Cosilo-Protocol"
 POLL_SECONDS = 20
 MAX_MESSAGE_BYTES = 4 << 20
@@ -52,13 +54,13 @@ class Token(Message):
 
     def text(self) -> str:
         encoded = base64.urlsafe_b64encode(self.model_dump_json().encode())
-        return f"cosilo{PROTOCOL}.{encoded.decode().rstrip('=')}"
+        return f"{_TOKEN}.{encoded.decode().rstrip('=')}"
 
     @classmethod
     def parse(cls, text: str) -> Self:
         kind, _, encoded = "".join(text.split()).partition(".")
-        if kind.startswith("cosilo") and kind != f"cosilo{PROTOCOL}" and encoded:
-            raise CosiloError(version_mismatch(hub=kind.removeprefix("cosilo"), silo=PROTOCOL))
+        if kind.startswith("cosilo") and kind != _TOKEN and encoded:
+            raise CosiloError("Version mismatch: a newer cosilo wrote this invitation. Upgrade.")
         try:
             return cls.model_validate_json(base64.urlsafe_b64decode(encoded + "=="))
         except (ValueError, ValidationError):
@@ -129,8 +131,8 @@ class Join(InSession):
 
 class Position(Message):
     analysis: NonNegativeInt
-    phase: NonNegativeInt
-    step: NonNegativeInt
+    phase: NonNegativeInt  # the sum's place in the list of its analysis
+    step: NonNegativeInt  # how often it has been made before
 
     def order(self) -> tuple[int, int, int]:
         return self.analysis, self.phase, self.step
@@ -252,7 +254,6 @@ class Absent(Message):
 
 
 Answer = Verdict | Offer | Dealt | Uploaded | Confirmed | Revealed | Done | Refused | Absent
-ANSWER: TypeAdapter[Answer] = TypeAdapter(Annotated[Answer, Field(discriminator="op")])
 
 
 class Answered(Message):

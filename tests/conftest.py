@@ -1,6 +1,10 @@
 import os
 
+import pytest
 from hypothesis import settings
+
+from cosilo.flows.hub.enrolment import Enrolment
+from cosilo.services.processes import Child, listen
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -13,3 +17,13 @@ os.environ.update(
 )
 for outside in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "COSILO_HOME"):
     os.environ.pop(outside, None)
+
+
+@pytest.fixture
+def enrolment(tmp_path):
+    enrolment = Enrolment(tmp_path / "hub")
+    with listen("127.0.0.1", 0) as listener:
+        enrolment.announce("127.0.0.1", listener.getsockname()[1])
+        hub = Child("cosilo.flows.hub.server", enrolment.folder, listener, log=tmp_path / "hub.log")
+    with hub:
+        yield enrolment

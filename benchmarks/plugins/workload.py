@@ -3,10 +3,10 @@
 import numpy as np
 
 from cosilo.learning.cells.columns import Column
-from cosilo.learning.disclosure.counts import Count
-from cosilo.learning.method.outcome import Outcome
-from cosilo.learning.training.learner import Defaults, Learner, Problem
+from cosilo.learning.method.outcome import Fit, Outcome
+from cosilo.learning.training.learner import Defaults, Learner
 from cosilo.learning.training.strategies import strategy_for
+from cosilo.learning.training.trainer import Problem
 
 
 def step(silo):
@@ -28,18 +28,22 @@ class Drift(Learner):
     def outcomes(self):
         return [Column("step", "number")]
 
-    def phases(self):
-        return [Count(self), strategy_for(self)]
+    def sums(self):
+        self.rounds = strategy_for(self)
+        return [self.rounds.sum]
+
+    def run(self):
+        model = yield from self.rounds({})
+        moved = model["weights"] - self.initial({})["weights"]
+        metrics = {"least_move": float(moved.min()), "most_move": float(moved.max())}
+        return Fit(Outcome(metrics=metrics), model)
 
     def initial(self, state):
         size = self.analysis.model.settings["params"]
         return {"weights": np.random.default_rng(0).random(size, np.float32) * 2 - 1}
 
-    def problem(self, state, rows, local):
+    def trainer(self, state, rows):
         return Constant(rows)
-
-    def model(self, state):
-        return {"weights": state["weights"]}
 
     def predict(self, model, frame):
         return frame.select(prediction="step")
@@ -49,7 +53,3 @@ class Drift(Learner):
 
     def metrics(self, sums):
         return {}
-
-    def outcome(self, state):
-        moved = state["weights"] - self.initial(state)["weights"]
-        return Outcome(metrics={"least_move": float(moved.min()), "most_move": float(moved.max())})

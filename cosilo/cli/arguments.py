@@ -1,9 +1,12 @@
 """Arguments that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from ..flows.state.home import Home
 
 StudyFile = Annotated[Path, typer.Argument(metavar="STUDY.toml", help="The study's file.")]
 SiloFile = Annotated[Path, typer.Argument(metavar="SILO.toml", help="This silo's file.")]
@@ -20,3 +23,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="FILE.csv", help="Where to write. Default: standard output.")
 ]
+
+
+def default_home() -> "Home":
+    from ..flows.state.home import Home
+
+    return Home.default()

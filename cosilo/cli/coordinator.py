@@ -2,13 +2,14 @@
 
 import sys
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import datetime
 from typing import Annotated
 
 import typer
 
 from ..terminal import say, say_table
-from .arguments import Json
+from .arguments import Json, default_home
 
 app = typer.Typer()
 SiloName = Annotated[str, typer.Argument(metavar="NAME", help="The name in the silo's file.")]
@@ -26,21 +27,19 @@ def up(
     mlflow_port: UiPort = None,
 ) -> None:
     """Run the hub, the scheduler and both UIs, until stopped."""
-    from ..flows.state.home import Home
     from ..services.up import up
 
     with suppress(KeyboardInterrupt):
-        up(Home.default(), host, port, public_address, prefect_port, mlflow_port, say)
+        up(default_home(), host, port, public_address, prefect_port, mlflow_port, say)
 
 
 @app.command()
 def ui(port: UiPort = None) -> None:
     """Serve MLflow's UI, to browse runs and models."""
-    from ..flows.state.home import Home
     from ..registry.store import Store
     from ..services import servers
 
-    home = Home.default()
+    home = default_home()
     store = Store(home.path)
     if store.served or servers.is_up(home):
         say(store.home_url(servers.mlflow_url(home)))
@@ -59,9 +58,8 @@ def invite(
 ) -> None:
     """Print a one-use token with which a silo joins."""
     from ..flows.hub.enrolment import Enrolment
-    from ..flows.state.home import Home
 
-    enrolment = Enrolment(Home.default().hub)
+    enrolment = Enrolment(default_home().hub)
     token = enrolment.invite(name, hours)
     if (member := enrolment.member(name)) and not member.revoked:
         print(f"{name} has already joined; whoever uses this token replaces it.", file=sys.stderr)
@@ -78,14 +76,13 @@ def revoke(name: SiloName) -> None:
 
     from ..flows.hub.control import Control, HubAway
     from ..flows.hub.enrolment import Enrolment
-    from ..flows.state.home import Home
 
     async def cut() -> None:
         async with Control(hub) as control:
             with suppress(HubAway):
                 await control.forget(name)
 
-    hub = Home.default().hub
+    hub = default_home().hub
     Enrolment(hub).revoke(name)
     asyncio.run(cut())
     say(f"Revoked {name}.")
@@ -94,11 +91,10 @@ def revoke(name: SiloName) -> None:
 @app.command()
 def status(json: Json = False) -> None:
     """Show the hub's silos, studies and recent runs."""
-    from ..flows.state.home import Home
     from ..services.status import status_of_home
     from .output import print_json
 
-    found = status_of_home(Home.default())
+    found = asdict(status_of_home(default_home()))
     if json:
         print_json(found)
         return

@@ -8,7 +8,7 @@ import typer
 
 from ..core.errors import CosiloError
 from ..terminal import say, say_table
-from .arguments import Silos, StudyFile, StudyName
+from .arguments import Silos, StudyFile, StudyName, default_home
 
 if TYPE_CHECKING:
     from ..flows.prefect.schedules import Schedules
@@ -20,10 +20,9 @@ app = typer.Typer(help="Run studies unattended.", no_args_is_help=True)
 def _schedules() -> Iterator["Schedules"]:
     from ..flows.prefect.api import Prefect
     from ..flows.prefect.schedules import Schedules
-    from ..flows.state.home import Home
     from ..services.servers import prefect_server
 
-    home = Home.default()
+    home = default_home()
     with prefect_server(home) as server:
         yield Schedules(home, Prefect(server))
 
@@ -39,13 +38,12 @@ def _name(study: str) -> str:
 @app.command()
 def add(study: StudyFile, silos: Silos = None) -> None:
     """Schedule a study as its [schedule] says. After changing the file, add it again."""
-    from ..flows.state.home import Home
     from ..services.readiness import readiness
     from ..services.rehearsal import silos_in
     from ..services.servers import is_up
     from ..studies import load_study
 
-    home, loaded = Home.default(), load_study(study)
+    home, loaded = default_home(), load_study(study)
     if loaded.schedule is None:
         raise CosiloError(f'{study} has no [schedule]. Add one, with cron = "0 2 * * 1" say.')
     if silos:

@@ -14,7 +14,7 @@ from ..terminal import say, say_table
 from .arguments import Json, Out, RowsFile, SiloFile, StudyName
 
 if TYPE_CHECKING:
-    from ..silos.approval.approvals import Candidate
+    from ..silos.approval.approvals import Approvals, Candidate
     from ..silos.config import SiloConfig
 
 app = typer.Typer(help="Take part as an institution, and stay in control.", no_args_is_help=True)
@@ -28,6 +28,12 @@ def _config(file: Path) -> "SiloConfig":
     return config
 
 
+def _approvals(config: "SiloConfig") -> "Approvals":
+    from ..silos.approval.approvals import Approvals
+
+    return Approvals(config)
+
+
 def _fingerprint(config: "SiloConfig") -> str:
     from ..privacy.identity import fingerprint
     from ..silos.records.keys import identity
@@ -37,22 +43,20 @@ def _fingerprint(config: "SiloConfig") -> str:
 
 def _proposed(config: "SiloConfig", study: str) -> list["Candidate"]:
     """By name or id or, to be sure of the content, by the study's own file."""
-    from ..silos.approval.approvals import Approvals
     from ..studies import load_study
 
     if not study.endswith(".toml"):
-        return Approvals(config).find(study)
+        return _approvals(config).find(study)
     wanted = load_study(Path(study))
-    if same := [entry for entry in Approvals(config).find(wanted.name) if entry.study == wanted]:
+    if same := [entry for entry in _approvals(config).find(wanted.name) if entry.study == wanted]:
         return same
     raise CosiloError(f"The proposed study differs from {study}. Read it: `cosilo silo studies`.")
 
 
 def _show(config: "SiloConfig", entry: "Candidate") -> None:
-    from ..silos.approval.approvals import Approvals
     from ..silos.approval.screen import in_words
 
-    Approvals(config).mark_seen(entry)
+    _approvals(config).mark_seen(entry)
     for heading, lines in in_words(config, entry):
         for i, line in enumerate(lines):
             say(f"{'' if i else heading:<13}{line.replace(chr(10), ' ')}")
@@ -89,7 +93,6 @@ def check(
 ) -> None:
     """Explain what is wrong with this silo's file, tables or connection."""
     from ..learning.method.study import Study
-    from ..silos.approval.approvals import Approvals
     from ..silos.diagnosis import diagnose
     from ..studies import load_study
 
@@ -98,7 +101,7 @@ def check(
     if study and study.endswith(".toml"):
         studies = [(load_study(Path(study)), None)]
     else:
-        listed = Approvals(config).find(study) if study else Approvals(config).all()
+        listed = _approvals(config).find(study) if study else _approvals(config).all()
         latest = {entry.study.name: entry for entry in listed if entry.status != "rejected"}
         studies = [(entry.study, len(entry.proposal.members)) for entry in latest.values()]
     say(f"ok     silo {config.name}: fingerprint {_fingerprint(config)}")
@@ -113,10 +116,8 @@ def check(
 @app.command()
 def studies(silo: SiloFile) -> None:
     """Show in plain words each study that has been proposed."""
-    from ..silos.approval.approvals import Approvals
-
     config = _config(silo)
-    for entry in (listed := Approvals(config).all()):
+    for entry in (listed := _approvals(config).all()):
         _show(config, entry)
     if not listed:
         say("No study has been proposed to this silo yet.")
@@ -131,11 +132,9 @@ def approve(
     runs: Annotated[int | None, typer.Option(min=1, help="The most runs in all.")] = None,
 ) -> None:
     """Approve the latest proposal of a study, with its members."""
-    from ..silos.approval.approvals import Approvals
-
     config = _config(silo)
     entry = _proposed(config, study)[-1]
-    surprise = Approvals(config).is_a_surprise(entry)
+    surprise = _approvals(config).is_a_surprise(entry)
     _show(config, entry)
     if yes and surprise:
         raise CosiloError(
@@ -146,18 +145,16 @@ def approve(
         question = "Do the fingerprints match those that the other operators gave you? Approve"
         if not typer.confirm(question):
             raise CosiloError("Nothing was approved.")
-    Approvals(config).approve(entry, days, runs)
+    _approvals(config).approve(entry, days, runs)
     say(f"Approved {entry.study.name} for {days:g} days.")
 
 
 @app.command()
 def reject(silo: SiloFile, study: StudyName) -> None:
     """Reject a study, or withdraw its approval. A run under way stops at its next step."""
-    from ..silos.approval.approvals import Approvals
-
     config = _config(silo)
     for entry in _proposed(config, study):
-        Approvals(config).reject(entry)
+        _approvals(config).reject(entry)
     say(f"Rejected {study}.")
 
 

@@ -12,7 +12,7 @@ import cosilo
 
 from ..core.errors import CosiloError
 from ..terminal import say, say_table
-from .arguments import Json, Out, RowsFile, RunName, Silos, StudyFile
+from .arguments import Json, Out, RowsFile, RunName, Silos, StudyFile, default_home
 from .output import check_out, print_json, print_result, write_predictions
 
 app = typer.Typer()
@@ -24,9 +24,8 @@ _LEFTOVERS = shutil.ignore_patterns(".cosilo", "__pycache__")
 @app.command()
 def demo(json: Json = False) -> None:
     """Train a model on real data from six sites, on this machine."""
-    from ..flows.state.home import Home
 
-    folder = Home.default().path / "demo"
+    folder = default_home().path / "demo"
     shutil.copytree(EXAMPLES / DEMO, folder, dirs_exist_ok=True, ignore=_LEFTOVERS)
     print(
         "Who is admitted to hospital? Six sites of the RAND Health Insurance Experiment each\n"
@@ -106,12 +105,11 @@ def report(
     """Write a run's HTML report and its tables as CSV."""
     from contextlib import suppress
 
-    from ..flows.state.home import Home
     from ..flows.state.runs import find_run
     from ..registry.report.export import write_report
     from ..registry.store import Store
 
-    home = Home.default()
+    home = default_home()
     with suppress(CosiloError):  # an outside MLflow may hold runs that this home does not
         run = find_run(home, run).id
     for file in write_report(Store(home.path), run, out):

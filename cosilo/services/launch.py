@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..core.atomic import write_atomically
 from ..core.errors import CosiloError
 from ..flows.prefect.api import PrefectServer
 from ..flows.run.order import Order
+from ..flows.state.events import EVENT, Event, Finished, Started, Stopped
 from ..flows.state.home import Home
 from ..result import Result
 from . import servers
@@ -22,7 +23,6 @@ from .processes import Child
 if TYPE_CHECKING:
     from ..learning.method.study import Study
 
-Event = dict[str, Any]
 _CLEAN_STOP_SECONDS = 15
 
 
@@ -65,8 +65,8 @@ def launch(
         )
         write_atomically(file, order.model_dump_json().encode())
         stack.callback(job.kill)  # before the servers that it talks to
-        summary = _follow(job, on_event, staged.check if staged else lambda: None)
-    return Result.from_summary(study.name, summary)
+        run_id = _follow(job, on_event, staged.check if staged else lambda: None)
+    return Result.from_summary(study.name, json.loads(home.result(run_id).read_bytes()))
 
 
 def _events(job: Child, check: Callable[[], None]) -> Iterator[Event]:
@@ -88,18 +88,19 @@ def _events(job: Child, check: Callable[[], None]) -> Iterator[Event]:
             continue
         if not line.endswith(b"\n"):
             return
-        yield json.loads(line)
+        yield EVENT.validate_json(line)
 
 
-def _follow(job: Child, on_event: Callable[[Event], None], check: Callable[[], None]) -> Any:
+def _follow(job: Child, on_event: Callable[[Event], None], check: Callable[[], None]) -> str:
     run_id = None
     try:
         for event in _events(job, check):
-            if event["event"] == "done":
-                return event["result"]
-            if event["event"] == "failed":
-                raise CosiloError(event["reason"])
-            run_id = event.get("run_id", run_id)
+            if isinstance(event, Finished):
+                return event.run_id
+            if isinstance(event, Stopped):
+                raise CosiloError(event.reason)
+            if isinstance(event, Started):
+                run_id = event.run_id
             on_event(event)
     except BaseException:
         job.interrupt()  # so that it closes the run in Prefect and MLflow

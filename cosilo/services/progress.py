@@ -5,16 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ..flows.state.events import Event, Note, RoundEnded, Started
 from ..terminal import printable
-from .launch import Event
 
 _SHOWN = ("loss", "auroc", "accuracy", "rmse", "c_index", "epsilon")
 _EVERY_LINE_UP_TO = 50  # rounds; longer runs print about a line a second
 
 
-def _scores(event: Event) -> str:
-    metrics: dict[str, float] = event["metrics"]
-    shown = []
+def _scores(event: RoundEnded) -> str:
+    metrics, shown = event.scores | event.facts, []
     for name in _SHOWN:
         if key := next((k for k in (f"test_{name}", f"train_{name}", name) if k in metrics), None):
             shown.append(f"{key} {metrics[key]:.4g}")
@@ -26,15 +25,17 @@ def _lines() -> Callable[[Event], None]:
 
     def show(event: Event) -> None:
         nonlocal last
-        if event["event"] == "note":
-            print(printable(event["text"]), file=sys.stderr)
-        elif event["event"] == "started":
-            print(f"Run {event['run_id']}", file=sys.stderr)
-        elif event["number"] is None:
-            print(f"{event['title']}: done", file=sys.stderr)
-        elif event["most"] <= _EVERY_LINE_UP_TO or time.monotonic() - last > 1:
+        if isinstance(event, Note):
+            print(printable(event.text), file=sys.stderr)
+        elif isinstance(event, Started):
+            print(f"Run {event.run_id}", file=sys.stderr)
+        elif not isinstance(event, RoundEnded):
+            return
+        elif event.number is None:
+            print(f"{event.title}: done", file=sys.stderr)
+        elif event.most <= _EVERY_LINE_UP_TO or time.monotonic() - last > 1:
             last = time.monotonic()
-            print(f"{event['title']}/{event['most']}  {_scores(event)}", file=sys.stderr)
+            print(f"{event.title}/{event.most}  {_scores(event)}", file=sys.stderr)
 
     return show
 
@@ -53,8 +54,8 @@ def progress(quiet: bool) -> Iterator[Callable[[Event], None]]:
 
         def show(event: Event) -> None:
             lines(event)
-            if event["event"] == "round":
-                most = event["most"] if event["number"] else None
-                bar.update(task, description=event["title"], completed=event["number"], total=most)
+            if isinstance(event, RoundEnded):
+                most = event.most if event.number else None
+                bar.update(task, description=event.title, completed=event.number, total=most)
 
         yield show

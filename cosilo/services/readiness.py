@@ -15,7 +15,7 @@ from ..learning.plan import Plan
 from ..privacy.accounting import epsilon
 from ..privacy.identity import fingerprint
 from ..silos import messages as m
-from .rehearsal import rehearsal, silos_in
+from .rehearsal import Rehearsal, rehearsal, silos_in
 from .servers import require_hub
 
 
@@ -50,9 +50,13 @@ def _readiness(answer: m.Answer, identity: str, study: str) -> SiloReadiness:
     return SiloReadiness("ready", "", mark, answer.runs_left)
 
 
-async def _ask(hub: Path, study: Study, inspect: bool) -> Readiness:
-    proposal = proposal_for(hub, study)
+async def _ask(
+    hub: Path, study: Study, inspect: bool, staged: Rehearsal | None = None
+) -> Readiness:
     async with Control(hub) as control:
+        if staged:
+            await control.all_online(staged.names, staged.check)
+        proposal = proposal_for(hub, study)
         await control.online_soon(set(proposal.members), 3)
         answers = await propose(control, study, proposal, inspect)
     silos = {n: _readiness(a, proposal.members[n], study.name) for n, a in answers.items()}
@@ -71,5 +75,4 @@ def readiness(home: Home, study: Study, silos: Path | None, inspect: bool = True
             require_hub(home)
             return thread.submit(asyncio.run, _ask(home.hub, study, inspect)).result()
         with rehearsal(silos_in(silos, study)) as staged:
-            thread.submit(asyncio.run, staged.connected()).result()
-            return thread.submit(asyncio.run, _ask(staged.hub, study, inspect)).result()
+            return thread.submit(asyncio.run, _ask(staged.hub, study, inspect, staged)).result()

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,6 @@ from filelock import FileLock
 from ..core.atomic import private_folder, write_atomically
 from ..core.errors import CosiloError
 from ..core.settings import suggestion
-from ..flows.hub.control import Control, HubAway
 from ..flows.hub.enrolment import Enrolment
 from ..learning.method.study import MAX_SILOS, Study
 from ..silos.config import SiloConfig
@@ -73,14 +72,6 @@ class Rehearsal:
                 cause = child.last_words() or "it was killed, perhaps for lack of memory"
                 raise CosiloError(f"The process of the rehearsal's {who} has ended: {cause}")
 
-    async def connected(self) -> None:
-        async with Control(self.hub) as control:
-            while True:
-                self.check()
-                with suppress(HubAway):
-                    if await control.online_soon(self.names, 0.5) >= self.names:
-                        return
-
 
 @contextmanager
 def rehearsal(configs: list[SiloConfig], workers: int | None = None) -> Iterator[Rehearsal]:
@@ -93,9 +84,8 @@ def rehearsal(configs: list[SiloConfig], workers: int | None = None) -> Iterator
         enrolment = Enrolment(folder / "hub")
         with listen(LOOPBACK, 0) as listener:
             enrolment.announce(LOOPBACK, listener.getsockname()[1])
-            hub = Child(
-                "cosilo.flows.hub.server", enrolment.folder, listener, log=folder / "hub.log"
-            )
+            log = folder / "hub.log"
+            hub = Child("cosilo.flows.hub.server", enrolment.folder, listener, log=log)
         children = [stack.enter_context(hub)]
         for config in configs:
             _state_folder(config)

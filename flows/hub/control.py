@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
@@ -119,6 +119,14 @@ class Control:
                     raise
                 give_up = time.monotonic() + seconds
             await asyncio.sleep(0.05)
+
+    async def all_online(self, names: set[str], check: Callable[[], None] = lambda: None) -> None:
+        """Wait for a rehearsal's hub and silos, for as long as `check` does not raise."""
+        while True:
+            check()
+            with suppress(HubAway):
+                if await self.online_soon(names, 0.5) >= names:
+                    return
 
     async def forget(self, silo: str) -> None:
         async with self._command(Command(op="forget", silo=silo)) as channel:

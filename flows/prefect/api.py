@@ -67,9 +67,6 @@ class Prefect:
             trust_env=not plain,
         )
 
-    def close(self) -> None:
-        self._http.close()
-
     def call(self, method: str, path: str, body: object = None) -> Any:
         """The answer's JSON, or None if there is no such thing."""
         try:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ...core.arrays import Arrays
 from ...core.errors import CosiloError
-from ...learning.method.interface import Method, Predictor
+from ...learning.method import Method, Predictor
 from ...learning.model import Model
 from ...learning.plan import Plan, comparable
 from ...registry.models import lookup

@@ -2,9 +2,10 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from ...core.atomic import write_atomically
-from ...learning.method.interface import Predictor
+from ...learning.method import Predictor
 from ...learning.method.study import Study
 from ...learning.model import Model
 from ...learning.noisy.guarantee import guarantee
@@ -17,12 +18,12 @@ from ...registry.tracking import Tracker
 from ...silos import messages as m
 from ..hub.control import Control, HubAway, Payload
 from ..state.checkpoint import Checkpoints, Progress
-from ..state.events import Events
+from ..state.events import Events, Note, RoundEnded
 from ..state.home import Home
 from ..state.runs import Run
 from .champions import champions, warm_start
 from .members import assemble, proposal_for
-from .rounds import Round, Rounds, spent
+from .rounds import Rounds, spent
 from .sessions import Sessions
 
 _FAREWELL_SECONDS = 2.0
@@ -46,7 +47,7 @@ class Coordinator:
 
     def tell(self, text: str) -> None:
         """To whoever started the run and, until it moves on, to `cosilo status`."""
-        self._events.note(text)
+        self._events.send(Note(text=text))
         self.run.reason = text
         self.run.save(self._home)
 
@@ -77,15 +78,9 @@ class Coordinator:
         method = self.plan.methods[name]
         self._sessions.deadline = method.training.deadline
         progress = self._progress.model_copy(update={"analysis": self.plan.names.index(name)})
-        rounds = Rounds(
-            self._sessions,
-            self.plan,
-            self._folder,
-            progress,
-            lambda: warm_start(self._store, name, method, self.tell),
-            self.tell,
-        )
-        for number, metrics in rounds.history().items():  # a crash may have kept them from MLflow
+        start = partial(warm_start, self._store, name, method, self.tell)
+        rounds = Rounds(self._sessions, self.plan, self._folder, progress, start, self._ended)
+        for number, metrics in self._events.history(name).items():  # a crash may have lost some
             self._log(name, number, metrics)
         return rounds
 
@@ -93,35 +88,31 @@ class Coordinator:
         prefix = f"{name}/" if self.study.analyses else ""
         self._tracker.log(number, {prefix + key: value for key, value in metrics.items()})
 
-    def log(self, name: str, round: Round) -> None:
+    def _ended(self, round: RoundEnded) -> None:
         if round.number is not None:
-            self._log(name, round.number - 1, round.scores)
-            self._log(name, round.number, round.facts)
+            self._log(round.analysis, round.number - 1, round.scores)
+            self._log(round.analysis, round.number, round.facts)
         if self.run.resumes or self.run.reason:
             self.run.resumes, self.run.reason = 0, ""
             self.run.save(self._home)
-        self._events.round(name, round.title, round.number, round.most, round.scores | round.facts)
+        self._events.send(round)
 
     async def conclude(self, name: str, rounds: Rounds) -> None:
         """Sum up an analysis, and give each member its model."""
-        method, state, self._progress = (
-            self.plan.methods[name],
-            rounds.course.state,
-            rounds.progress,
-        )
-        tally, phases = rounds.progress.tallies[-1], rounds.course.phases
+        method, fit, self._progress = rounds.driver.method, rounds.driver.fit, rounds.progress
+        assert fit is not None
+        made, sums = rounds.progress.tallies[-1], rounds.driver.sums
         self._analyses[name] = AnalysisSummary(
-            kind=method.analysis.model.kind,
-            rounds=tally.rounds,
-            outcome=method.outcome(state),
-            reveals=[(phases[i].name, sums, phases[i].reveals) for i, sums in tally.sums.items()],
-            history=[{"round": number, **found} for number, found in rounds.history().items()],
+            kind=method.options.kind,
+            rounds=made.rounds,
+            outcome=fit.outcome,
+            reveals=[(sums[i].name, times, sums[i].reveals) for i, times in made.sums.items()],
+            history=[{"round": n, **found} for n, found in self._events.history(name).items()],
         )
         if isinstance(method, Predictor):
-            self._models[name] = Model(method.analysis, method.model(state))
-            scores = tuple(state["_compared"].tolist()) if "_compared" in state else None
-            metric = method.compared_metric if scores else method.metric
-            self._compared[name] = Comparison(metric, self.run.champions.get(name), scores)
+            self._models[name] = Model(method.analysis, fit.model)
+            metric = method.compared_metric if fit.compared else method.metric
+            self._compared[name] = Comparison(metric, self.run.champions.get(name), fit.compared)
             await self._deliver(name)
 
     async def _deliver(self, name: str) -> None:
@@ -181,5 +172,5 @@ class Coordinator:
             await self._control.ask(dict.fromkeys(members - self._late, close), _FAREWELL_SECONDS)
         if finished:
             for file in self._folder.iterdir():
-                if file.suffix != ".json":
+                if file.suffix not in (".json", ".jsonl"):
                     file.unlink()

@@ -13,7 +13,6 @@ import numpy as np
 from ...core.arrays import Arrays
 from ...core.errors import CosiloError
 from ...core.record import Record
-from ...learning.method.sums import Phase
 from ...learning.plan import Plan
 from ...privacy import dropouts, fixed_point
 from ...privacy.ring import size_in_bytes
@@ -24,7 +23,7 @@ from ..state.checkpoint import Progress
 from .sessions import Sessions, TooFew
 
 T = TypeVar("T")
-Total = tuple[Arrays, list[str]]  # and the silos in it
+Unmasked = tuple[Arrays, list[str]]  # a total, and the silos in it
 
 
 class Pins(Record):
@@ -41,7 +40,7 @@ class Pins(Record):
 class Uploads:
     """A handle to the masked updates of one sum, which wait at the hub as a running total."""
 
-    sum: m.Attempt
+    attempt: m.Attempt
     answers: dict[str, m.Uploaded]
     context: str = ""
     keys: dict[str, SignedKey] = field(default_factory=dict)
@@ -51,21 +50,14 @@ class MaskedSum:
     _serials = itertools.count()
 
     def __init__(
-        self,
-        sessions: Sessions,
-        plan: Plan,
-        position: m.Position,
-        state: Payload,
-        progress: Progress,
-        pins: Path,
-        tell: Callable[[str], None],
+        self, sessions: Sessions, plan: Plan, state: Payload, progress: Progress, pins: Path
     ) -> None:
-        self._sessions, self._plan, self._position = sessions, plan, position
-        self._state, self._tell = state, tell
+        position = m.Position(analysis=progress.analysis, phase=progress.phase, step=progress.step)
+        self._sessions, self._plan, self._position, self._state = sessions, plan, position, state
         self._silos, self._kept = progress.silos, progress.kept
-        self._phase: Phase = plan.phases[position.analysis][position.phase]
-        self._recovers = plan.survives_dropouts(self._phase)
-        self._fewest = plan.fewest(self._phase)
+        self._procedure = plan.procedures[position.analysis]
+        self._sum = self._procedure.sums[position.phase]
+        self._recovers, self._fewest = plan.survives_dropouts(self._sum), plan.fewest(self._sum)
         self._everyone = self._fewest == plan.agreed.silos
         self._pins_file = pins
         stored = None if self._everyone else Pins.read(pins)
@@ -75,7 +67,7 @@ class MaskedSum:
         self._shown: set[str] = set()  # who holds the state, in the current session
         self._began = time.monotonic()
         # Only the same silos may make a sum again. If one has left, the first result must do.
-        self._second_best: Total | None = None
+        self._second_best: Unmasked | None = None
         self.bytes = 0  # uploaded, by all silos
         self.repeats = 0
         self.next_exponents: list[int] | None = None
@@ -103,10 +95,12 @@ class MaskedSum:
             present &= await sessions.control.online()
         if len(present.intersection(candidates)) < needed:
             raise TooFew(set(candidates) - present)
-        training = self._plan.methods[self._plan.names[self._position.analysis]].training
-        order = np.random.default_rng([training.seed, *self._position.order()])
+        # By the sum's name, so that a seed's samples do not hang on how many counts come first.
+        place = [*dict.fromkeys(sum.name for sum in self._procedure.sums)].index(self._sum.name)
+        analysis, _, step = self._position.order()
+        order = np.random.default_rng([self._procedure.method.training.seed, analysis, place, step])
         shuffled = [str(name) for name in order.permutation(candidates) if name in present]
-        invited = set(shuffled[: self._plan.agreed.invited(self._phase.sample)])
+        invited = set(shuffled[: self._plan.agreed.invited(self._sum.sample)])
         if not invited <= sessions.members:
             self._shown = set()
             await sessions.open(sorted(present), needed)
@@ -120,7 +114,7 @@ class MaskedSum:
     async def _upload(self) -> Uploads:
         sessions, invited, needed = self._sessions, await self._invite(), self._needed()
         run, session = sessions.run.id, sessions.id
-        sum = m.Attempt(
+        attempt = m.Attempt(
             serial=next(self._serials),
             position=self._position,
             invited=invited,
@@ -129,7 +123,7 @@ class MaskedSum:
         )
         dealt: dict[str, m.Dealt] = {}
         if self._recovers:
-            deal = m.Deal(run=run, session=session, attempt=sum)
+            deal = m.Deal(run=run, session=session, attempt=attempt)
             dealt = await sessions.ask(invited, lambda _: deal, m.Dealt, needed, self._payloads())
             self._shown |= dealt.keys()
         else:
@@ -140,7 +134,7 @@ class MaskedSum:
             packets = {peer: d.packets.get(name, "") for peer, d in dealt.items() if peer != name}
             kept = self._kept.get(name)
             return m.Contribute(
-                run=run, session=session, attempt=sum, kept=kept, keys=keys, packets=packets
+                run=run, session=session, attempt=attempt, kept=kept, keys=keys, packets=packets
             )
 
         answers = await sessions.ask(
@@ -150,10 +144,10 @@ class MaskedSum:
         for answer in answers.values():
             self.bytes += size_in_bytes(answer.layout)
             self.repeats = max(self.repeats, answer.repeats)
-        return Uploads(sum, answers, next((d.context for d in dealt.values()), ""), keys)
+        return Uploads(attempt, answers, next((d.context for d in dealt.values()), ""), keys)
 
-    async def _unmask(self, uploads: Uploads) -> Total:
-        sessions, sum = self._sessions, uploads.sum
+    async def _unmask(self, uploads: Uploads) -> Unmasked:
+        sessions, attempt = self._sessions, uploads.attempt
         run, session = sessions.run.id, sessions.id
         words, survivors = await sessions.control.collect()
         if self._recovers:
@@ -164,14 +158,16 @@ class MaskedSum:
             reveal = m.Reveal(run=run, session=session, signatures=signatures)
             revealed = await sessions.ask(signed, lambda _: reveal, m.Revealed, self._fewest)
             shares = {name: answer.shares for name, answer in revealed.items()}
-            dropouts.unmask(words, uploads.context, sum.invited, uploads.keys, survivors, shares)
-        return fixed_point.decode(words, sum.exponents or []), survivors
+            dropouts.unmask(
+                words, uploads.context, attempt.invited, uploads.keys, survivors, shares
+            )
+        return fixed_point.decode(words, attempt.exponents or []), survivors
 
-    async def _patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _patiently(self, once: Callable[[], Awaitable[T]]) -> T:
         told, deadline = "", self._sessions.deadline
         while True:
             try:
-                return await attempt()
+                return await once()
             except HubAway:
                 who = "the hub"
             except TooFew as too_few:
@@ -184,7 +180,7 @@ class MaskedSum:
                     f"{self._sessions.run.id}`; if they are merely slow, raise [training] deadline."
                 )
             if who != told:
-                self._tell(f"Waiting for {(told := who)}.")
+                self._sessions.tell(f"Waiting for {(told := who)}.")
             await asyncio.sleep(0.2)
 
     async def _values(self) -> Uploads:
@@ -199,17 +195,17 @@ class MaskedSum:
         """Broadcast the state, and have the silos train and upload."""
         return await self._patiently(self._values)
 
-    async def _checked(self, uploads: Uploads) -> Total | None:
+    async def _checked(self, uploads: Uploads) -> Unmasked | None:
         """The total, unless a guessed scale turns out wrong and the sum is to be made again."""
-        used = finest = uploads.sum.exponents
+        used = finest = uploads.attempt.exponents
         try:
             total, silos = await self._unmask(uploads)
         except fixed_point.Overflow:
-            if not uploads.sum.guessed:
+            if not uploads.attempt.guessed:
                 raise
             total, silos, finest = {}, [], None
         if finest is not None:
-            if uploads.sum.guessed:
+            if uploads.attempt.guessed:
                 finest = fixed_point.exponents_for(total, len(silos))
                 del total[fixed_point.MAGNITUDES]
             self.next_exponents = fixed_point.with_headroom(finest, len(silos))
@@ -220,11 +216,11 @@ class MaskedSum:
         self._pin(guessed=False, exponents=finest, silos=self._pins.scaled_silos)
         return None
 
-    async def total(self, uploads: Uploads) -> Total:
+    async def total(self, uploads: Uploads) -> Unmasked:
         """The sum of the contributions, and whose they are: nobody's, if it was void."""
         in_hand = [uploads]
 
-        async def attempt() -> Total:
+        async def once() -> Unmasked:
             try:
                 while True:
                     latest = in_hand.pop() if in_hand else await self._values()
@@ -235,7 +231,7 @@ class MaskedSum:
                     raise
                 return self._second_best
 
-        return await self._patiently(attempt)
+        return await self._patiently(once)
 
 
 def _is_measure(uploads: Uploads) -> bool:

@@ -8,8 +8,8 @@ from pathlib import Path
 from ...core.errors import CosiloError
 from ...core.record import Record
 from ...core.settings import suggestion
+from ...learning.method import Agreement
 from ...learning.method.study import Study
-from ...learning.method.sums import Agreement
 from ...learning.plan import Plan, agreement_for
 from ...privacy.identity import digest
 from ...silos import messages as m
@@ -94,9 +94,7 @@ async def assemble(
     """Wait for the members and their approval. Gives the terms, and who starts the run."""
     patience = min(study.training.deadline, 20) if unattended else study.training.deadline
     plan = Plan(study, agreement_for(study, len(proposal.members), 0, 0))
-    needed = max(
-        plan.agreed.silos if p.exact else plan.agreed.quorum for c in plan.phases for p in c
-    )
+    needed = max(plan.agreed.silos if sum.exact else plan.agreed.quorum for sum in plan.sums)
     began = last_enough = time.monotonic()
     told = ""
     await control.online_soon(set(proposal.members), min(patience, 3))

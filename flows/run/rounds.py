@@ -1,18 +1,19 @@
 """A run, round by round: the sums of each, the checkpoint after each sum, and their metrics."""
 
-import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ...core.arrays import Arrays
-from ...learning.disclosure.counts import Count
-from ...learning.driver import Course
-from ...learning.plan import Plan, costs
+from ...learning.driver import Driver
+from ...learning.method import Sum, Total
+from ...learning.plan import Plan
 from ...privacy.accounting import epsilon
-from ...silos import messages as m
-from ..state.checkpoint import Checkpoints, Progress, Tally
+from ..state.checkpoint import Checkpoints, Progress, SumsMade
+from ..state.events import RoundEnded
+from ..state.totals import Totals
 from .masked_sum import MaskedSum, Uploads
 from .sessions import Sessions
 
@@ -25,10 +26,10 @@ def spent(plan: Plan, progress: Progress, whole_run: bool = False) -> float:
     assert plan.study.privacy is not None
     releases = [
         release
-        for phases, tally in zip(plan.phases, progress.tallies, strict=False)
-        for index, phase in enumerate(phases)
-        for sums in [phase.steps if whole_run else tally.sums.get(index, 0)]
-        for release in costs(phase, sums + tally.repeats.get(index, 0))
+        for procedure, made in zip(plan.procedures, progress.tallies, strict=False)
+        for phase, sum in enumerate(procedure.sums)
+        for times in [sum.times if whole_run else made.sums.get(phase, 0)]
+        for release in sum.costs(times + made.repeats.get(phase, 0))
     ]
     return epsilon(releases, plan.study.privacy.delta)
 
@@ -42,12 +43,10 @@ class Round:
     bytes: int = 0
     silos: list[str] = field(default_factory=list)
     last: tuple[MaskedSum, Uploads] | None = None  # uploaded, and not yet unmasked
-    scores: dict[str, float] = field(default_factory=dict)  # of the model that it started from
-    facts: dict[str, float] = field(default_factory=dict)
 
 
 class Rounds:
-    """One analysis, from its start or its checkpoint."""
+    """One analysis, from its start or its checkpoint. `ended` hears of each round."""
 
     def __init__(
         self,
@@ -56,105 +55,90 @@ class Rounds:
         folder: Path,
         progress: Progress,
         start: Callable[[], Arrays],
-        tell: Callable[[str], None],
+        ended: Callable[[RoundEnded], None],
     ) -> None:
-        self._sessions, self._plan, self._folder, self._tell = sessions, plan, folder, tell
-        phases = plan.phases[progress.analysis]
+        self._sessions, self._plan, self._folder, self._ended = sessions, plan, folder, ended
         self._checkpoints = Checkpoints(folder, progress.analysis)
-        self._history = folder / f"history-{progress.analysis}.jsonl"
+        self._totals = Totals(folder, progress.analysis)
+        procedure = plan.procedures[progress.analysis]
         if self._checkpoints.exist:
             self.progress, state, self._payload = self._checkpoints.load()
-            self.course = Course(phases, self.progress.phase, state)
+            told = self._totals.read(self.progress.journalled)
+            self.driver = Driver(procedure, next(told)[1])
+            self.driver.replay(told, self.progress.phase, self.progress.step, state)
         else:
-            tallies = [*progress.tallies, Tally()]
+            tallies = [*progress.tallies, SumsMade()]
             self.progress = progress.model_copy(update={"kept": {}, "tallies": tallies}, deep=True)
-            self._save(Course.start(phases, start()))
+            self.progress.journalled = self._totals.append(0, 0, warm := Total(start(), 0))
+            self.driver = Driver(procedure, warm)
+            self._save()
 
-    def _save(self, course: Course) -> None:
-        if course.position != self.progress.phase or course.done:
-            self.progress.exponents = None
-        self.course, self.progress.phase = course, course.position
-        self._payload = self._checkpoints.save(self.progress, course.state)
+    def _save(self) -> None:
+        driver, progress = self.driver, self.progress
+        progress.phase, progress.step = driver.phase, driver.step
+        self._payload = self._checkpoints.save(progress, driver.state, driver.tested)
 
     def next(self) -> Round:
-        phase, done = self.course.phase, self.progress.tallies[-1].rounds
-        left = -(-phase.steps // phase.steps_per_round) - self.course.step // phase.steps_per_round
-        number = done + 1 if phase.trains else None
-        title = f"round {number}" if phase.trains else phase.name
+        sum, done = self.driver.sum, self.progress.tallies[-1].rounds
+        left = (sum.times - self.driver.step) // (sum.per_round or sum.times)
+        title = f"round {done + 1}" if sum.per_round else sum.name
         if len(self._plan.names) > 1:
             title = f"{self._plan.names[self.progress.analysis].partition('.')[2]} {title}"
-        return Round(title, number, done + left)
+        return Round(title, done + 1 if sum.per_round else None, done + left)
+
+    def _ends_round(self, sum: Sum, phase: int, step: int) -> bool:
+        """Whether a round that is at `sum` is over once the driver stands here."""
+        following = self.driver.sums[phase : phase + 1]
+        if sum.per_round:
+            return following != [sum] or step % sum.per_round == 0
+        return not any(other.name == sum.name and not other.per_round for other in following)
 
     async def train(self, round: Round) -> None:
         """Every sum of the round, up to the uploads of the last."""
-        phase = self.course.phase
         while round.last is None:
-            position = m.Position(
-                analysis=self.progress.analysis, phase=self.course.position, step=self.course.step
-            )
-            sum = MaskedSum(
-                self._sessions,
-                self._plan,
-                position,
-                self._payload,
-                self.progress,
-                self._folder / "pins.json",
-                self._tell,
-            )
-            round.last = sum, (uploads := await sum.gather())
+            driver, pins = self.driver, self._folder / "pins.json"
+            masked = MaskedSum(self._sessions, self._plan, self._payload, self.progress, pins)
+            round.last = masked, (uploads := await masked.gather())
             round.silos = list(uploads.answers)
-            is_last = (position.step + 1) % phase.steps_per_round == 0
-            if not is_last and await self._advance(round):
+            over, step = divmod(driver.step + 1, driver.sum.times)
+            is_last = self._ends_round(driver.sum, driver.phase + over, step)
+            if not is_last and await self.aggregate(round):
                 return
 
-    async def aggregate(self, round: Round) -> None:
-        if round.last is not None:
-            await self._advance(round)
-
-    async def _advance(self, round: Round) -> bool:
-        """Unmask a sum and move the state on. Tells whether that ends the round."""
-        assert round.last is not None
-        (sum, uploads), round.last = round.last, None
-        total, round.silos = await sum.total(uploads)
-        round.bytes += sum.bytes
-        phase, progress, tally = self.course.phase, self.progress, self.progress.tallies[-1]
-        self.course = course = self.course.advanced(total, len(round.silos))
-        progress.exponents = sum.next_exponents
+    async def aggregate(self, round: Round) -> bool:
+        """Unmask a sum and move the method on. Tells whether that ends the round."""
+        if round.last is None:
+            return True
+        (masked, uploads), round.last = round.last, None
+        total, round.silos = await masked.total(uploads)
+        round.bytes += masked.bytes
+        driver, progress, made = self.driver, self.progress, self.progress.tallies[-1]
+        sum, phase, progress.exponents = driver.sum, driver.phase, masked.next_exponents
+        if (told := driver.advance(Total(total, len(round.silos)))) is not None:
+            progress.journalled = self._totals.append(progress.journalled, phase, told)
+            progress.exponents = None
         del total
-        progress.kept |= dict.fromkeys(round.silos, uploads.sum.position)
-        tally.sums[course.position] = tally.sums.get(course.position, 0) + 1
-        tally.repeats[course.position] = tally.repeats.get(course.position, 0) + sum.repeats
-        if isinstance(phase, Count):
+        progress.kept |= dict.fromkeys(round.silos, uploads.attempt.position)
+        made.sums[phase] = made.sums.get(phase, 0) + 1
+        made.repeats[phase] = made.repeats.get(phase, 0) + masked.repeats
+        if sum.counts:
             progress.silos = round.silos
-        ends = course.spent or course.step % phase.steps_per_round == 0
-        if ends and round.number is not None:
-            tally.rounds = round.number
-            self._record(round, phase.progress(course.state) if round.silos else {})
         if not round.silos:
-            self._tell(f"The sum of {round.title} was void and a silo has left, so it is skipped.")
-        self._save(course.settled())
+            self._sessions.tell(f"Skipping {round.title}: its sum was void, and a silo has left.")
+        if ends := self._ends_round(sum, driver.phase, driver.step):
+            made.rounds = round.number or made.rounds
+            self._report(round)
+        self._save()
         return ends
 
-    def _record(self, round: Round, scores: dict[str, float]) -> None:
-        assert round.number is not None
-        round.scores = scores
-        round.facts = {
+    def _report(self, round: Round) -> None:
+        facts = {
             "silos": len(round.silos),
             "round_seconds": time.monotonic() - round.began,
             "upload_bytes": round.bytes,
         }
         if self._plan.study.privacy:
-            round.facts["epsilon"] = spent(self._plan, self.progress)
-        with self._history.open("a") as history:
-            entries = [[round.number - 1, round.scores], [round.number, round.facts]]
-            history.write(f"\n{json.dumps(entries)}")
-
-    def history(self) -> dict[int, dict[str, float]]:
-        """Metrics by round, those from before a resume included."""
-        rounds: dict[int, dict[str, float]] = {}
-        for line in self._history.read_text().split("\n") if self._history.exists() else ():
-            if line.endswith("]]"):  # a crash may have cut it short
-                for number, metrics in json.loads(line):
-                    if metrics:
-                        rounds.setdefault(number, {}).update(metrics)
-        return dict(sorted(rounds.items()))
+            facts["epsilon"] = spent(self._plan, self.progress)
+        name, scores = self._plan.names[self.progress.analysis], self.driver.scores
+        about: dict[str, Any] = {"title": round.title, "number": round.number, "most": round.most}
+        self._ended(RoundEnded(analysis=name, scores=scores, facts=facts, **about))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ...core.errors import CosiloError
@@ -20,21 +21,16 @@ class TooFew(Exception):
         self.missing = sorted(missing)
 
 
+@dataclass
 class Sessions:
-    def __init__(
-        self,
-        control: Control,
-        run: Run,
-        champions: Payload,
-        deadline: float,
-        tell: Callable[[str], None],
-    ) -> None:
-        self._tell = tell
-        self.control, self.run, self.deadline = control, run, deadline
-        self._champions = champions
-        self.id = ""
-        self.patient = True  # whether a silo that cannot be spared is waited for
-        self.members: set[str] = set()  # those known to hold the session's keys
+    control: Control
+    run: Run
+    champions: Payload
+    deadline: float
+    tell: Callable[[str], None]
+    id: str = ""
+    patient: bool = True  # whether a silo that cannot be spared is waited for
+    members: set[str] = field(default_factory=set)  # those known to hold the session's keys
 
     async def ask(
         self,
@@ -51,7 +47,7 @@ class Sessions:
             self.deadline,
             patient=self.patient and len(requests) <= fewest,
             payloads=payloads,
-            late=lambda late: self._tell(f"Waiting for silo {', '.join(late)}."),
+            late=lambda late: self.tell(f"Waiting for silo {', '.join(late)}."),
         )
         refusals(answers)
         given: dict[str, A] = {name: a for name, a in answers.items() if isinstance(a, expected)}
@@ -73,7 +69,7 @@ class Sessions:
             min_cell=self.run.min_cell,
         )
         offers = await self.ask(
-            names, lambda _: opening, m.Offer, fewest, dict.fromkeys(names, self._champions)
+            names, lambda _: opening, m.Offer, fewest, dict.fromkeys(names, self.champions)
         )
         versions = {name: offer.versions for name, offer in offers.items()}
         if any(own != next(iter(versions.values())) for own in versions.values()):

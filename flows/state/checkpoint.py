@@ -1,4 +1,4 @@
-"""A run's state after each sum, kept so that a crash at any moment leaves the last or the next.
+"""What a run's next sum shows, kept so that a crash at any moment leaves the last or the next.
 
 Two files take turns. Each is a header, the state that silos are sent, then the rest. The header is
 written once the body is on disk, and the higher number wins. Overwriting in place takes a third of
@@ -16,27 +16,30 @@ from ...core.atomic import sync, write_atomically
 from ...core.errors import CosiloError
 from ...core.record import Record
 from ...learning.method.sums import broadcast
-from ...silos.messages import MAX_PAYLOAD_BYTES, Position
+from ...silos.messages import MAX_PAYLOAD_BYTES, WITHOUT_TEST, Position
 from ..hub.control import Payload
 
 _HEADER = struct.Struct(">QQQ")  # the checkpoint's number, and the lengths of its two parts
 
 
-class Tally(BaseModel):
+class SumsMade(BaseModel):
     """Of one analysis."""
 
     rounds: int = 0
-    sums: dict[int, int] = {}  # by phase
+    sums: dict[int, int] = {}  # by their place in its list
     repeats: dict[int, int] = {}  # noisy sums that were drawn again, and so cost again
 
 
 class Progress(Record):
+    format: int = 2
     analysis: int = 0
     phase: int = 0
+    step: int = 0
+    journalled: int = 0  # the bytes of the analysis's journal that lead here
     silos: list[str]  # those that take part; a silo that misses the counts sits the run out
     kept: dict[str, Position] = {}  # the last sum that included each silo
-    exponents: list[int] | None = None  # the scales to try in the phase's next sum
-    tallies: list[Tally] = []
+    exponents: list[int] | None = None  # the scales to try in a loop's next sum
+    tallies: list[SumsMade] = []
 
 
 class Checkpoints:
@@ -57,9 +60,9 @@ class Checkpoints:
     def exist(self) -> bool:
         return self._number > 0
 
-    def save(self, progress: Progress, state: Arrays) -> Payload:
+    def save(self, progress: Progress, state: Arrays, tested: bool) -> Payload:
         shown = broadcast(state)
-        public = pieces(shown)
+        public = pieces(shown, None if tested else WITHOUT_TEST)
         if (size := sum(map(len, public))) > MAX_PAYLOAD_BYTES:
             raise CosiloError(f"The model is over {MAX_PAYLOAD_BYTES:,} bytes. Make it smaller.")
         rest = pack({k: a for k, a in state.items() if k not in shown}, progress.model_dump_json())
@@ -83,4 +86,9 @@ class Checkpoints:
             stream.seek(_HEADER.size)
             (shown, _), (rest, about) = (unpack(stream.read(length)) for length in lengths)
         progress = Progress.parse(str(about).encode(), file)
+        if progress.format < 2:
+            raise CosiloError(
+                "This run began under an earlier release of cosilo, whose sums came in another "
+                "order, so it cannot be resumed. Start it afresh with `cosilo run`."
+            )
         return progress, shown | rest, Payload(str(file), _HEADER.size, lengths[0])

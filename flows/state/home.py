@@ -36,6 +36,9 @@ class Home:
     def runs(self) -> Path:
         return self.path / "runs"
 
+    def result(self, run: str) -> Path:
+        return self.runs / run / "result.json"
+
     def folder(self, name: str) -> Path:
         return private_folder(self.path / name)
 

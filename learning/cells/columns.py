@@ -1,13 +1,14 @@
 """What a study asks of a table: its features, and the columns that a method reads."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 import polars as pl
 from pydantic import BeforeValidator, Field, model_validator
 
+from ...core.errors import CosiloError
 from ...core.settings import Settings
 
 MAX_LEVELS = 1000
@@ -135,3 +136,19 @@ class Column:
     outcome: bool = False  # not needed to predict
     verbatim: bool = False  # text as it was typed: a space at its end, or "NA", means something
     may_be_absent: bool = False  # a table without the column reads as all missing
+
+    def merged(self, other: "Column | None") -> "Column":
+        """The one reading that serves two methods, which both name this column."""
+        if other is None or other == self:
+            return self
+        if {self.kind, other.kind} == {"number", "binary"}:  # 0 and 1 are numbers too
+            return self if self.kind == "binary" else other
+        if replace(self, outcome=other.outcome) == other:
+            return replace(self, outcome=True)
+        raise CosiloError(f"The method reads {self.name!r} in two ways. Declare it alike in both.")
+
+
+def without_text(features: list[Column]) -> list[Column]:
+    for name in (column.name for column in features if column.kind == "text"):
+        raise CosiloError(f"Feature {name!r} must be a number or list its levels.")
+    return features

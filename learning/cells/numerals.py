@@ -34,14 +34,14 @@ def tidy(cells: pl.Series) -> pl.Series:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class MarkEvidence:
     """What the numerals that can be read only one way show of a column's decimal mark."""
 
     marks: frozenset[str]
     grouped: bool = False
 
     @classmethod
-    def of(cls, text: pl.Series) -> "Evidence":
+    def of(cls, text: pl.Series) -> "MarkEvidence":
         marks, grouped = set(), False
         for mark in _OTHER:
             clear = text.filter(text.str.contains(mark, literal=True))
@@ -84,7 +84,7 @@ def read_numerals(
             if numbers.null_count() > text.null_count():
                 numbers = numbers.fill_null(_read(text, mark, thousands or not decimal))
     if not decimal and two_ways.any():
-        own = Evidence.of(text)
+        own = MarkEvidence.of(text)
         marks = own.marks or around()
         settled = pl.Series([None], dtype=pl.Float64)
         if marks == {","}:

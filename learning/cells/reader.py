@@ -21,7 +21,7 @@ from .faults import (
     Reading,
 )
 from .levels import AMBIGUOUS, UNKNOWN, Levels, truth
-from .numerals import Evidence, read_numerals, tidy, unmistakable
+from .numerals import MarkEvidence, read_numerals, tidy, unmistakable
 from .spelling import MISSING, MISSING_FOLDED, SPACES, Spellings, as_text, fold, key
 
 T = TypeVar("T")
@@ -210,7 +210,7 @@ class Cells:
     @cached_property
     def _decimal_marks(self) -> frozenset[str]:
         texts = [self.raw[name] for name in self.numeric if name in self.raw]
-        marks = [Evidence.of(tidy(text)).marks for text in texts if text.dtype == pl.String]
+        marks = [MarkEvidence.of(tidy(text)).marks for text in texts if text.dtype == pl.String]
         # A likely comma makes "1.234" doubtful, but is not enough to settle "1,234".
         return frozenset().union(*marks) or frozenset({".", self.notation.likely_decimal})
 

@@ -1,149 +1,142 @@
 """Count first: nothing finer leaves a silo unless no sum can come down to a few patients.
 
-The first sum holds only flags and the number of changed rows, since even a count would give one
-silo away if no other held such rows. The second holds the counts that the first has cleared.
+The engine runs this before every method without `[privacy]`. The first sum holds only flags and the
+number of changed rows, since even a count would give one silo away if no other held such rows. The
+second holds the counts that the first has cleared.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
 
 from ...core.arrays import Array, Arrays
 from ...core.errors import CosiloError
-from ..cells.columns import MISSING_LEVEL, Column, exactly
-from ..method.interface import Method
-from ..method.sums import Agreement, Phase, Rows
+from ...core.settings import listed
+from ..cells.columns import exactly
+from ..method import Method, Rows, Sum, Sums, Total
+from ..method.rules import Counts, Dispensable, Evidence, Group, Pooled, Suppressed, Terms, blanked
+from .groups import cells_of_columns, singled_out
 
+R = TypeVar("R")
 _REMEDY = "Merge it with another level, filter it out with [where], or leave the column out."
 
 
-def has_test(state: Arrays, agreed: Agreement, sample: float | None = None) -> bool:
-    """Whether every sum that may be unmasked has enough silos with held-out rows."""
-    holders = agreed.fewest(sample) - int(state["silos_without_test"])
-    return bool(state["test_allowed"]) and holders >= agreed.min_silos
-
-
-def _tally(frame: pl.DataFrame, cells: Sequence[pl.Expr]) -> Array:
-    if not cells:
-        return np.zeros(0, np.int64)
+def _tally(frame: pl.DataFrame, cells: Iterable[pl.Expr]) -> Array:
     sums = frame.select(cell.sum().alias(str(i)) for i, cell in enumerate(cells))
-    return np.array(sums.row(0), np.int64)
+    return np.array(sums.row(0) if sums.width else (), np.int64)
 
 
-class Count(Phase):
-    """Leaves `rows`, `dropped`, `two_valued` (by numeric column) and what `has_test` reads.
-
-    `cells` names further groups of rows that must not be small, such as an interaction's.
-    With `refuse` off the caller suppresses small cells itself, and none are counted here.
-    """
-
-    name = "count"
-    steps = steps_per_round = 2
-    reveals = (
-        "how many silos hold rows, and the number of rows used, dropped, changed since the "
-        "last run, and in each level and outcome class"
-    )
-
-    def __init__(
-        self,
-        method: Method,
-        cells: dict[str, pl.Expr] | None = None,
-        *,
-        exact: bool = False,
-        refuse: bool = True,
-    ) -> None:
-        self.agreed, self.exact = method.agreed, exact
-        self.sample_share = method.training.sample
+class Counting:
+    def __init__(self, method: Method, *, exact: bool) -> None:
+        self.method, self.agreed = method, method.agreed
+        self.rules = [rule for part in method.with_parts() for rule in part.rules()]
         self.features = method.analysis.features
-        self.columns = method.columns() if refuse else []
+        self.columns = [] if self._of(Suppressed) else method.columns()
         self.numbers = [column.name for column in self.columns if column.kind == "number"]
-        self.filled = [  # numbers whose known values are summed apart from the other rows
-            name
+        self.dispensable = [column for rule in self._of(Dispensable) for column in rule.columns]
+        self.filled = {  # numbers whose known values are summed apart from the other rows
+            name: exactly(name).is_not_null()
             for name in self.numbers
             if name in self.features and self.features[name].missing in ("impute", "level")
-        ]
-        self.extra = cells or {}
+        }
+        opening = partial(Sum, name="count", exact=exact, counts=True)
+        flags = "how many silos hold rows, groups and values, and whether few rows have changed"
+        sizes = "the number of rows used, dropped, and in each level and outcome class"
+        self.sums = [opening(self._flags, flags), opening(self._sizes, sizes)]
 
-    def _cells(self, state: Arrays, columns: Sequence[Column]) -> dict[str, pl.Expr]:
-        two_valued = dict(zip(self.numbers, state["two_valued"], strict=True))
-        cells: dict[str, pl.Expr] = {}
-        for column in columns:
-            name, values = column.name, exactly(column.name)
-            if column.kind == "binary" or two_valued.get(name):
-                cells |= {f"Value {v} of {name!r}": values == v for v in (0, 1)}
-            for code, level in enumerate(column.levels):
-                cells[f"Level {level!r} of {name!r}"] = values == code
-            if name in self.features and self.features[name].missing == "level":
-                cells[f"Level {MISSING_LEVEL!r} of {name!r}"] = values.is_null()
-        return cells
+    def _of(self, kind: type[R]) -> list[R]:
+        return [rule for rule in self.rules if isinstance(rule, kind)]
 
-    def _known(self) -> dict[str, pl.Expr]:
-        return {f"The known part of {name!r}": exactly(name).is_not_null() for name in self.filled}
+    def _groups(self, two_valued: Array) -> tuple[dict[tuple[str, str | int], Group], list[Group]]:
+        """The cells of the columns, and every other group of rows that must not be small."""
+        flags = {name for name, flag in zip(self.numbers, two_valued, strict=True) if flag}
+        others = [Group(f"The known part of {name!r}", rows) for name, rows in self.filled.items()]
+        others += self._of(Group)
+        for terms in self._of(Terms):
+            others += singled_out(terms, self.features, flags)
+        return cells_of_columns(self.columns, self.features, flags), others
 
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        if state["step"] == 0:
-            others = [(exactly(name) != 0) & (exactly(name) != 1) for name in self.numbers]
-            flags = {
-                "without_rows": rows.train.is_empty(),
-                "without_test": rows.test.is_empty(),
-                "changed": np.minimum(rows.changed, self.agreed.min_cell),
-                "many_valued": _tally(rows.train, others) > 0,
-                "without_values": _tally(rows.train, list(self._known().values())) == 0,
-            }
-            return {name: np.array(flag, np.int64) for name, flag in flags.items()}, local
+    def _evident(self, rows: Rows) -> tuple[Rows, list[bool]]:
+        """The rows that count, and for each kind of evidence whether the silo lacks it."""
+        idle = []
+        for rule in self._of(Evidence):
+            train, test = rule.among(rows.train, rows), rule.among(rows.test, rows)
+            idle.append(train.is_empty())
+            train = train if rule.drops else rows.train
+            dropped = rows.dropped + rows.train.height - train.height
+            rows = replace(rows, train=train, test=test, dropped=dropped)
+        return rows, idle
+
+    def _flags(self, shown: Arrays, rows: Rows) -> Arrays:
+        (counted, idle), train, cap = self._evident(rows), rows.train, self.agreed.min_cell
+        others = ((exactly(name) != 0) & (exactly(name) != 1) for name in self.numbers)
+        known = np.array([train[column.name].count() for column in self.dispensable])
+        flags = {
+            "without_rows": train.is_empty(),
+            "without_test": counted.test.is_empty(),
+            "idle": idle,
+            "changed": np.minimum(rows.changed, cap),
+            "many_valued": _tally(train, others) > 0,
+            "without_values": _tally(train, self.filled.values()) == 0,
+            "holders": _tally(train, (rule.rows for rule in self._of(Pooled))) > 0,
+            "with_values": known > 0,
+            "known": np.minimum(known, cap),
+        }
+        return {name: np.array(flag, np.int64) for name, flag in flags.items()}
+
+    def _sizes(self, shown: Arrays, rows: Rows) -> Arrays:
+        (rows, _), (cells, others) = self._evident(rows), self._groups(shown["two_valued"])
+        train = blanked(rows.train, self.dispensable, shown["usable"])
         counts = {
-            "rows": np.array([rows.train.height, rows.dropped], np.int64),
-            "cells": _tally(rows.train, list(self._training_cells(state).values())),
+            "rows": np.array([train.height, rows.dropped], np.int64),
+            "cells": _tally(train, (group.rows for group in (*cells.values(), *others))),
         }
-        if has_test(state, self.agreed):
-            classes = self._cells(state, [column for column in self.columns if column.outcome])
-            counts["test"] = np.append(_tally(rows.test, list(classes.values())), rows.test.height)
-        return counts, local
+        if rows.tested:
+            outcomes = {column.name for column in self.columns if column.outcome}
+            classes = (cell.rows for (name, _), cell in cells.items() if name in outcomes)
+            counts["test"] = np.append(_tally(rows.test, classes), rows.test.height)
+        return counts
 
-    def _training_cells(self, state: Arrays) -> dict[str, pl.Expr]:
-        return self._cells(state, self.columns) | self._known() | self.extra
-
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        if state["step"] == 0:
-            return state | self._cleared(total)
-        rows, dropped = total["rows"]
-        fewer = f"fewer than {self.agreed.min_cell} rows (min_cell) over all silos"
-        if self.agreed.small(rows):
-            raise CosiloError(f"The study has {fewer}. Add silos, or widen its filter.")
-        cells = dict(zip(self._training_cells(state), total["cells"], strict=True))
-        if small := [cell for cell, count in cells.items() if self.agreed.small(count)]:
-            raise CosiloError(
-                " ".join(f"{cell} has {fewer}." for cell in small[:10])
-                + f" A sum could give those patients away. {_REMEDY}"
-            )
-        allowed = "test" in total and not self.agreed.small(total["test"]).any()
-        return state | {
-            "rows": np.array(rows),
-            "_dropped": np.array(dropped),
-            "_cells": total["cells"],
-            "test_allowed": np.array(allowed),
-        }
-
-    def _cleared(self, total: Arrays) -> Arrays:
+    def _check_holders(self, flags: Total) -> None:
         agreed = self.agreed
-        if total["without_rows"] == total["silos"]:
+        spare = agreed.fewest(self.method.training.sample) - agreed.min_silos
+        too_few = f"fewer than {agreed.min_silos} silos (min_silos)"
+        if flags["without_rows"] == flags.silos:
             raise CosiloError(
                 "No silo has any rows for this study. Check its [where] filter, and whether a "
                 "column that it needs is always missing."
             )
-        if agreed.fewest(self.sample_share) - total["without_rows"] < agreed.min_silos:
+        if flags["without_rows"] > spare:
             raise CosiloError(
-                f"A sum could have fewer than {agreed.min_silos} silos (min_silos) that hold rows "
-                "for this study. Add silos, leave out those with no rows, or widen the filter."
+                f"A sum could have {too_few} that hold rows for this study. Add silos, leave out "
+                "those with no rows, or widen the filter."
             )
-        for name, without in zip(self.filled, total["without_values"], strict=True):
-            if agreed.fewest(self.sample_share) - without < agreed.min_silos:
+        for rule, idle in zip(self._of(Evidence), flags["idle"], strict=True):
+            if idle > spare:
+                raise CosiloError(f"A sum could have {too_few} with {rule.what}. {rule.remedy}")
+        for name, without in zip(self.filled, flags["without_values"], strict=True):
+            if without > spare:
                 raise CosiloError(
-                    f"Fewer than {agreed.min_silos} silos (min_silos) have values of {name!r}, so "
-                    "its sum could give one of them away. Leave the column out, or add silos."
+                    f"{too_few.capitalize()} have values of {name!r}, so its sum could give one "
+                    "of them away. Leave the column out, or add silos."
                 )
-        train, test, counted = total["changed"]
+        held = zip(self._of(Pooled), flags["holders"], strict=True)
+        if rare := [rule.label for rule, holders in held if 0 < holders < agreed.min_silos]:
+            raise CosiloError(
+                f"{too_few.capitalize()} hold rows of {listed(rare)}, so a result could be one "
+                "silo's. Merge the level with another, or filter it out with [where]."
+            )
+
+    def run(self) -> Sums[None]:
+        """Refuses the study, or leaves the method its `counts`."""
+        method, agreed = self.method, self.agreed
+        flags = yield from self.sums[0]()
+        self._check_holders(flags)
+        train, test, counted = flags["changed"]
         if agreed.small(train) or agreed.small(counted) or (agreed.small(test) and not train):
             raise CosiloError(
                 f"Too few rows have changed since this study's last run: fewer than "
@@ -151,13 +144,31 @@ class Count(Phase):
                 "the difference between the runs would give them away. Run it again when more "
                 "have changed."
             )
-        return {
-            "two_valued": total["many_valued"] == 0,
-            "silos_without_test": total["without_test"],
-            "_holds_test": np.array(total["without_test"] < total["silos"]),
-            "test_allowed": ~agreed.small(test),
-        }
+        usable = (flags["with_values"] >= agreed.min_silos) & (flags["known"] >= agreed.min_cell)
+        if self.dispensable and not usable.any():
+            raise CosiloError(
+                f"No feature has values in {agreed.min_silos} silos (min_silos) and "
+                f"{agreed.min_cell} rows (min_cell). Add silos, or choose features that they share."
+            )
+        method.counts = counts = Counts(
+            usable=usable,
+            silos_without_test=int(flags["without_test"]),
+            holds_test=bool(flags["without_test"] < flags.silos),
+            test_allowed=not agreed.small(test),
+        )
 
-    def counts(self, state: Arrays) -> dict[str, int]:
-        """At the coordinator: the pooled rows of each cell, by its description."""
-        return dict(zip(self._training_cells(state), state["_cells"].tolist(), strict=True))
+        two_valued = flags["many_valued"] == 0
+        total = yield from self.sums[1]({"two_valued": two_valued, "usable": usable})
+        (rows, dropped), (cells, others) = total["rows"].tolist(), self._groups(two_valued)
+        fewer = f"fewer than {agreed.min_cell} rows (min_cell) over all silos"
+        if agreed.small(rows):
+            raise CosiloError(f"The study has {fewer}. Add silos, or widen its filter.")
+        sizes = zip((*cells.values(), *others), total["cells"], strict=True)
+        if small := list(dict.fromkeys(group.label for group, n in sizes if agreed.small(n))):
+            raise CosiloError(
+                " ".join(f"{label} has {fewer}." for label in small[:10])
+                + f" A sum could give those patients away. {_REMEDY}"
+            )
+        found = dict(zip(cells, total["cells"].tolist(), strict=False))
+        test = "test" in total and not agreed.small(total["test"]).any()
+        method.counts = replace(counts, rows=rows, dropped=dropped, cells=found, test_allowed=test)

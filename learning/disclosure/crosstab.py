@@ -1,62 +1,75 @@
-"""The sums behind Table 1. Each clears what the next may hold, so counts come before values.
+"""Counts by level and group. The first sum clears what the second may hold, and any after it."""
 
-Arrays have a column for each group as it is shown, and those of numbers a last one for all rows.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
-from ...core.arrays import Array, Arrays
+from ...core.arrays import Array, Arrays, under
 from ..cells.columns import Column
-from ..method.sums import Phase, Rows
-from ..methods.descriptive import quartiles
+from ..method import Agreement, Rows, Sum, Sums
 from .suppression import cover
 
-if TYPE_CHECKING:
-    from ..methods.descriptive.describe import Describe
+
+@dataclass(frozen=True)
+class Tally:
+    """Groups that are too small to be shown alone are merged into one column of the table."""
+
+    shown_as: Array  # each group's column
+    cleared: Array  # by feature, whether each column's values may be summed, and last all rows'
+    enough: Array  # by feature, whether it has `min_cell` values in all
+    zero_one: Array  # by feature, whether its only values are 0 and 1
+    whole: Array  # by feature, whether its values are whole numbers
+    sizes: Array  # by column
+    counts: Arrays  # by the feature's position: a row a level, and a last for the missing
 
 
-class Tabulate(Phase):
-    """Leaves `shown_as` (each group's column), `cleared` (by feature and column) and the counts."""
+def levels_of(column: Column, zero_one: bool) -> tuple[str, ...]:
+    """A 0/1 column is counted as two levels, since its mean would give a small count back."""
+    return column.levels or (("0", "1") if zero_one else ("known",))
 
-    name = "tabulate"
-    exact = True
-    steps = steps_per_round = 2
-    reveals = "the rows in each level, and those missing, by group"
 
-    def __init__(self, method: "Describe") -> None:
-        self.method, self.groups, self.columns = method, method.groups, method.described
+@dataclass
+class Crosstab:
+    columns: list[Column]
+    codes: Callable[[pl.DataFrame], Array]  # each row's group
+    groups: int
+    agreed: Agreement
 
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        codes = self.groups.codes(rows.train)
-        cells = [rows.train[column.name] for column in self.columns]
-        if state["step"] == 0:
-            known = [codes[values.is_not_null().to_numpy()] for values in cells]
-            counts = np.array([np.bincount(c, None, len(self.groups)) for c in [*known, codes]])
-            flags = {
-                "holders": np.column_stack([counts, counts.sum(axis=1)]) > 0,
-                "capped": np.minimum(counts, self.method.agreed.min_cell),
-                "many_valued": [((values != 0) & (values != 1)).any() for values in cells],
-                "fractional": [(values % 1 != 0).any() for values in cells],
-            }
-            return {name: np.array(flag, np.int64) for name, flag in flags.items()}, local
-        codes, width = state["shown_as"][codes], int(state["shown_as"].max()) + 1
+    def __post_init__(self) -> None:
+        held = "how many silos hold each group and feature, and whether those have only a few rows"
+        counts = "the rows in each level, and those missing, by group"
+        step = partial(Sum, name="tabulate")
+        self.sums = [step(self._flags, held), step(self._counts, counts)]
+
+    def _flags(self, shown: Arrays, rows: Rows) -> Arrays:
+        codes, cells = self.codes(rows.train), [rows.train[column.name] for column in self.columns]
+        known = [codes[values.is_not_null().to_numpy()] for values in cells]
+        counts = np.array([np.bincount(c, None, self.groups) for c in [*known, codes]])
+        flags = {
+            "holders": np.column_stack([counts, counts.sum(axis=1)]) > 0,
+            "capped": np.minimum(counts, self.agreed.min_cell),
+            "many_valued": [((values != 0) & (values != 1)).any() for values in cells],
+            "fractional": [(values % 1 != 0).any() for values in cells],
+        }
+        return {name: np.array(flag, np.int64) for name, flag in flags.items()}
+
+    def _counts(self, shown: Arrays, rows: Rows) -> Arrays:
+        codes, width = shown["shown_as"][self.codes(rows.train)], int(shown["shown_as"].max()) + 1
         sums = {"sizes": np.bincount(codes, None, width)}
-        for i in np.flatnonzero(state["cleared"][:, -1]):
-            height = len(self.method.levels(state, int(i)))
-            values = cells[i] * 0 if self.method.is_measure(state, int(i)) else cells[i]
+        for i in np.flatnonzero(shown["cleared"]):
+            values = rows.train[self.columns[i].name]
+            height = len(levels_of(self.columns[i], shown["zero_one"][i]))
+            values = values if height > 1 else values * 0
             places = values.fill_null(height).to_numpy().astype(np.int64) * width + codes
             sums[f"counts.{i}"] = np.bincount(places, None, (height + 1) * width).reshape(-1, width)
-        return sums, local
+        return sums
 
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        if state["step"] == 1:
-            return state | {f"_{name}": sums for name, sums in total.items() if name != "silos"}
-        agreed, holders, capped = self.method.agreed, total["holders"], total["capped"]
+    def run(self) -> Sums[Tally]:
+        agreed, flags = self.agreed, (yield from self.sums[0]())
+        holders, capped, zero_one = flags["holders"], flags["capped"], flags["many_valued"] == 0
         strong = (holders[:, :-1] >= agreed.min_silos) & (capped >= agreed.min_cell)
         # Empty groups are merged too, or else a merger would prove that a small group has rows.
         merged = cover(~strong[-1])
@@ -69,76 +82,8 @@ class Tabulate(Phase):
             held = holders[i, :-1] @ members > 0
             cleared[i, :-1][held] = ~cover(unsafe[held])
         cleared[:, -1] = holders[:-1, -1] >= agreed.min_silos
-        return state | {
-            "shown_as": shown_as,
-            "cleared": cleared,
-            "enough": capped[:-1].sum(axis=1) >= agreed.min_cell,
-            "zero_one": total["many_valued"] == 0,
-            "_whole": total["fractional"] == 0,
-        }
-
-
-class Measure(Phase):
-    """Leaves `mean.i`, `_deviation.i` and `_brackets.i` for each feature i that is a measure."""
-
-    name = "measure"
-    exact = True
-    steps = steps_per_round = 2 + quartiles.SEARCHES
-    reveals = (
-        "each number's sum, sum of squares and rows below public cut points, in the groups that "
-        "are large enough"
-    )
-
-    def __init__(self, method: "Describe") -> None:
-        self.method = method
-
-    def _asked(self, state: Arrays) -> Iterator[tuple[int, Column]]:
-        for i, column in enumerate(self.method.described):
-            gridded = bool(self.method.analysis.features[column.name].grid)
-            cleared = state["cleared"][i, -1] and state["enough"][i]
-            if cleared and self.method.is_measure(state, i) and not (gridded and state["step"] > 2):
-                yield i, column
-
-    def finished(self, state: Arrays) -> bool:
-        return not any(self._asked(state))
-
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        sums = {}
-        for i, column in self._asked(state):
-            key = (self.name, i, state["shown_as"].tobytes(), state["cleared"][i].tobytes())
-            parts = rows.remember(key, partial(self._sorted, state, i, rows.train, column))
-            sums[str(i)] = np.array([self._summed(state, i, g, p) for g, p in enumerate(parts)])
-        return sums, local
-
-    def _sorted(self, state: Arrays, i: int, frame: pl.DataFrame, column: Column) -> list[Array]:
-        """The known values of each group that is cleared, and then of all rows."""
-        codes = state["shown_as"][self.method.groups.codes(frame)]
-        values = frame[column.name].to_numpy()
-        known = ~np.isnan(values)
-        *by_group, _ = state["cleared"][i]
-        chosen = [known & (codes == g) & cleared for g, cleared in enumerate(by_group)]
-        return [np.sort(values.compress(rows)) for rows in (*chosen, known)]
-
-    def _summed(self, state: Arrays, i: int, group: int, values: Array) -> Array:
-        if state["step"] == 0:
-            return np.asarray(values.sum())
-        if state["step"] == 1:
-            return np.asarray(((values - state[f"mean.{i}"][group]) ** 2).sum())
-        return np.asarray(np.searchsorted(values, state[f"cuts.{i}"][group], "right"))
-
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        found = {}
-        for i, column in self._asked(state):
-            sums, known = total[str(i)], self.method.known(state, i)
-            grid = self.method.analysis.features[column.name].grid
-            if state["step"] == 0:
-                found[f"mean.{i}"] = sums / np.maximum(known, 1)
-            elif state["step"] == 1:
-                means, deviations = state[f"mean.{i}"], np.sqrt(sums / np.maximum(known - 1, 1))
-                found[f"_deviation.{i}"] = deviations * (deviations > 1e-13 * np.abs(means))
-                found[f"cuts.{i}"] = quartiles.first_cuts(means, found[f"_deviation.{i}"], grid)
-            else:
-                brackets = quartiles.bracket(state[f"cuts.{i}"], sums, known)
-                found[f"_brackets.{i}"] = brackets
-                found[f"cuts.{i}"] = quartiles.next_cuts(brackets, self.method.agreed.min_cell)
-        return state | found
+        shown = {"shown_as": shown_as, "cleared": cleared[:, -1], "zero_one": zero_one}
+        total = yield from self.sums[1](shown)
+        enough, whole = capped[:-1].sum(axis=1) >= agreed.min_cell, flags["fractional"] == 0
+        counts = under("counts", total)
+        return Tally(shown_as, cleared, enough, zero_one, whole, total["sizes"], counts)

@@ -6,7 +6,7 @@ Complements are chosen by position and never by size, which would itself bound t
 import numpy as np
 
 from ...core.arrays import Array
-from ..method.sums import Agreement
+from ..method import Agreement
 
 
 def _nearest(chosen: Array, candidates: Array) -> int | None:

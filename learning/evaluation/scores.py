@@ -3,11 +3,13 @@
 import numpy as np
 
 from ...core.arrays import Array, Arrays
-from ..method.outcome import Curves, Line, Outcome
+from ..method import Outcome
+from ..method.outcome import Curves, Line
 
 # The public grid on which binary scores are counted: log odds from -10 to 10.
 BINS = 400
 _EDGE = 10.0
+_LOWER_IS_BETTER = ("loss", "rmse", "mae", "deviance", "perplexity")
 
 
 def sigmoid(logits: Array) -> Array:
@@ -18,8 +20,7 @@ def sigmoid(logits: Array) -> Array:
 
 def log_softmax(logits: Array) -> Array:
     shifted = logits - logits.max(axis=-1, keepdims=True)
-    logs: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return logs
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
 
 def silo_score(score: float | None) -> Array:
@@ -31,11 +32,11 @@ def silo_mean(name: str, total: Array) -> dict[str, float]:
     return {f"{name}_silo_mean": float(total[0] / total[1] / 1000)} if total[1] else {}
 
 
-def score_counts(logits: Array, labels: Array, bins: int = BINS) -> Array:
+def score_counts(logits: Array, labels: Array) -> Array:
     """Rows on the public grid: negatives in the first row, positives in the second."""
-    places = np.clip((np.nan_to_num(logits) + _EDGE) * (bins / (2 * _EDGE)), 0, bins - 1)
-    cells = places.astype(np.int64) + bins * labels.astype(np.int64)
-    return np.bincount(cells, minlength=2 * bins).reshape(2, bins)
+    places = np.clip((np.nan_to_num(logits) + _EDGE) * (BINS / (2 * _EDGE)), 0, BINS - 1)
+    cells = places.astype(np.int64) + BINS * labels.astype(np.int64)
+    return np.bincount(cells, minlength=2 * BINS).reshape(2, BINS)
 
 
 def auroc(counts: Array) -> float | None:
@@ -128,3 +129,8 @@ def curves_of(sums: Arrays) -> Outcome:
             ),
         }
     )
+
+
+def gain(metric: str, new: float, old: float) -> float:
+    """By how much `new` is the better score."""
+    return old - new if metric.removesuffix("_silo_mean") in _LOWER_IS_BETTER else new - old

@@ -10,8 +10,9 @@ import polars as pl
 
 from ...core.arrays import Array, Arrays
 from ...core.errors import CosiloError
-from ..cells.columns import MISSING_LEVEL, Column
-from ..method.interface import Method
+from ..cells.columns import MISSING_LEVEL, Column, without_text
+from ..method import Method
+from ..method.rules import blanked
 
 MAX_INTERACTION_TERMS = 2000
 
@@ -24,8 +25,7 @@ def spline_terms(values: Array, knots: Sequence[float]) -> list[Array]:
     *inner, before, last = knots
 
     def cube(knot: float) -> Array:
-        cubes: Array = np.maximum(values - knot, 0) ** 3 / (last - knots[0]) ** 2
-        return cubes
+        return np.asarray(np.maximum(values - knot, 0) ** 3 / (last - knots[0]) ** 2)
 
     near, far = cube(before) / (last - before), cube(last) / (last - before)
     return [cube(knot) - near * (last - knot) + far * (before - knot) for knot in inner]
@@ -39,12 +39,9 @@ class Design:
     """
 
     def __init__(self, method: Method, interactions: Sequence[Sequence[str]] = ()) -> None:
-        self.columns = method.features()
-        self.features = method.analysis.features
-        for column in self.columns:
-            if column.kind == "text":
-                raise CosiloError(f"Feature {column.name!r} must be a number or list its levels.")
-        self.imputed = [c for c in self.columns if self.features[c.name].missing == "impute"]
+        self.columns, self.features = without_text(method.features()), method.analysis.features
+        missing = {name: f.missing or method.default_missing for name, f in self.features.items()}
+        self.imputed = [column for column in self.columns if missing[column.name] == "impute"]
         by_name = {column.name: column for column in self.columns}
         self.interactions = [[by_name[name] for name in names] for names in interactions]
         self.names = [name for column in self.columns for name in self.names_of(column)]
@@ -83,6 +80,7 @@ class Design:
 
     def terms(self, state: Arrays, frame: pl.DataFrame) -> Iterator[Array]:
         """Each term in the columns' own units, one at a time. They must not be written to."""
+        frame = blanked(frame, self.columns, state.get("usable", ()))
         fills = dict(zip((c.name for c in self.imputed), state.get("fill", ()), strict=True))
 
         def of(column: Column) -> Iterator[Array]:
@@ -97,7 +95,7 @@ class Design:
     def matrix(
         self, state: Arrays, frame: pl.DataFrame, dtype: type = np.float64, *, ones: bool = False
     ) -> Array:
-        """The terms, less `center` and over `scale` once `Scale` has put those in the state.
+        """The terms, less `center` and over `scale` if `state` has those.
 
         `ones` puts an intercept's column first.
         """

@@ -1,1 +1,12 @@
 """The study's schema, and the interface that every method has."""
+
+from .abreast import Abreast
+from .agreement import Agreement
+from .interface import Method, Own, Predictor, seen_at_silo
+from .outcome import Fit, Outcome
+from .rows import Rows
+from .study import AnalysisSettings, Options
+from .sums import Loop, Sum, Sums, Total
+
+__all__ = ["Abreast", "Agreement", "AnalysisSettings", "Fit", "Loop", "Method", "Options"]
+__all__ += ["Outcome", "Own", "Predictor", "Rows", "Sum", "Sums", "Total", "seen_at_silo"]

@@ -1,32 +1,46 @@
-"""A method: the columns that it reads, its chain of phases, and what comes of them."""
+"""A method: the columns that it reads, the sums that it may ask for, and what it does with them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
-from typing import ClassVar
+from collections.abc import Collection
+from typing import ClassVar, Generic, cast, get_args
 
 import polars as pl
+from typing_extensions import TypeVar
 
-from ...core.arrays import Arrays
+from ...core.arrays import NO_ARRAYS, Arrays, nested
 from ...core.errors import CosiloError
-from ..cells.columns import Column
+from ..cells.columns import ROW, Column, exactly
 from . import study
+from .agreement import ALONE, Agreement
 from .kinds import method_class
-from .outcome import Outcome
-from .sums import Agreement, Phase
+from .outcome import Fit, Outcome
+from .rows import Rows
+from .rules import Counts, Rule
+from .sums import Sum, Sums
 
-ALONE = Agreement(silos=1, quorum=1, min_silos=1, min_cell=0)
+Own = TypeVar("Own", bound=study.Options, default=study.Options, covariant=True)
 
 
-class Method(ABC):
+class Method(ABC, Generic[Own]):
     """Built alike at every silo and at the coordinator, from the approved analysis.
 
-    The constructor raises `CosiloError` for settings that do not go together.
+    `Method[SomeOptions]` names the keys of its `[model]`. The constructor raises `CosiloError` for
+    settings that do not go together.
     """
 
     Options: ClassVar[type[study.Options]] = study.Options
     has_private_form: ClassVar[bool] = False
-    fits: ClassVar[bool] = False  # whether it has a use for [training]
+    fits: ClassVar[bool] = False  # whether a study's [training] is meant for it
     default_missing: ClassVar[str] = "drop"  # anything else keeps rows with missing features
+
+    # The engine sets these before `run`.
+    counts = Counts()
+    start = NO_ARRAYS  # the model of a warm start
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for base in vars(cls).get("__orig_bases__", ()):
+            cls.Options = next((a for a in get_args(base) if isinstance(a, type)), cls.Options)
 
     def __init__(self, analysis: study.AnalysisSettings, agreed: Agreement) -> None:
         if analysis.privacy is not None and not self.has_private_form:
@@ -34,9 +48,12 @@ class Method(ABC):
                 f"Kind {analysis.model.kind!r} has no differentially private form. "
                 "Remove [privacy], or choose a kind that has one."
             )
-        self.analysis = analysis
-        self.training = analysis.training
-        self.agreed = agreed
+        self.analysis, self.training, self.agreed = analysis, analysis.training, agreed
+        self.options = cast(Own, analysis.model.read_as(self.Options))
+        self.parts: list[Method] = []  # methods within this one, whose columns and rules hold too
+
+    def with_parts(self) -> "list[Method]":
+        return [self, *self.parts]
 
     def outcomes(self) -> list[Column]:
         """The columns besides the features: target, time, event and the like."""
@@ -44,7 +61,7 @@ class Method(ABC):
 
     def features(self) -> list[Column]:
         """`[features]`, less any that also serve as an outcome."""
-        taken = {column.name for column in self.outcomes()}
+        taken = {column.name for method in self.with_parts() for column in method.outcomes()}
         return [
             Column(
                 name,
@@ -58,26 +75,43 @@ class Method(ABC):
         ]
 
     def columns(self) -> list[Column]:
-        return self.features() + self.outcomes()
+        """All that it and its parts read, each once."""
+        found: dict[str, Column] = {}
+        for method in self.with_parts():
+            for column in method.features() + method.outcomes():
+                found[column.name] = column.merged(found.get(column.name))
+        return list(found.values())
+
+    def rules(self) -> list[Rule]:
+        """What the disclosure checks must know besides its columns."""
+        return []
+
+    def settings(self) -> tuple[Collection[str], str]:
+        """The keys of `[training]` that it reads, and what to say of any other that is set."""
+        return (), (
+            f"means nothing to kind {self.options.kind!r}. Remove it, or move it to the "
+            "[analyses.NAME.training] of the analysis that it is for."
+        )
 
     def versions(self) -> dict[str, str]:
         """At a silo: libraries whose version must be the same in all silos."""
         return {}
 
     @abstractmethod
-    def phases(self) -> list[Phase]:
-        """Every phase that may run, in order. It depends on the analysis and terms alone."""
+    def sums(self) -> list[Sum]:
+        """Every sum that `run` may ask for, in order: what silos approve, price and keep to."""
 
     @abstractmethod
-    def outcome(self, state: Arrays) -> Outcome:
-        """At the coordinator, from the final state."""
+    def run(self) -> Sums[Outcome | Fit]:
+        """At the coordinator, once the disclosure checks have passed."""
 
 
-class Predictor(Method):
-    """A method that leaves a model: those entries of its state that `model` picks."""
+class Predictor(Method[Own]):
+    """A method that leaves a model, which is named arrays."""
 
     fits = True
     requirements: ClassVar[tuple[str, ...]] = ()  # packages that `predict` needs beyond the core
+    model_arrays: ClassVar[tuple[str, ...]] = ("weights",)  # their names, up to any dot
     default_metric: str  # for promotion and early stopping, without "test_"
 
     # The champion and its arrays, when there is one to be scored on the same held-out rows.
@@ -93,9 +127,9 @@ class Predictor(Method):
         """The metric on which the new model and the champion are set side by side."""
         return self.metric
 
-    @abstractmethod
     def model(self, state: Arrays) -> Arrays:
-        """What prediction needs. A warm start begins with these arrays as its state."""
+        """Those of the arrays that prediction needs."""
+        return {name: a for name, a in state.items() if name.partition(".")[0] in self.model_arrays}
 
     @abstractmethod
     def predict(self, model: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
@@ -116,21 +150,32 @@ class Predictor(Method):
         """Plots and tables from the total of `score`."""
         return Outcome()
 
+    def final_scores(self, model: Arrays, rows: Rows) -> Arrays:
+        """At a silo: `score` of the finished model, under "train" and, if allowed, "test"."""
+        model = seen_at_silo(model, rows)
+        sums = nested("train", self.score(model, rows.train))
+        return sums | (nested("test", self.score(model, rows.test)) if rows.tested else {})
+
+    def can_meet(self, champion: "Predictor") -> bool:
+        """Whether `scores_beside` can set this champion's scores beside its own."""
+        return True
+
+    def scores_beside(self, model: Arrays, rows: Rows) -> tuple[Arrays, Arrays]:
+        """At a silo: `score` of the finished model and of the champion, on the same rows."""
+        assert self.champion is not None and rows.champion is not None
+        same = rows.test.filter(exactly(ROW).is_in(rows.champion[ROW].implode()))
+        old = self.champion[0].score(self.champion[1], rows.champion)
+        return self.score(seen_at_silo(model, rows), same), old
+
     def private_columns(self, names: tuple[str, ...]) -> list[Column]:
         """How to read the columns that a silo's own file lists as `private`, if at all."""
         return []
 
 
+def seen_at_silo(model: Arrays, rows: Rows) -> Arrays:
+    return model | nested("local", rows.local)
+
+
 def method_for(analysis: study.AnalysisSettings, agreed: Agreement = ALONE) -> Method:
-    return method_class(analysis.model.kind, analysis.privacy is not None)(analysis, agreed)
-
-
-def merged(first: Outcome, second: Outcome) -> Outcome:
-    return replace(
-        first,
-        coefficients=first.coefficients | second.coefficients,
-        metrics=first.metrics | second.metrics,
-        tables=first.tables | second.tables,
-        plots=first.plots | second.plots,
-        notes=first.notes + second.notes,
-    )
+    method: Method = method_class(analysis.model.kind, bool(analysis.privacy))(analysis, agreed)
+    return method

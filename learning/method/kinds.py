@@ -27,6 +27,7 @@ PRIVATE_KINDS = {
     "poisson": "regression.private:PrivatePoisson",
     "describe": "descriptive.private:PrivateDescribe",
     "mlp": "neural.private:PrivateMlp",
+    "next_word": "next_word.private:PrivateNextWord",
 }
 
 

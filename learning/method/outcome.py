@@ -1,6 +1,8 @@
 """What an analysis gives back, as plain data for the command line, MLflow and the report."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from ...core.arrays import Arrays
 
 Cell = str | int | float | None
 Table = list[dict[str, Cell]]
@@ -52,3 +54,25 @@ class Outcome:
     tables: dict[str, Table] = field(default_factory=dict)
     plots: dict[str, Plot] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def __or__(self, more: "Outcome") -> "Outcome":
+        return replace(
+            self,
+            coefficients=self.coefficients | more.coefficients,
+            metrics=self.metrics | more.metrics,
+            tables=self.tables | more.tables,
+            plots=self.plots | more.plots,
+            notes=self.notes + more.notes,
+        )
+
+
+@dataclass(frozen=True)
+class Fit:
+    """An outcome with its model."""
+
+    outcome: Outcome
+    model: Arrays = field(default_factory=dict)
+    compared: tuple[float, float] | None = None  # its score and the champion's, on the same rows
+
+    def __or__(self, more: Outcome) -> "Fit":
+        return replace(self, outcome=self.outcome | more)

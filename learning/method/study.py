@@ -23,6 +23,10 @@ class Options(Settings):
         """The installed package that this model runs, which a silo's policy must allow."""
         return None
 
+    def read_as(self, kind: type["Options"]) -> "Options":
+        """As the method's own class of options."""
+        return self
+
 
 def _options_of_kind(given: Any) -> Any:
     if not isinstance(given, dict):

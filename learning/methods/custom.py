@@ -1,41 +1,35 @@
-"""A method from an installed package, which each silo's policy must allow."""
+"""A method from an installed package."""
 
-from importlib import import_module
+from typing import cast
 
 from pydantic import Field
 
 from ...core.errors import CosiloError
-from ..method import study
-from ..method.interface import Method
-from ..method.sums import Agreement
+from ...core.settings import validate
+from ..method import Agreement, AnalysisSettings, Method, Options
+from ..method.packages import PackageOptions
 
 
-class CustomOptions(study.Options):
+class CustomOptions(PackageOptions):
     package: str = Field(
-        pattern=r"^[^\W_]\w*(\.[^\W_]\w*)*:[^\W_]\w*$",
-        description="A subclass of `Method`, as `module:Class`.",
+        description="A subclass of `Method`, as `module:Class`.", examples=["weighted:Weighted"]
     )
-    settings: dict[str, str | int | float | bool] = Field({}, description="Its own settings.")
+    settings: dict[str, str | int | float | bool] = Field(
+        {},
+        description="Its own settings.",
+        examples=[{"treatment": "treated", "observed": "seen", "target": "y"}],
+    )
 
-    def code(self) -> str:
-        return self.package.partition(":")[0].partition(".")[0]
+    def read_as(self, kind: type[Options]) -> Options:
+        given = self.settings | {"kind": self.kind}
+        return self if isinstance(self, kind) else validate(kind, given, "model.settings")
 
 
-class Custom(Method):
+class Custom(Method[CustomOptions]):
     """Stands for the package's class until a method is built, so parsing imports nothing."""
 
-    Options = CustomOptions
-
-    def __new__(cls, analysis: study.AnalysisSettings, agreed: Agreement) -> Method:  # type: ignore[misc]
-        assert isinstance(analysis.model, CustomOptions)
-        module, name = analysis.model.package.split(":")
-        try:
-            found = getattr(import_module(module), name)
-        except (ImportError, AttributeError):
-            found = None
-        if not (isinstance(found, type) and issubclass(found, Method)):
-            raise CosiloError(
-                f"{analysis.model.package} is not an installed subclass of Method. Install its "
-                "package at the coordinator and at every silo."
-            )
+    def __new__(cls, analysis: AnalysisSettings, agreed: Agreement) -> Method:  # type: ignore[misc]
+        options = cast(CustomOptions, analysis.model)
+        if not (isinstance(found := options.load(), type) and issubclass(found, Method)):
+            raise CosiloError(f"{options.package} is not a subclass of Method. Correct package.")
         return found(analysis, agreed)

@@ -7,13 +7,16 @@ from ...core.arrays import Array
 from ...core.errors import CosiloError
 from ...core.settings import suggestion
 from ..cells.columns import exactly
-from ..method.interface import Method
+from ..method import Method
 
 
 class Bounds:
     def __init__(self, method: Method) -> None:
         privacy = method.analysis.privacy
         assert privacy is not None
+        if privacy.protect != "patient":
+            kind = method.options.kind
+            raise CosiloError(f'Kind {kind!r} protects each patient; remove protect = "silo".')
         self.columns = method.columns()
         numbers = [column.name for column in self.columns if column.kind == "number"]
         if missing := [name for name in numbers if name not in privacy.bounds]:

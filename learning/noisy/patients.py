@@ -10,7 +10,7 @@ import polars as pl
 
 from ...core.arrays import Array, Arrays
 from ..cells.columns import UNIT, exactly
-from ..method.sums import Rows
+from ..method import Rows
 
 _BLOCK_ROWS = 4096
 
@@ -34,15 +34,13 @@ def finite(values: Array) -> Array:
 
 
 def norms(vectors: Array) -> Array:
-    lengths: Array = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
-    return lengths
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)))
 
 
 def clipped_sum(vectors: Array, weights: Array, bound: float = 1.0) -> Array:
     """The weighted sum of `vectors / bound`, each shortened to a norm of at most 1."""
     scaled = finite(vectors / bound)
-    total: Array = (weights / np.maximum(1, norms(scaled))) @ scaled
-    return total
+    return np.asarray((weights / np.maximum(1, norms(scaled))) @ scaled)
 
 
 def in_blocks(rows: int, measure: Callable[[slice], Arrays]) -> Arrays:

@@ -1,26 +1,28 @@
-"""The chain of phases that private models share, and how it divides a run's privacy."""
+"""The sums that private models share, and how they divide a run's privacy."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Collection
+from typing import ClassVar
 
+import numpy as np
 import polars as pl
 
-from ...core.arrays import Array, Arrays
+from ...core.arrays import NO_ARRAYS, Array, Arrays
 from ...core.errors import CosiloError
 from ...core.settings import suggestion
 from ..features.design import Design
-from ..method.interface import Predictor
-from ..method.study import AnalysisSettings, Training
-from ..method.sums import Phase
+from ..features.scaling import target_scaling
+from ..method import Agreement, AnalysisSettings, Fit, Loop, Own, Predictor, Rows, Sum, Sums, Total
 from .bounds import Bounds
-from .evaluation import NoisyCompare, NoisyEvaluate
-from .scaling import NoisyCount, NoisyImpute, NoisyScale
+from .evaluation import NoisyEvaluation
+from .patients import finite, row_weights
+from .scaling import NoisyCount, NoisyImpute, NoisyScale, Spread
+from .scorecard import Scored
+from .sums import Noisy, NoisySum
 
 # Shares of the cost to a training patient. The fit gets the rest.
 _COUNT, _IMPUTE, _SCALE, _TRAINING_SCORE = 0.015, 0.04, 0.12, 0.05
-_COMPARE = 0.5  # of the cost to a held-out patient
 
 _CLASSIFIED = ("loss", "accuracy", "accuracy_silo_mean")
 _NUMERIC = ("loss", "rmse", "mae", "r2")
@@ -30,57 +32,76 @@ METRICS = {
     "regression": _NUMERIC,
     "poisson": (*_NUMERIC, "deviance"),
 }
-_ALWAYS_READ = ("strategy", "rounds", "seed", "quorum", "deadline", "warm_start", "metric")
 
 
-def check_settings(analysis: AnalysisSettings, read: Iterable[str] = ()) -> None:
-    """Refuse what a private fit would ignore. `read` are further `[training]` keys that it uses."""
-    assert analysis.privacy is not None
-    training, kind = analysis.training, analysis.model.kind
-    if analysis.privacy.protect != "patient":
-        raise CosiloError(f'Kind {kind!r} protects each patient; remove protect = "silo".')
-    if training.strategy not in (None, "fedavg"):
-        raise CosiloError(
-            f"Strategy {training.strategy!r} has no differentially private form for kind "
-            f'{kind!r}. Remove strategy, or set it to "fedavg".'
-        )
-    for key, field in Training.model_fields.items():
-        if (
-            key not in (*_ALWAYS_READ, "all_rows", *read)
-            and getattr(training, key) != field.default
-        ):
-            raise CosiloError(
-                f"[training] {key} has no use under [privacy], where each step is one noisy sum "
-                "over all rows of all silos, and only the last model is scored. Remove it."
-            )
+class NoisyFit(Loop):
+    """Noisy gradient steps on all rows. Its result is the mean of the weights after a burn-in."""
+
+    reveals: ClassVar[str]
+    rounds: ClassVar[int]  # by default
+    steps: ClassVar[int]  # at the least
+    burn_in: ClassVar[float]  # the share of the steps that the mean leaves out
+    sum: NoisySum
+
+    def __init__(self, method: Predictor, share: float) -> None:
+        rounds = method.training.rounds or self.rounds
+        each = math.ceil(self.steps / rounds)
+        sum = Sum(self.measure, self.reveals, name="fit", times=each * rounds, per_round=each)
+        self.sum, self._model = NoisySum(method, share, sum, self.blocks), method.model
+
+    @abstractmethod
+    def run(self, model: Arrays, patients: float, spread: Spread) -> Sums[Arrays]:
+        """`model` holds the scaling, and for a network any warm start."""
+
+    def blocks(self, state: Arrays) -> dict[str, float]:
+        return {"gradient": 1}
+
+    @abstractmethod
+    def measure(self, state: Arrays, rows: Rows) -> Arrays: ...
+
+    @abstractmethod
+    def moved(self, state: Arrays, noisy: Noisy, step: int) -> Arrays:
+        """The next `weights`, and any other entries of the state that change."""
+
+    def advance(self, state: Arrays, total: Total, step: int) -> Arrays:
+        moved = self.moved(state, self.sum.read(state, total), step)
+        weights, news = moved["weights"], 1 / max(1, step + 1 - int(self.burn_in * self.sum.times))
+        moved["_mean"] = (1 - news) * state.get("_mean", 0) + news * weights
+        return state | moved | {"weights": weights.astype(state["weights"].dtype)}
+
+    def end(self, state: Arrays) -> Arrays:
+        return self._model(state) | {"weights": state["_mean"].astype(state["weights"].dtype)}
 
 
-def paced(rounds: int, least: int) -> tuple[int, int]:
-    """At least `least` steps in whole rounds, and the steps of one round."""
-    each = math.ceil(least / rounds)
-    return each * rounds, each
-
-
-class PrivatePredictor(Predictor):
-    """Goes before a kind's own class among the bases, and replaces its phases."""
+class PrivatePredictor(Predictor[Own]):
+    """Goes before a kind's own class among the bases, and replaces its sums."""
 
     has_private_form = True
+    also_reads: ClassVar[tuple[str, ...]] = ()  # further keys of [training]
+    rescales: ClassVar[bool] = False  # whether a warm start's terms are scaled by today's rows
     design: Design
     target: str
     task: str  # a key of METRICS
     classes: tuple[str, ...] = ()
 
-    @cached_property
-    def bounds(self) -> Bounds:
-        return Bounds(self)
-
-    def check(self) -> None:
-        """The end of a subclass's constructor."""
-        _ = self.bounds
+    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
+        super().__init__(analysis, agreed)
+        if self.training.strategy not in (None, "fedavg"):
+            raise CosiloError(
+                f"Strategy {self.training.strategy!r} has no differentially private form for kind "
+                f'{self.options.kind!r}. Remove strategy, or set it to "fedavg".'
+            )
+        self.bounds = Bounds(self)
         if self.metric not in (known := METRICS[self.task]):
             raise CosiloError(
                 f"A private run has no metric {self.metric!r}; {suggestion(self.metric, known)}"
             )
+
+    def settings(self) -> tuple[Collection[str], str]:
+        return ("strategy", "rounds", "warm_start", "metric", *self.also_reads), (
+            "has no use under [privacy], where each step is one noisy sum over all rows of all "
+            "silos, and only the last model is scored. Remove it."
+        )
 
     def actual(self, frame: pl.DataFrame) -> Array:
         """The target: 0 or 1, a class's position, or a number within its bounds."""
@@ -90,25 +111,39 @@ class PrivatePredictor(Predictor):
         """Values whose center and scale the fit needs, the target first."""
         return [self.actual(frame)]
 
-    def opened(self, state: Arrays) -> Arrays:
-        """The first state, given a warm start's model or nothing."""
-        return state
+    def _scored(
+        self, model: tuple[Predictor, Arrays], inputs: pl.DataFrame, frame: pl.DataFrame
+    ) -> Scored:
+        predictions = model[0].predict(model[1], inputs)
+        if self.task == "multiclass":
+            chances = [predictions.get_column(f"probability_{name}") for name in self.classes]
+            predicted = np.column_stack(chances)
+        else:
+            predicted = predictions["prediction"].to_numpy()
+        return Scored(finite(predicted), self.actual(frame), row_weights(frame))
 
     @abstractmethod
-    def fit(self, share: float) -> Phase: ...
+    def descent(self, share: float) -> NoisyFit: ...
 
-    def phases(self) -> list[Phase]:
-        design, bounds = self.design, self.bounds
-        phases: list[Phase] = [NoisyCount(self, _COUNT, self.opened)]
-        left = 1 - _COUNT - _SCALE - _TRAINING_SCORE
-        if design.imputed:
-            phases.append(NoisyImpute(self, _IMPUTE, design, bounds))
-            left -= _IMPUTE
-        compared = 0 if self.champion is None else _COMPARE
-        phases += [
-            NoisyScale(self, _SCALE, design, bounds, self.outcome_columns),
-            self.fit(left),
-            NoisyEvaluate(self, 1 - compared, "test"),
-            NoisyEvaluate(self, _TRAINING_SCORE, "train"),
-        ]
-        return [*phases, NoisyCompare(self, compared)] if compared else phases
+    def sums(self) -> list[Sum]:
+        design, bounds, left = self.design, self.bounds, 1 - _COUNT - _SCALE - _TRAINING_SCORE
+        self._count = NoisyCount(self, _COUNT)
+        self._impute = [NoisyImpute(self, _IMPUTE, design, bounds)] if design.imputed else []
+        self._scale = NoisyScale(self, _SCALE, design, bounds, self.outcome_columns)
+        limits = bounds.limits.get(self.target, (0.0, 1.0))
+        self._evaluation = NoisyEvaluation(self, _TRAINING_SCORE, self.task, limits, self._scored)
+        self._fit = self.descent(left - _IMPUTE * len(self._impute))
+        return [self._count, *self._impute, self._scale, self._fit.sum, *self._evaluation.sums]
+
+    def run(self) -> Sums[Fit]:
+        model, patients = NO_ARRAYS if self.rescales else self.start, (yield from self._count.run())
+        for impute in self._impute if "fill" not in model else ():
+            model = model | {"fill": (yield from impute.run())}
+        spread = yield from self._scale.run(model.get("fill", np.zeros(0)), patients.divisor)
+        scaling, target = spread.terms, {}
+        if self.task in ("regression", "poisson"):
+            target = {"center": spread.centers[0], "scale": spread.deviations[0]}
+        if self.task == "regression":
+            scaling = scaling | target_scaling(spread.centers[0], spread.deviations[0])
+        model = yield from self._fit.run(scaling | model, patients.divisor, spread)
+        return (yield from self._evaluation.run(model, patients, target))

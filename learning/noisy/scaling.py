@@ -2,66 +2,56 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from ...core.arrays import Array, Arrays
 from ..features.design import Design
-from ..method.interface import Method
-from ..method.sums import Rows
+from ..method import Method, Rows, Sum, Sums
 from .bounds import Bounds
 from .patients import clipped_sum, in_blocks, row_weights
-from .sums import NoisyPhase
+from .sums import NoisySum
+
+Outcomes = Callable[[pl.DataFrame], list[Array]]
 
 _INDICATOR_SCALE = 0.4  # one scale for all 0/1 terms, so that a rare level does not loom large
 _GOOD_ENOUGH = 0.03  # noise in a mean, in standard deviations, below which less is clipped
 
 
-class NoisyCount(NoisyPhase):
-    """Leaves `rows`: about how many patients there are to train on, and at least 1."""
+class Patients(NamedTuple):
+    """About how many there are to train on."""
 
-    name = "count"
-    reveals = "the number of patients, with noise"
+    estimate: float
+    error: float
 
-    def __init__(self, method: Method, share: float, opened: Callable[[Arrays], Arrays]) -> None:
-        super().__init__(method, share, 1, "train")
-        self.opened = opened
-
-    def begin(self, state: Arrays) -> Arrays:
-        return self.opened(state)
-
-    def blocks(self, state: Arrays) -> dict[str, float]:
-        return {"rows": 1}
-
-    def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        return {"rows": np.array(row_weights(rows.train).sum())}, local
-
-    def update(self, state: Arrays, sums: Arrays, errors: dict[str, float]) -> Arrays:
-        rows, error = float(sums["rows"]), errors["rows"]
-        return state | {
-            "rows": np.array(max(rows, error, 1)),  # a divisor, so never lost in its noise
-            "_counted": np.array([max(rows, 0), error]),
-        }
+    @property
+    def divisor(self) -> float:
+        return max(self.estimate, self.error, 1)  # never lost in its noise
 
 
-class NoisyImpute(NoisyPhase):
-    """Leaves `fill`, as `Impute` does."""
+class NoisyCount(NoisySum):
+    def __init__(self, method: Method, share: float) -> None:
+        patients = Sum(self._patients, "the number of patients", name="count")
+        super().__init__(method, share, patients, {"rows": 1})
 
-    name = "impute"
-    reveals = "the sum and count of the known values of each imputed column, with noise"
+    def _patients(self, shown: Arrays, rows: Rows) -> Arrays:
+        return {"rows": row_weights(rows.train).sum()}
 
+    def run(self) -> Sums[Patients]:
+        sums, errors = yield from self.estimate()
+        return Patients(max(float(sums["rows"]), 0), errors["rows"])
+
+
+class NoisyImpute(NoisySum):
     def __init__(self, method: Method, share: float, design: Design, bounds: Bounds) -> None:
-        super().__init__(method, share, 1, "train")
         self.columns, self.bounds = design.imputed, bounds
+        reveals = "the sum and count of the known values of each imputed column"
+        blocks = {str(i): 1.0 for i in range(len(self.columns))}
+        super().__init__(method, share, Sum(self._known, reveals, name="impute"), blocks)
 
-    def finished(self, state: Arrays) -> bool:
-        return "fill" in state
-
-    def blocks(self, state: Arrays) -> dict[str, float]:
-        return {str(i): 1 for i in range(len(self.columns))}
-
-    def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
+    def _known(self, shown: Arrays, rows: Rows) -> Arrays:
         frame, weights, sums = self.bounds.applied(rows.train), row_weights(rows.train), {}
         for i, column in enumerate(self.columns):
             known = weights[frame[column.name].is_not_null().to_numpy()]
@@ -72,40 +62,41 @@ class NoisyImpute(NoisyPhase):
                 low, high = self.bounds.limits[column.name]
                 upper = known @ (values - low) / (high - low)
                 sums[str(i)] = np.array([known.sum() - upper, upper])
-        return sums, local
+        return sums
 
-    def update(self, state: Arrays, sums: Arrays, errors: dict[str, float]) -> Arrays:
-        fill = []
+    def run(self) -> Sums[Array]:
+        """The `fill` of each imputed column."""
+        (sums, errors), fill = (yield from self.estimate()), []
         for i, column in enumerate(self.columns):
             if column.levels:
                 fill.append(float(sums[str(i)].argmax()))
             else:
                 pull = np.maximum(sums[str(i)], errors[str(i)] / 2)
                 fill.append(float(np.average(self.bounds.limits[column.name], weights=pull)))
-        return state | {"fill": np.array(fill)}
+        return np.array(fill)
 
 
-class NoisyScale(NoisyPhase):
-    """Leaves `center` and `scale`, `outcome_center` and `outcome_scale` for what `outcomes`
-    gives, and `radius`, the usual norm of a row's scaled terms. A warm start keeps its own scaling.
+class Spread(NamedTuple):
+    terms: Arrays  # their `center` and `scale`
+    centers: Array  # of the outcomes
+    deviations: Array
+    radius: float  # the usual norm of a row's scaled terms
+
+
+class NoisyScale(NoisySum):
+    """Of the terms, and of what `outcomes` gives.
 
     Bounds are often far wider than the data, so each sum is taken about the last one's estimates:
     Biswas et al., "CoinPress: Practical Private Mean and Covariance Estimation" (NeurIPS 2020).
     An estimate moves only as far as the noise allows.
     """
 
-    name = "scale"
-    reveals = "each term's clipped sum and absolute deviation, with noise"
-
     def __init__(
-        self,
-        method: Method,
-        share: float,
-        design: Design,
-        bounds: Bounds,
-        outcomes: Callable[[pl.DataFrame], list[Array]],
+        self, method: Method, share: float, design: Design, bounds: Bounds, outcomes: Outcomes
     ) -> None:
-        super().__init__(method, share, 4, "train")
+        reveals = "each term's clipped sum and absolute deviation"
+        clipped = Sum(self._clipped, reveals, name="scale", times=4)
+        super().__init__(method, share, clipped, self._blocks)
         self.design, self.bounds, self.outcomes = design, bounds, outcomes
         probe = self._terms(np.zeros(len(design.imputed)), bounds.made_up())
         self.low, self.high, self.middle = probe.min(axis=0), probe.max(axis=0), probe.mean(axis=0)
@@ -115,68 +106,58 @@ class NoisyScale(NoisyPhase):
     def _terms(self, fill: Array, frame: pl.DataFrame) -> Array:
         return np.vstack([self.design.matrix({"fill": fill}, frame).T, *self.outcomes(frame)]).T
 
-    def begin(self, state: Arrays) -> Arrays:
-        return state | {
-            "guess.center": self.middle,
-            "guess.scale": np.where(self.numeric, self.width / 6, _INDICATOR_SCALE),
-            "_doubt": (self.width / 4) ** 2,  # the variance of each center
-        }
-
-    def blocks(self, state: Arrays) -> dict[str, float]:
-        spread = state["step"] > 0 and self.numeric.any()
+    def _blocks(self, guess: Arrays) -> dict[str, float]:
+        spread = guess["again"] and self.numeric.any()
         return {"mean": 1, "spread": 0.5} if spread else {"mean": 1}
 
-    def _variances(self, state: Arrays) -> Array:
+    def _variances(self, center: Array) -> Array:
         """Of the scaled terms. Exact for a 0/1 term, given its center."""
-        place = np.clip((state["guess.center"] - self.low) / self.width, 0.02, 0.98)
+        place = np.clip((center - self.low) / self.width, 0.02, 0.98)
         return np.where(self.numeric, 1, place * (1 - place) / _INDICATOR_SCALE**2)
 
-    def _reach(self, state: Arrays, block: str) -> float:
+    def _reach(self, guess: Arrays, block: str) -> float:
         """The norm to which a row is clipped."""
-        center, used = state["guess.center"], self.numeric | (block == "mean")
-        farthest = np.maximum(center - self.low, self.high - center) / state["guess.scale"]
-        usual = 1.1 * math.sqrt(self._variances(state)[used].sum())
-        affordable = _GOOD_ENOUGH * float(state["rows"]) / self.error
+        center, used = guess["center"], self.numeric | (block == "mean")
+        farthest = np.maximum(center - self.low, self.high - center) / guess["scale"]
+        usual = 1.1 * math.sqrt(self._variances(center)[used].sum())
+        affordable = _GOOD_ENOUGH * float(guess["rows"]) / self.error
         return min(max(usual, affordable), max(usual, float(np.linalg.norm(farthest[used]))))
 
-    def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        fill = state.get("fill", np.zeros(0))
+    def _clipped(self, guess: Arrays, rows: Rows) -> Arrays:
         raw, weights = rows.remember(
-            (self.name, fill.tobytes()),
+            (self, (fill := guess["fill"]).tobytes()),
             lambda: (self._terms(fill, self.bounds.applied(rows.train)), row_weights(rows.train)),
         )
-        reaches = {name: self._reach(state, name) for name in self.blocks(state)}
+        reaches = {name: self._reach(guess, name) for name in self.blocks(guess)}
 
         def of(block: slice) -> Arrays:
-            terms = (raw[block] - state["guess.center"]) / state["guess.scale"]
+            terms = (raw[block] - guess["center"]) / guess["scale"]
             vectors = {"mean": terms, "spread": np.abs(terms[:, self.numeric])}
             return {n: clipped_sum(vectors[n], weights[block], r) for n, r in reaches.items()}
 
-        if state["step"] == self.steps - 1:
+        if rows.step == self.times - 1:
             rows.memo.clear()
-        return in_blocks(len(raw), of), local
+        return in_blocks(len(raw), of)
 
-    def update(self, state: Arrays, sums: Arrays, errors: dict[str, float]) -> Arrays:
-        scale, doubt = state["guess.scale"].copy(), state["_doubt"]
-        unit = scale * self._reach(state, "mean") / state["rows"]
-        gain = doubt / (doubt + (errors["mean"] * unit) ** 2)
-        shift = gain * sums["mean"] * unit
-        if "spread" in sums:  # a normal variable's standard deviation is 1.25 mean deviations
-            unit = 1.25 * self._reach(state, "spread") / state["rows"]
-            error = errors["spread"] * unit
-            ratio = 1 + (sums["spread"] * unit - 1) / (1 + 4 * error**2)
-            scale[self.numeric] *= np.clip(ratio, np.clip(2 * error, 0.01, 0.7), 3)
-        return state | {
-            "guess.center": np.clip(state["guess.center"] + shift, self.low, self.high),
-            "guess.scale": np.clip(scale, 1e-6 * self.width, self.width / 2),
-            "_doubt": (1 - gain) * doubt + (0.3 * shift) ** 2,  # clipping cuts a long shift short
-        }
-
-    def end(self, state: Arrays) -> Arrays:
-        center, scale, terms = state["guess.center"], state["guess.scale"], len(self.design.names)
+    def run(self, fill: Array, rows: float) -> Sums[Spread]:
+        center, scale = self.middle, np.where(self.numeric, self.width / 6, _INDICATOR_SCALE)
+        doubt = (self.width / 4) ** 2  # the variance of each center
+        for step in range(self.times):
+            guess = {"center": center, "scale": scale, "fill": fill}
+            guess |= {"rows": np.array(rows), "again": np.array(step > 0)}
+            sums, errors = yield from self.estimate(guess)
+            unit = scale * self._reach(guess, "mean") / rows
+            gain = doubt / (doubt + (errors["mean"] * unit) ** 2)
+            shift, scale = gain * sums["mean"] * unit, scale.copy()
+            if "spread" in sums:  # a normal variable's standard deviation is 1.25 mean deviations
+                each = 1.25 * self._reach(guess, "spread") / rows
+                error = errors["spread"] * each
+                ratio = 1 + (sums["spread"] * each - 1) / (1 + 4 * error**2)
+                scale[self.numeric] *= np.clip(ratio, np.clip(2 * error, 0.01, 0.7), 3)
+            center = np.clip(center + shift, self.low, self.high)
+            scale = np.clip(scale, 1e-6 * self.width, self.width / 2)
+            doubt = (1 - gain) * doubt + (0.3 * shift) ** 2  # clipping cuts a long shift short
+        variances, terms = self._variances(center), len(self.design.names)
+        deviations, radius = scale * np.sqrt(variances), math.sqrt(1 + variances[:terms].sum())
         found = {"center": center[:terms], "scale": scale[:terms]}
-        spread = scale * np.sqrt(self._variances(state))
-        found |= {"outcome_center": center[terms:], "outcome_scale": spread[terms:]}
-        radius = np.array(math.sqrt(1 + self._variances(state)[:terms].sum()))
-        rest = {name: array for name, array in state.items() if not name.startswith("guess.")}
-        return found | rest | {"radius": radius}
+        return Spread(found, center[terms:], deviations[terms:], radius)

@@ -53,8 +53,7 @@ class Scorecard:
         rate = float(np.clip(finite(known["rate"]), 0.01, 0.99))
         signal = min(rate, 1 - rate) * np.abs(known["rows"]) / self.error
         bins = int(np.clip(finite(2 * signal**0.4), 6, 200))
-        edges: Array = np.log(rate / (1 - rate)) + 1.5 * ndtri(np.arange(1, bins) / bins)
-        return edges
+        return np.asarray(np.log(rate / (1 - rate)) + 1.5 * ndtri(np.arange(1, bins) / bins))
 
     def _small_silo(self, known: Arrays) -> float:
         """The patients below which a silo's accuracy is drawn towards the pooled one."""

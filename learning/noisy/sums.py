@@ -1,80 +1,67 @@
-"""A phase whose every sum is clipped, noised and priced."""
+"""A sum that is clipped, noised and priced."""
 
 import math
-from abc import abstractmethod
-from typing import ClassVar, final
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ...core.arrays import Arrays
-from ...privacy.accounting import calibrated
+from ...core.arrays import NO_ARRAYS, Arrays
+from ...privacy.accounting import Reads, Release, calibrated
 from ...privacy.noise import Noise
-from ...privacy.release import Reads, Release
-from ..method.interface import Method
-from ..method.sums import Phase, Rows
+from ..method import Method, Rows, Sum, Sums, Total
+
+Blocks = dict[str, float] | Callable[[Arrays], dict[str, float]]
 
 
-class NoisyPhase(Phase):
-    """Spends `share` of the study's privacy on `steps` sums of equal cost.
+class Noisy(NamedTuple):
+    """By block: its noisy total, and the standard deviation of that noise."""
 
-    A sum has named blocks. `measure` promises that one protected unit moves each block by at most
-    1 in L2 norm, whatever the state, which comes from the coordinator. `blocks` divides the sum's
-    cost among them.
+    sums: Arrays
+    errors: dict[str, float]
+
+
+class NoisySum(Sum):
+    """Spends `share` of the study's privacy on `sum`, in equal parts on each of its `times`.
+
+    That measures named blocks, and promises that one protected unit moves each by at most 1 in L2
+    norm, whatever the coordinator has shown. `blocks` gives each one's weight in the cost.
     """
 
     release: Release
-    integers: ClassVar[type] = np.int64
+    integers: type = np.int64
 
     def __init__(
-        self, method: Method, share: float, steps: int, reads: Reads, sample: float | None = None
+        self, method: Method, share: float, sum: Sum, blocks: Blocks, reads: Reads = "train"
     ) -> None:
-        privacy = method.analysis.privacy
+        super().__init__(**vars(replace(sum, exact=False, reveals=f"{sum.reveals}, with noise")))
+        privacy, agreed = method.analysis.privacy, method.agreed
+        self.blocks = blocks if callable(blocks) else lambda shown: blocks
         assert privacy is not None
-        self.steps = self.steps_per_round = steps
-        self.sample, self.agreed = sample, method.agreed
-        self.release = calibrated(privacy.epsilon, privacy.delta, share, steps, reads)
+        self.release = calibrated(privacy.epsilon, privacy.delta, share, self.times, reads)
         # The noise must suffice in the smallest sum, even after one member subtracts its own.
-        self.shares = 1 if privacy.trust == "none" else max(1, method.agreed.fewest(sample) - 1)
+        self.shares = 1 if privacy.trust == "none" else max(1, agreed.fewest(self.sample) - 1)
+        # The noise to expect in a sum of one block, when every invited silo takes part.
+        whole = Noise(self.release.noise_multiplier, self.shares)
+        self.error = whole.deviation(agreed.invited(self.sample))
 
-    @abstractmethod
-    def blocks(self, state: Arrays) -> dict[str, float]:
-        """Each block's positive weight in the cost."""
-
-    @abstractmethod
-    def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        """At a silo: the finite, exact value of each block, and the next `local`."""
-
-    @abstractmethod
-    def update(self, state: Arrays, sums: Arrays, errors: dict[str, float]) -> Arrays:
-        """The next state, from each block's noisy total and that noise's standard deviation.
-
-        `sums["silos"]` is the number of contributors.
-        """
-
-    def noises(self, state: Arrays) -> dict[str, Noise]:
-        weights = self.blocks(state)
+    def noises(self, shown: Arrays) -> dict[str, Noise]:
+        weights = self.blocks(shown)
         whole, multiplier = sum(weights.values()), self.release.noise_multiplier
         return {
             name: Noise(multiplier * math.sqrt(whole / weight), self.shares)
             for name, weight in weights.items()
         }
 
-    @property
-    def error(self) -> float:
-        """The noise to expect in a sum of one block, when every invited silo takes part."""
-        noise = Noise(self.release.noise_multiplier, self.shares)
-        return noise.deviation(self.agreed.invited(self.sample))
+    def contribute(self, shown: Arrays, rows: Rows) -> Arrays:
+        exact, noises = super().contribute(shown, rows), self.noises(shown).items()
+        return {name: noise.added(exact[name]).astype(self.integers) for name, noise in noises}
 
-    @final
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        with np.errstate(all="ignore"):  # whether a row overflows must not show
-            exact, local = self.measure(state, rows, local)
-        noisy = {name: noise.added(exact[name]) for name, noise in self.noises(state).items()}
-        return {name: steps.astype(self.integers) for name, steps in noisy.items()}, local
+    def read(self, shown: Arrays, total: Total) -> Noisy:
+        noises = self.noises(shown).items()
+        sums = {name: noise.read(total[name]) for name, noise in noises}
+        return Noisy(sums, {name: noise.deviation(total.silos) for name, noise in noises})
 
-    @final
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        noises, silos = self.noises(state), int(total["silos"])
-        sums: Arrays = {name: noise.read(total[name]) for name, noise in noises.items()}
-        errors = {name: noise.deviation(silos) for name, noise in noises.items()}
-        return self.update(state, sums | {"silos": total["silos"]}, errors)
+    def estimate(self, shown: Arrays = NO_ARRAYS) -> Sums[Noisy]:
+        return self.read(shown, (yield from self(shown)))

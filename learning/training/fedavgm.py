@@ -9,8 +9,6 @@ from .fedavg import FedAvg
 
 
 class FedAvgM(FedAvg):
-    keys = ("momentum",)
-
     def apply(self, state: Arrays, change: Array, total: Arrays) -> Arrays:
         velocity = self.training.momentum * state.get("_velocity", 0) + change
         weights = state["weights"] + self.server_learning_rate * velocity

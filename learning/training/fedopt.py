@@ -13,7 +13,6 @@ TAU = 1e-3
 
 
 class FedAdam(FedAvg):
-    keys = ("momentum",)
     default_server_learning_rate = 0.03
 
     def second_moment(self, old: Array, square: Array) -> Array:
@@ -30,5 +29,4 @@ class FedAdam(FedAvg):
 
 class FedYogi(FedAdam):
     def second_moment(self, old: Array, square: Array) -> Array:
-        moment: Array = old - (1 - BETA2) * square * np.sign(old - square)
-        return moment
+        return np.asarray(old - (1 - BETA2) * square * np.sign(old - square))

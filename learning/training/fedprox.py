@@ -8,7 +8,5 @@ from .fedavg import FedAvg
 
 
 class FedProx(FedAvg):
-    keys = ("mu",)
-
-    def correct(self, gradient: Array, weights: Array, state: Arrays, local: Arrays) -> None:
+    def correct(self, state: Arrays, local: Arrays, gradient: Array, weights: Array) -> None:
         gradient += self.training.mu * (weights - state["weights"])

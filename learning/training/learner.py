@@ -1,12 +1,16 @@
-"""A model that is trained by gradient steps on one flat vector of weights."""
+"""A model that is trained in rounds, on one flat vector of weights."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from ...core.arrays import Array, Arrays
-from ..method.interface import Predictor
-from ..method.sums import Rows
+from ...core.arrays import Arrays
+from ..method import Own, Predictor, Rows
+from ..method.study import Training
+from .trainer import Trainer
+
+_ONLY_FOR = {"mu": ["fedprox"], "momentum": ["fedavgm", "fedadam", "fedyogi"]}
 
 
 @dataclass(frozen=True)
@@ -21,35 +25,27 @@ class Defaults:
     server_learning_rate: float | None = None  # None leaves it to the strategy
 
 
-class Problem(ABC):
-    """One silo's objective in one round."""
-
-    size: int  # its examples, and so its weight in the average
-
-    @abstractmethod
-    def gradient(self, weights: Array, batch: Array | slice) -> Array:
-        """Of the mean loss over a batch of examples. The caller may overwrite the result."""
-
-    def buffers(self) -> Arrays:
-        """After training: arrays that are averaged as they are, and kept under "buffer"."""
-        return {}
-
-    def private(self) -> Arrays:
-        """After training: what goes into the silo's `local`."""
-        return {}
-
-
-class Learner(Predictor):
-    """Its state holds `weights`, which a warm start may have put there."""
+class Learner(Predictor[Own]):
+    """Its methods get the state of the rounds: the model, and `rows`, which counts all silos'."""
 
     defaults = Defaults()
 
-    @abstractmethod
+    @property
+    def strategy(self) -> str:
+        return self.training.strategy or self.defaults.strategy
+
+    def settings(self) -> tuple[Collection[str], str]:
+        unused = {key for key, strategies in _ONLY_FOR.items() if self.strategy not in strategies}
+        uses = "; ".join(f"{key} is for {', '.join(users)}" for key, users in _ONLY_FOR.items())
+        why = f"has no use in strategy {self.strategy!r} ({uses}). Remove it, or change strategy."
+        return Training.model_fields.keys() - unused, why
+
     def initial(self, state: Arrays) -> Arrays:
-        """At the coordinator: the first `weights`, and any buffers."""
+        """At the coordinator: the first `weights` and any buffers, if the rounds are given none."""
+        return {}
 
     @abstractmethod
-    def problem(self, state: Arrays, rows: Rows, local: Arrays) -> Problem: ...
+    def trainer(self, state: Arrays, rows: Rows) -> Trainer: ...
 
     def learning_rate(self, state: Arrays) -> float:
         return self.training.learning_rate or self.defaults.learning_rate

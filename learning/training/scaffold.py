@@ -8,34 +8,31 @@ is the weighted mean of every silo's c_i, whether or not that silo is in the rou
 import numpy as np
 
 from ...core.arrays import Array, Arrays
-from ..method.sums import Rows
+from ..method import Rows
 from .fedavg import FedAvg
+from .trainer import Update
 
 
 class Scaffold(FedAvg):
     reveals = f"{FedAvg.reveals}, and the weighted changes to their mean gradients"
 
-    def begin(self, state: Arrays) -> Arrays:
-        state = super().begin(state)
+    def begin(self, given: Arrays) -> Arrays:
+        state = super().begin(given)
         zeros = np.zeros_like(state["weights"])
         return state | {"control": zeros, "_control_sum": zeros}
 
-    def correct(self, gradient: Array, weights: Array, state: Arrays, local: Arrays) -> None:
+    def correct(self, state: Arrays, local: Arrays, gradient: Array, weights: Array) -> None:
         gradient += state["control"]
         if "control" in local:
             gradient -= local["control"]
 
-    def extras(
-        self, change: Array, taken: int, size: int, state: Arrays, local: Arrays
-    ) -> tuple[Arrays, Arrays]:
-        if taken == 0:
-            return {"control": np.zeros_like(change)}, {}
-        shift = -change / (taken * self.learner.learning_rate(state)) - state["control"]
-        return {"control": size * shift}, {"control": local.get("control", 0) + shift}
-
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        given, local = super().contribute(state, rows, local)
-        return given | {"rows": np.array(rows.train.height)}, local
+    def extras(self, state: Arrays, rows: Rows, update: Update) -> Arrays:
+        shift = np.zeros_like(update.change)
+        if update.steps:
+            rate = self.learner.learning_rate(state)
+            shift = -update.change / (update.steps * rate) - state["control"]
+            rows.local["control"] = rows.local.get("control", 0) + shift
+        return {"control": update.size * shift, "rows": np.array(rows.train.height)}
 
     def apply(self, state: Arrays, change: Array, total: Arrays) -> Arrays:
         # The examples of all silos, absent ones too; a row may hold several. Keeping the sum,

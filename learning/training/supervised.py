@@ -1,28 +1,26 @@
 """What trees and networks share: a binary, multiclass or numeric target, and its scores."""
 
 from abc import abstractmethod
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 import polars as pl
 from pydantic import Field
+from typing_extensions import TypeVar
 
 from ...core.arrays import Array, Arrays
 from ...core.errors import CosiloError
-from ..cells.columns import Column, Level, exactly
+from ..cells.columns import Column, Level
 from ..evaluation import scores
-from ..evaluation.predictor import evaluation
-from ..method import study
-from ..method.interface import Predictor, merged
-from ..method.outcome import Outcome
-from ..method.sums import Agreement
+from ..method import Agreement, AnalysisSettings, Options, Outcome, Predictor
+from ..method.rules import Dispensable, Rule
 
 MAX_CLASSES = 100
 _UNSEEN = 30.0  # how far a class that no training row has lies below the likeliest, in log odds
 
 
-class TargetOptions(study.Options):
-    target: str = Field(description="The column to predict.")
+class TargetOptions(Options):
+    target: str = Field(description="The column to predict.", examples=["y"])
     task: Literal["binary", "multiclass", "regression"] | None = Field(
         None, description="Default: `multiclass` if over two classes are listed, else `binary`."
     )
@@ -37,15 +35,17 @@ class TargetOptions(study.Options):
     )
 
 
-class Supervised(Predictor):
+Target = TypeVar("Target", bound=TargetOptions, default=TargetOptions, covariant=True)
+
+
+class Supervised(Predictor[Target]):
     """A subclass gives `outputs`: log odds, one logit a class, or the standardised target."""
 
-    Options: ClassVar[type[study.Options]] = TargetOptions
+    metrics, score_outcome = staticmethod(scores.metrics_of), staticmethod(scores.curves_of)
 
-    def __init__(self, analysis: study.AnalysisSettings, agreed: Agreement) -> None:
+    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        options = analysis.model
-        assert isinstance(options, TargetOptions)
+        options = self.options
         self.target, self.positive = options.target, options.positive
         listed = analysis.features.get(self.target)
         levels = listed.levels if listed else ()
@@ -87,15 +87,26 @@ class Supervised(Predictor):
             return [Column(self.target, "binary", positive=self.positive, outcome=True)]
         return [Column(self.target, "number", outcome=True)]
 
-    def unusable(self, state: Arrays) -> list[str]:
-        """The features whose sums could be those of a few rows or silos."""
-        pairs = zip(self.features(), state.get("usable", ()), strict=False)
-        return [column.name for column, usable in pairs if not usable]
+    def rules(self) -> list[Rule]:
+        return [Dispensable(self.features())]
 
-    def blanked(self, state: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
-        """The frame with every value of those features missing."""
-        blanks = [pl.when(False).then(exactly(name)) for name in self.unusable(state)]
-        return frame.with_columns(blanks) if blanks else frame
+    def counted(self) -> Arrays:
+        """The warm start's model, if any, with what the counts say of features and classes."""
+        start, counts = self.start, self.counts
+        state = start | {"usable": counts.usable, "rows": np.array(counts.rows)}
+        if self.task == "regression":
+            return state
+        found = np.flatnonzero([counts.cells[self.target, cell] for cell in self.classes or (0, 1)])
+        if len(found) < 2:
+            raise CosiloError(
+                f"All training rows have the same {self.target!r}, so there is nothing to "
+                "learn. Check positive, and the study's [where] filter."
+            )
+        if not np.isin(found, start.get("classes", found)).all():
+            raise CosiloError(
+                "The target has a class that the warm start lacks. Remove warm_start."
+            )
+        return {"classes": found} | state if self.finds_classes else state
 
     def codes(self, state: Arrays) -> Array:
         """Which of `classes` a multiclass model has outputs for."""
@@ -160,16 +171,11 @@ class Supervised(Predictor):
         scale = model["target_scale"]
         return scores.regression_sums(outputs[:, 0] * scale, labels * scale)
 
-    def metrics(self, sums: Arrays) -> dict[str, float]:
-        return scores.metrics_of(sums)
-
-    def score_outcome(self, sums: Arrays) -> Outcome:
-        return scores.curves_of(sums)
-
-    def outcome(self, state: Arrays) -> Outcome:
+    def left_out(self) -> Outcome:
         notes = [
-            f"Feature {name!r} was left out: fewer than {self.agreed.min_silos} silos (min_silos) "
-            f"or {self.agreed.min_cell} rows (min_cell) have a value for it."
-            for name in self.unusable(state)
+            f"Feature {column.name!r} was left out: fewer than {self.agreed.min_silos} silos "
+            f"(min_silos) or {self.agreed.min_cell} rows (min_cell) have a value for it."
+            for column, usable in zip(self.features(), self.counts.usable, strict=True)
+            if not usable
         ]
-        return merged(evaluation(self, state), Outcome(notes=notes))
+        return Outcome(notes=notes)

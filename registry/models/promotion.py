@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ...learning.evaluation.predictor import gain
+from ...learning.evaluation.scores import gain
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...learning.model import Model
-from ..layout import part
 from ..store import Store
-from ..summary import AnalysisSummary, RunSummary
+from ..summary import AnalysisSummary, RunSummary, part
 from ..text import markdown
 from . import package
 from .lookup import model_uri, registered

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 from ...core.errors import CosiloError
-from ..layout import REPORT, TABLES
 from ..store import Store
+from ..summary import REPORT, TABLES
 
 _MARK = b'<meta name="generator" content="cosilo">'
 

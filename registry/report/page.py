@@ -9,10 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...learning.method import AnalysisSettings
 from ...learning.method.outcome import Cell, Curves, Line, Plot, Table
-from ...learning.method.study import AnalysisSettings, Study
-from ..layout import PLOTS, REPORT, TABLES, part
-from ..summary import AnalysisSummary, RunSummary
+from ...learning.method.study import Study
+from ..summary import PLOTS, REPORT, TABLES, AnalysisSummary, RunSummary, part
 from ..text import as_csv, headings
 from . import plots
 from .question import features_table, filters, settings_table
@@ -24,12 +24,9 @@ _MOST_ROWS = 300  # of a table on the page; its CSV file has them all
 _MOST_CURVES = 3
 _WORDS = {
     "auroc": "AUROC",
-    "auprc": "AUPRC",
     "rmse": "RMSE",
     "mae": "MAE",
     "r2": "R²",
-    "aic": "AIC",
-    "bic": "BIC",
     "c_index": "C-index",
     "std_error": "Standard error",
     "ci_low": "95% low",
@@ -95,8 +92,6 @@ def _tables(got: AnalysisSummary) -> dict[str, Table]:
         by_metric.setdefault(metric, {"metric": metric})[rows or "value"] = value
     if by_metric:
         tables["metrics"] = list(by_metric.values())
-    if outcome.coefficients:
-        tables["coefficients"] = [{"term": term, **c} for term, c in outcome.coefficients.items()]
     return {key: table for key, table in (tables | outcome.tables).items() if table}
 
 

@@ -4,6 +4,7 @@ import io
 import math
 import threading
 import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -131,15 +132,9 @@ def _largest(plot: ForestPlot) -> ForestPlot:
         sizes = np.abs(np.log(plot.values) if plot.ratio else plot.values)
     kept = np.sort(np.argsort(-sizes, kind="stable")[:MOST_ROWS])
     low, high = (ends and [ends[i] for i in kept] for ends in (plot.low, plot.high))
-    return ForestPlot(
-        f"{plot.title}: the {MOST_ROWS} largest of {len(plot.labels):,}",
-        plot.x_label,
-        [plot.labels[i] for i in kept],
-        [plot.values[i] for i in kept],
-        low,
-        high,
-        plot.ratio,
-    )
+    title = f"{plot.title}: the {MOST_ROWS} largest of {len(plot.labels):,}"
+    labels, values = [plot.labels[i] for i in kept], [plot.values[i] for i in kept]
+    return replace(plot, title=title, labels=labels, values=values, low=low, high=high)
 
 
 def _forest(axes: "Axes", plot: ForestPlot) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from ...learning.cells.columns import Feature
+from ...learning.method import AnalysisSettings
 from ...learning.method.outcome import Table
-from ...learning.method.study import AnalysisSettings
 
 _MISSING = {"drop": "row left out", "impute": "imputed", "level": "a level of its own"}
 

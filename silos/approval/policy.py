@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from ...core.errors import CosiloError
-from ...learning.method.study import AnalysisSettings, Study
+from ...learning.method import AnalysisSettings
+from ...learning.method.study import Study
 from ...learning.model import Model
 from ...learning.plan import Plan, agreement_for
 from ...privacy.accounting import epsilon

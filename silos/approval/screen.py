@@ -31,16 +31,16 @@ def _members(config: SiloConfig, entry: Candidate) -> list[str]:
 
 def _analyses(plan: Plan) -> list[tuple[str, list[str]]]:
     facts = []
-    for (name, method), phases in zip(plan.methods.items(), plan.phases, strict=True):
-        given = method.analysis.model_dump(mode="json", exclude_defaults=True)
+    for name, procedure in zip(plan.names, plan.procedures, strict=True):
+        given = procedure.method.analysis.model_dump(mode="json", exclude_defaults=True)
         lines = [f"{name}: {_short(given['model'])}"]
         lines += [
             f"only rows where {c}: {_short(rule)}" for c, rule in given.get("where", {}).items()
         ]
         lines += [f"training: {_short(given['training'])}"] if given.get("training") else []
         leaves = [
-            f"{phase.reveals} (up to {phase.steps}x, over {plan.fewest(phase)} or more silos)"
-            for phase in phases
+            f"{sum.reveals} (up to {sum.times}x, over {plan.fewest(sum)} or more silos)"
+            for sum in procedure.sums
         ]
         facts += [("Analysis", lines), ("What leaves", ["masked, and read only as sums:", *leaves])]
     return facts

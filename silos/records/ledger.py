@@ -9,15 +9,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal
 
 from filelock import FileLock
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from ...core.atomic import private_folder, write_atomically
+from ...core.atomic import private_folder
 from ...core.errors import CosiloError
-from ...privacy.accounting import allowance, epsilon_at, patient_cost
-from ...privacy.release import Release
+from ...core.record import Record
+from ...privacy.accounting import Release, allowance, epsilon_at, patient_cost
 from ..config import SiloConfig
 from ..source import Budget
 from .audit import AuditLog
@@ -36,10 +35,7 @@ class _Charge(BaseModel):
     cost: float = Field(gt=0)
 
 
-class _Book(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    format: Literal[1]
+class _Book(Record):
     charges: list[_Charge]
 
 
@@ -84,7 +80,7 @@ class Ledger:
                 charge = _Charge(time=now, table=self.table, run=run, study=study, cost=cost)
                 book.charges.append(charge)
                 self._audit.append(_CHARGED, charge=charge.model_dump(mode="json"))
-                write_atomically(self.file, book.model_dump_json(indent=1).encode())
+                book.write(self.file)
 
     def runs_left(self, releases: Sequence[Release]) -> int | None:
         """How many more such runs the budget allows, or None without a budget."""
@@ -138,10 +134,8 @@ class Ledger:
 
     def _read_file(self) -> _Book:
         try:
-            return _Book.model_validate_json(self.file.read_bytes())
-        except FileNotFoundError:
-            return _Book(format=1, charges=[])
-        except (ValidationError, OSError):
+            return _Book.read(self.file) or _Book(charges=[])
+        except (CosiloError, OSError):
             raise CosiloError(
                 f"The silo's privacy ledger ({self.file.name} in its .cosilo folder) cannot be "
                 "read: it is damaged, or a newer cosilo wrote it. Restore it from a backup, or "

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.arrays import Arrays, pack, unpack
+from ...core.arrays import pack, unpack
 from ...core.atomic import write_atomically
 from ...learning.cells.columns import UNIT
-from ...learning.method.sums import Changed, Rows
+from ...learning.method import Rows
+from ...learning.method.rows import Changed
 from ..tables.hashes import row_hashes
 
 
@@ -48,11 +49,9 @@ class Snapshot:
             }
         )
 
-    def note(self, phase: int, state: Arrays) -> None:
+    def note(self, counts: bool, tested: bool) -> None:
         """Before a sum: remember the rows that it draws on."""
-        parts = ["counted"] if phase or state["step"] else []
-        if phase:
-            parts += ["train", "test"] if state.get("test_allowed", True) else ["train"]
+        parts = ["counted"] if counts else ["counted", "train", *["test"] * tested]
         for part in self._unsaved.keys() & parts:
             file, hashes = self._unsaved.pop(part)
             write_atomically(file, pack({"hashes": np.sort(hashes)}, {"format": 1}))

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...core.errors import CosiloError
-from ...learning.method.interface import Predictor
+from ...learning.method import Predictor, Rows
 from ...learning.method.study import Study
-from ...learning.method.sums import Rows
 from ...learning.plan import Plan, unpack_models
 from ...privacy.identity import Violation, digest
 from .. import messages as m

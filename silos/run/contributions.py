@@ -3,13 +3,12 @@
 import time
 from dataclasses import dataclass
 
-import numpy as np
 from blake3 import blake3
 
 from ...core.arrays import Arrays, unpack
 from ...core.errors import CosiloError
-from ...learning.method.sums import Phase, Rows
-from ...learning.plan import Plan, costs
+from ...learning.method import Rows, Sum
+from ...learning.plan import Plan
 from ...privacy import fixed_point
 from ...privacy.dropouts import RecoverableSum
 from ...privacy.identity import Violation
@@ -25,44 +24,41 @@ from ..records.reruns import Snapshot
 class _Step:
     position: m.Position
     digest: str
-    state: Arrays
+    shown: Arrays
+    tested: bool
     contribution: Arrays | None = None
 
 
+@dataclass
 class SiloRun:
-    def __init__(
-        self,
-        plan: Plan,
-        rows: dict[str, Rows],
-        journal: Journal,
-        locals_: Locals,
-        ledger: Ledger,
-        snapshots: dict[str, Snapshot],
-    ) -> None:
-        self.plan, self.rows, self.journal = plan, rows, journal
-        self._locals, self._ledger, self._snapshots = locals_, ledger, snapshots
-        self._step: _Step | None = None
-        self._pending: tuple[m.Attempt, RecoverableSum] | None = None
-        self.session_id = ""
+    plan: Plan
+    rows: dict[str, Rows]
+    journal: Journal
+    _locals: Locals
+    _ledger: Ledger
+    _snapshots: dict[str, Snapshot]
+    _step: _Step | None = None
+    _pending: tuple[m.Attempt, RecoverableSum] | None = None
+    session_id: str = ""
 
     def start_session(self, id: str, session: Session) -> None:
         self.session_id, self.session, self._pending = id, session, None
 
-    def _phase(self, attempt: m.Attempt) -> Phase:
-        analysis, index, step = attempt.position.order()
-        chains = self.plan.phases
-        if analysis >= len(chains) or index >= len(chains[analysis]):
-            raise Violation("The coordinator asked for a phase that the study does not have.")
-        phase = chains[analysis][index]
-        if step >= phase.steps:
+    def _sum(self, attempt: m.Attempt) -> Sum:
+        analysis, phase, step = attempt.position.order()
+        procedures = self.plan.procedures
+        if analysis >= len(procedures) or phase >= len(procedures[analysis].sums):
+            raise Violation("The coordinator asked for a sum that the study does not have.")
+        sum = procedures[analysis].sums[phase]
+        if step >= sum.times:
             raise Violation("The coordinator asked for more rounds than were approved.")
         if (
-            not self.plan.fewest(phase)
+            not self.plan.fewest(sum)
             <= len(attempt.invited)
-            <= self.plan.agreed.invited(phase.sample)
+            <= self.plan.agreed.invited(sum.sample)
         ):
             raise Violation("The coordinator asked for a sum over other silos than were approved.")
-        return phase
+        return sum
 
     def _shown(self, attempt: m.Attempt, payload: memoryview) -> _Step:
         """The state that this sum is about."""
@@ -72,8 +68,8 @@ class SiloRun:
             step = self._step
             if step is None or (step.position, step.digest) != (attempt.position, digest):
                 self._step = step = None  # frees the last model before the next is unpacked
-                state = unpack(payload)[0] | {"step": np.array(attempt.position.step)}
-                self._step = _Step(attempt.position, digest, state)
+                shown, about = unpack(payload)
+                self._step = _Step(attempt.position, digest, shown, about != m.WITHOUT_TEST)
         if self._step is None or self._step.position != attempt.position:
             raise Violation("The coordinator asked for a sum without its state.")
         self.journal.admit(attempt.position, self._step.digest)
@@ -84,43 +80,40 @@ class SiloRun:
 
     def deal(self, request: m.Deal, payload: memoryview) -> m.Dealt:
         attempt = request.attempt
-        phase, step = self._phase(attempt), self._shown(attempt, payload)
-        if not self.plan.survives_dropouts(phase):
+        sum, step = self._sum(attempt), self._shown(attempt, payload)
+        if not self.plan.survives_dropouts(sum):
             raise Violation("The coordinator asked for shares in a sum that needs every silo.")
-        threshold, about = self.plan.fewest(phase), self._about(attempt, step)
-        recoverable = RecoverableSum(
-            self.session, attempt.serial, attempt.invited, threshold, about
-        )
+        silos, threshold = attempt.invited, self.plan.fewest(sum)
+        about = self._about(attempt, step)
+        recoverable = RecoverableSum(self.session, attempt.serial, silos, threshold, about)
         self._pending = attempt, recoverable
         key, packets = recoverable.deal()
-        self.journal.release("dealt shares", attempt, step.digest, None, phase=phase.name)
+        self.journal.release("dealt shares", attempt, step.digest, None, phase=sum.name)
         return m.Dealt(context=recoverable.context, key=key, packets=packets)
 
-    def _pay(self, phase: Phase, step: _Step) -> None:
+    def _pay(self, sum: Sum, step: _Step) -> None:
         record, study = self.journal.record, self.plan.study.name
         if not record.charged:
             self._ledger.charge(record.run, study, self.plan.releases())
             record.charged, record.started = True, time.time()
             self.journal.save()
-        elif (
-            phase.release and self.journal.admit(step.position, step.digest) and self.journal.draws
-        ):
-            self._ledger.charge(record.run, study, costs(phase, 1))
+        elif sum.release and self.journal.admit(step.position, step.digest) and self.journal.draws:
+            self._ledger.charge(record.run, study, sum.costs(1))
 
-    def _compute(self, phase: Phase, step: _Step, kept: m.Position | None) -> Arrays:
-        self._pay(phase, step)
+    def _compute(self, sum: Sum, step: _Step, kept: m.Position | None) -> Arrays:
+        self._pay(sum, step)
         name = self.plan.names[step.position.analysis]
-        if name in self._snapshots:
-            self._snapshots[name].note(step.position.phase, step.state)
-        with np.errstate(all="ignore"):  # the sum reports what is not finite
-            given, local = phase.contribute(step.state, self.rows[name], self._locals.load(kept))
-        self._locals.save(step.position, local, kept)
-        return {key: np.asarray(array) for key, array in given.items()}
+        if name in self._snapshots and step.position.phase:  # the first sum holds only flags
+            self._snapshots[name].note(sum.counts, step.tested)
+        rows = self.rows[name].in_sum(step.position.step, step.tested, self._locals.load(kept))
+        given = sum.contribute(step.shown, rows)
+        self._locals.save(step.position, rows.local, kept)
+        return given
 
     def contribute(self, request: m.Contribute, payload: memoryview) -> tuple[m.Uploaded, Words]:
         attempt = request.attempt
-        phase = self._phase(attempt)
-        recovers = self.plan.survives_dropouts(phase)
+        sum = self._sum(attempt)
+        recovers = self.plan.survives_dropouts(sum)
         if recovers and (payload or self._pending is None or self._pending[0] != attempt):
             raise Violation("The coordinator asked for an upload before the shares were dealt.")
         step = self._shown(attempt, payload)
@@ -128,9 +121,9 @@ class SiloRun:
         self.journal.admit_kept(attempt.position, request.kept, everyone)
         computed = step.contribution is None
         if step.contribution is None:
-            step.contribution = self._compute(phase, step, request.kept)
+            step.contribution = self._compute(sum, step, request.kept)
         arrays = step.contribution
-        if phase.release:
+        if sum.release:
             # Averaging two totals thins the noise of whoever drew it twice, for every silo's
             # patients. So in each attempt all silos draw afresh, and all pay.
             step.contribution = None
@@ -148,10 +141,10 @@ class SiloRun:
         else:
             self.session.mask(words, attempt.serial, attempt.invited, self._about(attempt, step))
         members = None if recovers else attempt.invited
-        facts: dict[str, object] = {"phase": phase.name, "bytes": size, "computed": computed}
+        facts: dict[str, object] = {"phase": sum.name, "bytes": size, "computed": computed}
         facts["kept"] = request.kept and request.kept.order()
         self.journal.release("sent masked words", attempt, step.digest, members, **facts)
-        repeats = self.journal.draws - 1 if phase.release else 0
+        repeats = self.journal.draws - 1 if sum.release else 0
         return m.Uploaded(layout=words.layout, repeats=repeats), words
 
     def _recoverable(self) -> tuple[m.Attempt, RecoverableSum, str]:

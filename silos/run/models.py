@@ -9,11 +9,11 @@ from ...core.errors import CosiloError
 from ...core.record import Record
 from ...core.settings import suggestion
 from ...learning.driver import fit_here
-from ...learning.evaluation.predictor import seen_at_silo
-from ...learning.method.interface import Predictor, method_for
+from ...learning.method import Predictor, Rows
+from ...learning.method.agreement import ALONE
 from ...learning.method.study import Study
-from ...learning.method.sums import Rows
 from ...learning.model import Model
+from ...learning.plan import Plan
 from ..approval.approvals import study_of
 from ..config import SiloConfig
 from ..records.journal import RunRecord, run_folder
@@ -63,33 +63,30 @@ def gains(model: Model, rows: Rows) -> dict[str, float]:
     """Both models' metrics on this silo's held-out rows."""
     if rows.test.is_empty():
         raise CosiloError("No rows are held out here. Set holdout in the study, or test_path.")
-    training = model.analysis.training.model_copy(update={"sample": None})
-    alone = method_for(model.analysis.model_copy(update={"privacy": None, "training": training}))
-    assert isinstance(alone, Predictor)
-    own_rows = Rows(rows.silo, rows.train, rows.test, private=rows.private)
+
+    def without_noise(**changes: object) -> Predictor:
+        training = model.analysis.training.model_copy(update={"sample": None} | changes)
+        analysis = model.analysis.model_copy(update={"privacy": None, "training": training})
+        return Model(analysis, {}).method
+
+    own = [Rows(rows.silo, rows.train, rows.test, private=rows.private)]
     try:
-        state, (local,) = fit_here(alone, [own_rows])
+        fit, (local,) = fit_here(alone := without_noise(), own)
     except CosiloError:
-        if training.strategy not in (None, "newton"):
+        if model.analysis.training.strategy not in (None, "newton"):
             raise
         # One silo's rows often have no exact fit: a level that it lacks, a constant column.
-        training = training.model_copy(update={"strategy": "fedavg", "rounds": None})
-        alone = method_for(alone.analysis.model_copy(update={"training": training}))
-        assert isinstance(alone, Predictor)
-        own_rows.memo.clear()
-        state, (local,) = fit_here(alone, [own_rows])
-    federated = method_for(alone.analysis) if model.analysis.privacy else model.method
-    assert isinstance(federated, Predictor)
+        fit, (local,) = fit_here(alone := without_noise(strategy="fedavg", rounds=None), own)
+    federated = alone if model.analysis.privacy else model.method
     scores = {
         "federated": federated.metrics(federated.score(model.arrays, rows.test)),
-        "alone": alone.metrics(alone.score(seen_at_silo(alone, state, local), rows.test)),
+        "alone": alone.metrics(alone.score(fit.model | nested("local", local), rows.test)),
     }
     return {f"{who}_{metric}": v for who, found in scores.items() for metric, v in found.items()}
 
 
 def compare(config: SiloConfig, name: str) -> dict[str, float]:
     found = received(config, name)
-    methods = {key: method_for(analysis) for key, analysis in found.study.parts().items()}
-    rows = load_rows(config, found.study, methods, row_key(config))[name]
+    rows = load_rows(config, found.study, Plan(found.study, ALONE).methods, row_key(config))[name]
     counts = {"federated_test_rows": rows.test.height, "alone_test_rows": rows.test.height}
     return gains(found.model, rows) | counts

@@ -19,7 +19,7 @@ from typing import TextIO
 import polars as pl
 
 from ...core.errors import DataError
-from ...learning.cells.numerals import Evidence
+from ...learning.cells.numerals import MarkEvidence
 from ...learning.cells.spelling import SPACES
 from .dialect import Shape, not_text, open_text, shape_of
 from .layout import LINE, data_rows, filled
@@ -70,7 +70,7 @@ def read_delimited(file: Path, request: TableRequest) -> Raw:
 def _decimal_mark(shape: Shape, numeric: set[int]) -> str | None:
     """The mark that the first rows show. Should a later row differ, all is read again as text."""
     cells = [row[at] for row in shape.sample if len(row) == shape.width for at in numeric]
-    marks = Evidence.of(pl.Series(cells, dtype=pl.String)).marks
+    marks = MarkEvidence.of(pl.Series(cells, dtype=pl.String)).marks
     if len(marks) == 1:
         return min(marks)
     return None if shape.separator == ";" else "."

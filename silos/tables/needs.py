@@ -5,7 +5,7 @@ from collections.abc import Collection
 from ...core.errors import DataError
 from ...learning.cells.columns import ROW, UNIT, Column
 from ...learning.cells.filters import has_limits
-from ...learning.method.interface import Method, Predictor
+from ...learning.method import Method, Predictor
 from ..source import Source
 from .request import TableRequest
 
@@ -22,9 +22,8 @@ def private_columns(method: Method, source: Source) -> list[Column]:
 
 
 def champion_columns(method: Method) -> list[Column] | None:
-    return (
-        method.champion[0].columns() if isinstance(method, Predictor) and method.champion else None
-    )
+    champion = method.champion if isinstance(method, Predictor) else None
+    return champion[0].columns() if champion else None
 
 
 def study_columns(method: Method) -> list[Column]:

@@ -11,22 +11,13 @@ from ...learning.cells.columns import ROW, UNIT, Column
 from ...learning.cells.faults import own_errors
 from ...learning.cells.filters import passing
 from ...learning.cells.reader import Cells, complete
-from ...learning.method.interface import Method
+from ...learning.method import Method, Rows
 from ...learning.method.study import Study
-from ...learning.method.sums import Rows
 from ...learning.model import Model
 from ...learning.predict import inputs, predict_cells
 from ..config import SiloConfig
 from ..source import Source
-from . import holdout
-from .needs import (
-    PRIVATE_LABEL,
-    champion_columns,
-    private_columns,
-    request_for,
-    study_columns,
-    unit_label,
-)
+from . import holdout, needs
 from .read import cells_of, read_file, read_table
 from .request import TableRequest
 
@@ -57,12 +48,12 @@ def load_rows(
 ) -> dict[str, Rows]:
     """Reads the table once. `key` is the silo's own, and decides which rows are held out."""
     source = _source(config, study.table)
-    request = request_for(source, methods.values(), with_champions=True)
+    request = needs.request_for(source, methods.values(), with_champions=True)
     try:
         parts = _parts(config.folder, request, study, methods.values(), key)
     except DataError:
         # A fault in a column that only the champion needs costs the comparison, not the run.
-        if (own := request_for(source, methods.values(), with_champions=False)) == request:
+        if (own := needs.request_for(source, methods.values(), with_champions=False)) == request:
             raise
         parts = _parts(config.folder, own, study, methods.values(), key)
     typed = {
@@ -79,7 +70,7 @@ def load_rows(
             pl.concat(train, rechunk=False),
             pl.concat(test, rechunk=False),
             sum(piece.dropped for piece in pieces),
-            private=tuple(column.name for column in private_columns(method, source)),
+            private=tuple(column.name for column in needs.private_columns(method, source)),
             champion=pl.concat(champions) if len(champions) == len(pieces) else None,
         )
     return rows
@@ -89,7 +80,7 @@ def load_rows(
 def inspect_table(config: SiloConfig, table: str) -> tuple[list[str], int]:
     """The column names after `rename`, and the number of rows, held-out ones included."""
     source = _source(config, table)
-    labels = dict.fromkeys(source.private, PRIVATE_LABEL) | unit_label(source)
+    labels = dict.fromkeys(source.private, needs.PRIVATE_LABEL) | needs.unit_label(source)
     request = TableRequest(source, list(labels), labels=labels, private=source.private)
     tables = read_table(config.folder, request)
     for raw in tables:
@@ -136,7 +127,7 @@ def _parts(
     folder: Path, request: TableRequest, study: Study, methods: Iterable[Method], key: bytes
 ) -> list[_Part]:
     source = request.source
-    columns = [column for method in methods for column in study_columns(method)]
+    columns = [column for method in methods for column in needs.study_columns(method)]
     named = {column.name for column in columns}
     numeric = {column.name for column in columns if column.kind == "number"}
     tables = [cells_of(raw, request, numeric) for raw in read_table(folder, request)]
@@ -165,13 +156,15 @@ def _parts(
 
 def _typed(part: _Part, method: Method, source: Source) -> _Typed:
     cells = part.cells
-    columns = list({c.name: c for c in method.columns() + private_columns(method, source)}.values())
+    columns = list(
+        {c.name: c for c in method.columns() + needs.private_columns(method, source)}.values()
+    )
     passed = passing(cells, method.analysis.where, columns)
     typed = cells.typed(columns, passed)
     kept = complete(columns, typed, passed)
     held_out = part.held_out & (not method.training.all_rows)
     test, champion = kept & held_out, None
-    if (theirs := champion_columns(method)) is not None:
+    if (theirs := needs.champion_columns(method)) is not None:
         champion = _for_champion(part, theirs, test)
     dropped = int((passed & ~kept & ~held_out).sum())
     return _Typed(typed + part.identity, kept & ~held_out, test, dropped, champion)

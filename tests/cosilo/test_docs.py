@@ -26,3 +26,8 @@ def test_links_between_pages_lead_somewhere():
 )
 def test_each_example_is_a_valid_study_with_silos(file):
     assert len(silos_in(file.parent / "silos", load_study(file))) >= 3
+
+
+def test_the_method_in_the_manual_is_the_one_that_is_tested():
+    method = (ROOT / "docs" / "weighted.py").read_text()
+    assert method in (ROOT / "docs" / "architecture.md").read_text()

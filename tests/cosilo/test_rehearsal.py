@@ -21,13 +21,13 @@ GOOD, BAD = "73.1946285", "MARKER-8812"
 SPY = """
 import os, sys
 words = " ".join(sys.orig_argv)
-role = next((role for role in ("silos.worker", "hub_server") if role in words), "coordinator")
+role = next((role for role in ("network.worker", "hub.server") if role in words), "coordinator")
 log = os.open(os.path.join(os.path.dirname(__file__), role), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 def hook(event, args):
     if event == "open" and str(args[0]).endswith(".csv") and "marked" in str(args[0]):
         os.write(log, b"opened a table")
 sys.addaudithook(hook)
-if role == "hub_server":
+if role == "hub.server":
     from aiohttp import StreamReader
     feed = StreamReader.feed_data
     StreamReader.feed_data = lambda self, data, *a: (os.write(log, data), feed(self, data, *a))[1]
@@ -39,7 +39,7 @@ def family(process):
 
 
 def test_the_demo_works_from_an_empty_home_beside_a_users_own_packages(shell):
-    for name in ("flows", "silos", "privacy", "registry", "learning"):
+    for name in ("flows", "silos", "privacy", "registry", "learning", "core"):
         (shell.folder / name).mkdir()
         shell.write(f"{name}/__init__.py", "raise SystemExit('the wrong package')")
     demo = shell.start("demo", "--json")
@@ -87,9 +87,9 @@ def test_no_cell_reaches_the_coordinator(federation, tmp_path, monkeypatch):
     said += (error := federation("run", study, "--silos", folder, fails=True))
     assert "m1" in error and "'age'" in error
     assert BAD in federation("silo", "check", folder / "m1.toml", study, fails=True)
-    assert (spy / "silos.worker").read_text()  # so the spy does see tables being opened
+    assert (spy / "network.worker").read_text()  # so the spy does see tables being opened
 
-    seen = [(spy / "hub_server").read_bytes(), said.encode()]
+    seen = [(spy / "hub.server").read_bytes(), said.encode()]
     assert b'"uploaded"' in seen[0]
     seen += [file.read_bytes() for file in federation.home.rglob("*") if file.is_file()]
     for marker in (GOOD.encode(), BAD.encode(), np.float64(GOOD).tobytes()):
@@ -104,9 +104,9 @@ def test_the_coordinator_opens_no_table(federation, tmp_path, monkeypatch):
     training = 'strategy = "fedavg"\nlearning_rate = 1e30\nlocal_epochs = 50'
     study = federation.write("nan.toml", study_text("nan", training, 'kind = "linear"'))
     assert "not finite" in federation("run", study, "--silos", tmp_path / "marked", fails=True)
-    assert (tmp_path / "silos.worker").read_text()
+    assert (tmp_path / "network.worker").read_text()
     assert not (tmp_path / "coordinator").read_text()
-    assert b"opened a table" not in (tmp_path / "hub_server").read_bytes()
+    assert b"opened a table" not in (tmp_path / "hub.server").read_bytes()
     assert not federation.mlflow().search_model_versions("name = 'nan'")
     assert federation.mlflow().get_run(federation.runs("nan")[0]["id"]).info.status == "FAILED"
     assert federation.flow_runs("nan")[0]["state_type"] == "FAILED"
@@ -151,7 +151,8 @@ def test_the_python_api_works_inside_an_event_loop(federation, tmp_path, monkeyp
 
 
 def test_help_and_silo_commands_load_neither_prefect_nor_mlflow():
-    code = "import sys, cosilo.cli, cosilo.silos.network.serve, cosilo.silos.diagnosis; print(*sys.modules)"
+    code = "import sys, cosilo.cli, cosilo.silos.network.serve, cosilo.silos.diagnosis; "
+    code += "print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"prefect", "mlflow"} & set(loaded)
 

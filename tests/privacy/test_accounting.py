@@ -6,8 +6,7 @@ from dp_accounting import GaussianDpEvent
 from dp_accounting.pld import PLDAccountant
 from scipy import integrate, stats
 
-from cosilo.privacy.accounting import calibrated, cost, epsilon, patient_cost
-from cosilo.privacy.release import Release
+from cosilo.privacy.accounting import Release, calibrated, cost, epsilon, patient_cost
 
 PLAN = [Release(30.0), Release(20.0, 4), Release(28.0, 40), Release(25.0, 2)]
 

@@ -48,8 +48,8 @@ class Trial:
     def __init__(self):
         rng = np.random.default_rng(0)
         train, test = ([patients(rng) for _ in range(3)] for _ in range(2))
-        method, state, self.outcome = fit(STUDY, train, test)
-        self.model = Model(method.analysis, method.model(state))
+        method, result, self.outcome = fit(STUDY, train, test)
+        self.model = Model(method.analysis, result.model)
         self.history = [
             {"round": i, "train_loss": 0.6 + 0.1 / i, "test_loss": 0.62 + 0.1 / i, "silos": 3}
             for i in range(1, 6)

@@ -149,7 +149,7 @@ def test_withdrawal_stops_a_run_at_its_next_step(coordinator):
     coordinator.open().total(coordinator.sum())
     approvals = Approvals(coordinator.agents["s0"].config)
     approvals.reject(approvals.all()[-1])
-    assert refused(coordinator.contribute("s0", coordinator.sum(step=1)), "withdrawn")
+    assert refused(coordinator.contribute("s0", coordinator.sum(phase=1)), "withdrawn")
 
 
 def test_no_more_runs_than_were_approved(tmp_path):
@@ -201,19 +201,18 @@ def test_a_replayed_round_is_refused_even_after_a_restart(coordinator):
     first = coordinator.open().sum()
     coordinator.total(first)
     assert refused(coordinator.contribute("s0", first), "already used")
-    state = {"two_valued": np.zeros(2, bool), "silos_without_test": np.array(3)}
-    state |= {"test_allowed": np.array(False)}
-    assert refused(coordinator.contribute("s0", coordinator.sum(step=1), state), "misstated")
-    assert coordinator.contribute("s0", coordinator.sum(step=1), state, kept=first.position)[1]
+    state = {"two_valued": np.zeros(2, bool), "usable": np.zeros(0, bool)}
+    assert refused(coordinator.contribute("s0", coordinator.sum(phase=1), state), "misstated")
+    assert coordinator.contribute("s0", coordinator.sum(phase=1), state, kept=first.position)[1]
     coordinator.restart()
     assert refused(coordinator.open().contribute("s0", coordinator.sum()), "earlier round")
 
 
-def test_more_rounds_or_phases_than_were_approved_are_refused(coordinator):
-    phases = coordinator.open().agents["s0"]._runs["run1"].plan.phases[0]
-    fit = next(i for i, phase in enumerate(phases) if phase.trains)
+def test_more_rounds_or_sums_than_were_approved_are_refused(coordinator):
+    sums = coordinator.open().agents["s0"]._runs["run1"].plan.sums
+    fit = next(i for i, sum in enumerate(sums) if sum.per_round)
     assert refused(coordinator.contribute("s0", coordinator.sum(fit, 3)), "more rounds")
-    assert refused(coordinator.contribute("s0", coordinator.sum(len(phases))), "does not have")
+    assert refused(coordinator.contribute("s0", coordinator.sum(len(sums))), "does not have")
 
 
 def test_a_changed_table_cannot_be_resumed(coordinator, tmp_path):
@@ -386,9 +385,8 @@ def test_a_champion_of_another_outcome_is_refused(coordinator):
 def test_counts_that_left_are_remembered_though_the_run_went_no_further(coordinator, tmp_path):
     first = coordinator.open().sum()
     coordinator.total(first)
-    state = {"two_valued": np.zeros(2, bool), "silos_without_test": np.array(3)}
-    state |= {"test_allowed": np.array(False)}
-    assert coordinator.contribute("s0", coordinator.sum(step=1), state, kept=first.position)[1]
+    state = {"two_valued": np.zeros(2, bool), "usable": np.zeros(0, bool)}
+    assert coordinator.contribute("s0", coordinator.sum(phase=1), state, kept=first.position)[1]
     table = tmp_path / "s0.csv"
     table.write_text(table.read_text() + "70,1,good,0,1\n")
     coordinator.run = "run2"

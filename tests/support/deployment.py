@@ -122,8 +122,9 @@ class Federation(Shell):
 
     NAMES = ("north", "south", "west")
 
-    def __init__(self, folder):
+    def __init__(self, folder, env=()):
         super().__init__(folder)
+        self.env |= env
         self.port, self.silos = free_port(), {}
         self.proxy = Proxy(self.port)
         self.start_up()

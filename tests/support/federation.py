@@ -1,22 +1,27 @@
 """Running methods without servers."""
 
 import tomllib
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from cosilo.core.arrays import NO_ARRAYS
 from cosilo.learning.cells.columns import ROW, UNIT
-from cosilo.learning.driver import fit_here
+from cosilo.learning.driver import Driver, Procedure, fit_here
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
+from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import Study
-from cosilo.learning.method.sums import Agreement, Rows
+from cosilo.learning.method.sums import Sum, Total, broadcast
 
 
 def method_of(toml, silos=3, **terms):
     """The method of a study, given without its name and table."""
     study = Study.model_validate({"name": "test", "table": "t"} | tomllib.loads(toml))
     (analysis,) = study.parts().values()
-    return method_for(analysis, Agreement(**{"silos": silos, "quorum": silos} | terms))
+    agreed = Agreement(**{"silos": silos, "quorum": silos} | terms)
+    return Procedure(method_for(analysis, agreed)).method
 
 
 def typed(method, frame, unit=None, first=0):
@@ -48,7 +53,55 @@ def rows_of(method, frames, tests=None, unit=None):
 
 
 def fit(toml, frames, tests=None, unit=None, **terms):
-    """The method, its final state and its outcome."""
+    """The method, its fit and its outcome."""
     method = method_of(toml, len(frames), **terms)
-    state, _ = fit_here(method, rows_of(method, frames, tests, unit))
-    return method, state, method.outcome(state)
+    result, _ = fit_here(method, rows_of(method, frames, tests, unit))
+    return method, result, result.outcome
+
+
+class Made(NamedTuple):
+    """One sum as it was made."""
+
+    sum: Sum
+    step: int
+    tested: bool
+    state: dict
+    given: list  # by silo
+    total: dict
+    phase: int
+
+    def rows(self, rows):
+        return rows.in_sum(self.step, self.tested, {})
+
+    def again(self, rows):
+        return self.sum.contribute(broadcast(self.state), self.rows(rows))
+
+
+def sums_of(method, silos, start=NO_ARRAYS):
+    """Each sum of a run over all the silos, whose arrays nobody may write to. Returns the fit."""
+    driver, kept = Driver(Procedure(method), start), [{} for _ in silos]
+    while driver.fit is None:
+        seen = [
+            rows.in_sum(driver.step, driver.tested, own)
+            for rows, own in zip(silos, kept, strict=True)
+        ]
+        for array in (*driver.state.values(), *(a for own in kept for a in own.values())):
+            np.asarray(array).flags.writeable = False
+        given = [driver.sum.contribute(broadcast(driver.state), rows) for rows in seen]
+        total, kept = (
+            {name: sum(one[name] for one in given) for name in given[0]},
+            [r.local for r in seen],
+        )
+        yield Made(driver.sum, driver.step, driver.tested, driver.state, given, total, driver.phase)
+        driver.advance(Total({name: np.array(array) for name, array in total.items()}, len(silos)))
+    return driver.fit
+
+
+def recorded(method, silos):
+    """A run's fit, and all its sums."""
+    made, sums = [], sums_of(method, silos)
+    while True:
+        try:
+            made.append(next(sums))
+        except StopIteration as stop:
+            return stop.value, made

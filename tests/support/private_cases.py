@@ -7,8 +7,7 @@ import polars as pl
 from federation import method_of, typed
 
 from cosilo.learning.cells.columns import ROW, UNIT
-from cosilo.learning.driver import Course
-from cosilo.learning.method.sums import Rows, broadcast
+from cosilo.learning.method.rows import Rows
 
 FEATURES = '[features]\nage = "number"\nsmoker = "number"\nward = ["a", "b", "c"]\n'
 BOUNDS = "{ age = [0, 110], smoker = [0, 1], cost = [-50, 150], visits = [0, 60], days = [1, 400] }"
@@ -68,17 +67,6 @@ def with_patient(rows, patient, *splits):
     if rows.champion is not None and "test" in splits:
         grown["champion"] = grown["test"]
     return replace(rows, memo={}, **grown)
-
-
-def sums_of(method, silos, start=None):
-    """Each sum of one run: its phase, and the state that the silos were sent."""
-    course = Course.start(method.phases(), start or {})
-    while not course.done:
-        shown = broadcast(course.state)
-        yield course.phase, shown
-        given = [course.phase.contribute(shown, rows, {})[0] for rows in silos]
-        total = {name: sum(each[name] for each in given) for name in given[0]}
-        course = course.advanced(total, len(silos)).settled()
 
 
 def method(kind, epsilon=1.0, more="", **terms):

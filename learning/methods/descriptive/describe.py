@@ -6,22 +6,21 @@ from dataclasses import replace
 import numpy as np
 from pydantic import Field
 
-from ....core.arrays import Array, Arrays
+from ....core.arrays import Array
 from ....core.errors import CosiloError
-from ...cells.columns import MISSING_LEVEL, Column
-from ...disclosure.counts import Count
-from ...disclosure.crosstab import Measure, Tabulate
+from ....core.settings import listed
+from ...cells.columns import MISSING_LEVEL, Column, without_text
+from ...disclosure.crosstab import Crosstab, Tally, levels_of
 from ...disclosure.suppression import suppressed
-from ...method.interface import Method
-from ...method.outcome import Cell, Outcome, Table
-from ...method.study import AnalysisSettings, Options
-from ...method.sums import Agreement, Phase
-from ..regression.checks import listed
+from ...method import Agreement, AnalysisSettings, Method, Options, Outcome, Sum, Sums
+from ...method.outcome import Cell, Table
+from ...method.rules import Rule, Suppressed
 from . import quartiles
-from .groups import OVERALL, Groups, refuse_training
+from .groups import OVERALL, Groups
+from .measures import Measured, Measures, with_overall
 
 SUPPRESSED = "suppressed"
-_MEASURES = ("mean", "sd", "q1", "median", "q3")
+MEASURES = ("mean", "sd", "q1", "median", "q3")
 
 # A line of the table: its level, its statistic, and by column the values and which are hidden.
 _Line = tuple[str | None, str, Array, Array]
@@ -31,88 +30,75 @@ class DescribeOptions(Options):
     by: str | None = Field(None, description="A feature with levels: one column for each.")
 
 
-class Describe(Method):
-    Options = DescribeOptions
+class Describe(Method[DescribeOptions]):
     default_missing = "keep"
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        assert isinstance(analysis.model, DescribeOptions)
-        refuse_training(analysis)
-        self.groups = Groups(analysis, analysis.model.by)
-        self.described = [column for column in self.features() if column.name != self.groups.by]
+        self.groups = Groups(analysis, self.options.by)
+        self.described = [c for c in without_text(self.features()) if c.name != self.groups.by]
         if not analysis.features:
             raise CosiloError("There is nothing to describe. List columns under [features].")
-        for column in self.described:
-            if column.kind == "text":
-                raise CosiloError(f"Feature {column.name!r} must be a number or list its levels.")
 
     def features(self) -> list[Column]:
         needed = None if self.groups.keeps_missing else self.groups.by
         return [replace(c, required=c.required or c.name == needed) for c in super().features()]
 
-    def phases(self) -> list[Phase]:
-        return [Count(self, exact=True, refuse=False), Tabulate(self), Measure(self)]
+    def rules(self) -> list[Rule]:
+        return [Suppressed()]
 
-    def is_measure(self, state: Arrays, i: int) -> bool:
-        """A 0/1 column is counted as two levels, since its mean would give a small count back."""
-        return not self.described[i].levels and not state["zero_one"][i]
+    def sums(self) -> list[Sum]:
+        self.crosstab = Crosstab(self.described, self.groups.codes, len(self.groups), self.agreed)
+        self.measures = Measures(self, self.described, self.groups)
+        return [*self.crosstab.sums, *self.measures.abreast.sums]
 
-    def levels(self, state: Arrays, i: int) -> tuple[str, ...]:
-        """The rows of the i-th feature's counts, but for the last, which is the missing."""
-        return self.described[i].levels or (("known",) if self.is_measure(state, i) else ("0", "1"))
-
-    def known(self, state: Arrays, i: int) -> Array:
-        return _with_overall(state[f"_counts.{i}"][0])
-
-    def _lines(self, state: Arrays, i: int) -> Iterator[_Line]:
-        if not state["cleared"][i, -1]:
-            hidden = np.ones_like(state["cleared"][i])
+    def _lines(self, tally: Tally, i: int, measured: Measured | None) -> Iterator[_Line]:
+        if not tally.cleared[i, -1]:
+            hidden = np.ones_like(tally.cleared[i])
             yield None, "count", np.zeros(len(hidden)), hidden
             return
-        counts, sizes = _with_overall(state[f"_counts.{i}"]), _with_overall(state["_sizes"])
-        hidden = suppressed(counts[:, :-1], self.agreed)
-        if not self.is_measure(state, i):
-            for level, count, hide in zip(self.levels(state, i), counts, hidden, strict=False):
+        counts, sizes = with_overall(tally.counts[str(i)]), with_overall(tally.sizes)
+        hidden, column = suppressed(counts[:, :-1], self.agreed), self.described[i]
+        if column.levels or tally.zero_one[i]:
+            for level, count, hide in zip(levels_of(column, True), counts, hidden, strict=False):
                 yield level, "count", count, hide
                 yield level, "percent", 100 * count / np.maximum(sizes, 1), hide
         else:
             yield None, "count", counts[0], hidden[0]
-            yield from self._measures(state, i, hidden[0])
+            yield from self._measures(tally, i, measured, hidden[0])
         yield MISSING_LEVEL, "count", counts[-1], hidden[-1]
 
-    def _measures(self, state: Arrays, i: int, count_hidden: Array) -> Iterator[_Line]:
-        known = self.known(state, i)
-        values = np.full((len(_MEASURES), len(known)), np.nan)
-        hidden = np.tile(~state["cleared"][i] & ((known > 0) | count_hidden), (len(_MEASURES), 1))
-        if not state["enough"][i]:
+    def _measures(
+        self, tally: Tally, i: int, measured: Measured | None, count_hidden: Array
+    ) -> Iterator[_Line]:
+        known = with_overall(tally.counts[str(i)][0])
+        values = np.full((len(MEASURES), len(known)), np.nan)
+        hidden = np.tile(~tally.cleared[i] & ((known > 0) | count_hidden), (len(MEASURES), 1))
+        if measured is None:
             hidden[:] = True
         else:
-            brackets, deviations = state[f"_brackets.{i}"], state[f"_deviation.{i}"]
+            (means, deviations, brackets), least = measured, self.agreed.min_cell
             searched = not self.analysis.features[self.described[i].name].grid
-            read = quartiles.read(
-                brackets, known, self.agreed.min_cell, searched=searched, whole=state["_whole"][i]
-            )
-            means = state[f"mean.{i}"]
+            read = quartiles.read(brackets, known, least, searched=searched, whole=tally.whole[i])
             values = np.vstack([means, deviations, np.where(deviations > 0, read.T, means)])
             values[:, known == 0] = values[1, known == 1] = np.nan
             # If all but a few rows share one value, the mean and deviation count those few.
             others = known - (brackets[:, 1, 3] - brackets[:, 1, 2])
             mostly_one = others < known / 2 if searched else False
-            lopsided = (
-                self.agreed.small(others) & mostly_one & (known - others >= self.agreed.min_cell)
-            )
+            lopsided = self.agreed.small(others) & mostly_one & (known - others >= least)
             hidden[:2, :-1] |= lopsided.any()
             hidden[:2, -1] |= lopsided[-1]
             # An exact mean shows its divisor, so one whose count is hidden is rounded.
             for g in np.flatnonzero(count_hidden & (deviations > 0)):
                 digits = -int(np.ceil(np.log10(2 * deviations[g] / known[g])))
                 values[:, g] = [round(float(value), digits) for value in values[:, g]]
-        for statistic, value, hide in zip(_MEASURES, values, hidden, strict=True):
+        for statistic, value, hide in zip(MEASURES, values, hidden, strict=True):
             yield None, statistic, value, hide
 
-    def outcome(self, state: Arrays) -> Outcome:
-        shown_as, sizes = state["shown_as"], _with_overall(state["_sizes"])
+    def run(self) -> Sums[Outcome]:
+        tally = yield from self.crosstab.run()
+        measured = yield from self.measures.run(tally)
+        shown_as, sizes = tally.shown_as, with_overall(tally.sizes)
         members = [np.flatnonzero(shown_as == g).tolist() for g in range(len(sizes) - 1)]
         places = {OVERALL: -1}
         if len(members) > 1:
@@ -125,9 +111,9 @@ class Describe(Method):
 
         table: Table = [row(None, (None, "rows", sizes, np.zeros(len(sizes), bool)))]
         for i, column in enumerate(self.described):
-            table += [row(column.name, line) for line in self._lines(state, i)]
+            table += [row(column.name, line) for line in self._lines(tally, i, measured.get(i))]
 
-        notes, dropped, agreed = [], int(state["_dropped"]), self.agreed
+        notes, dropped, agreed = [], self.counts.dropped, self.agreed
         limits = f"{agreed.min_cell} rows (min_cell) or {agreed.min_silos} silos (min_silos)"
         if hiding := dict.fromkeys(str(r["feature"]) for r in table if SUPPRESSED in _values(r)):
             notes.append(
@@ -140,12 +126,8 @@ class Describe(Method):
             )
         if few := bool(agreed.small(dropped)):
             notes.append(f"Fewer than {agreed.min_cell} rows were dropped for a missing value.")
-        rows = int(state["rows"])
-        return Outcome(rows, None if few else dropped, tables={"table_1": table}, notes=notes)
-
-
-def _with_overall(counts: Array) -> Array:
-    return np.concatenate([counts, counts.sum(axis=-1, keepdims=True)], axis=-1)
+        shown = None if few else dropped
+        return Outcome(self.counts.rows, shown, tables={"table_1": table}, notes=notes)
 
 
 def _values(row: dict[str, Cell]) -> list[Cell]:

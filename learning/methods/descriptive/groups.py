@@ -1,4 +1,4 @@
-"""What Table 1 and survival curves share: the groups of `by`, and their lack of training."""
+"""What Table 1 and survival curves share: the groups of `by`."""
 
 import numpy as np
 import polars as pl
@@ -7,20 +7,10 @@ from ....core.arrays import Array
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
 from ...cells.columns import MISSING_LEVEL, exactly
-from ...method.study import AnalysisSettings
-from ..regression.checks import GRADIENT_KEYS, refuse_keys
+from ...method import AnalysisSettings
 
 OVERALL = "overall"
 MAX_GROUPS = 50
-
-
-def refuse_training(analysis: AnalysisSettings) -> None:
-    refuse_keys(
-        analysis.training,
-        ("strategy", "rounds", "warm_start", "metric", *GRADIENT_KEYS),
-        f"means nothing to kind {analysis.model.kind!r}. Remove it, or move it to the "
-        "[analyses.NAME.training] of the analysis that it is for.",
-    )
 
 
 class Groups:

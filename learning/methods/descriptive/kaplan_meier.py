@@ -3,6 +3,7 @@
 Klein and Moeschberger, "Survival Analysis" (2nd ed., 2003), sections 4.2, 4.3 and 7.3.
 """
 
+import math
 from dataclasses import replace
 from itertools import pairwise
 
@@ -12,14 +13,12 @@ from pydantic import Field, field_validator
 from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ...cells.columns import Column, exactly
-from ...disclosure.counts import Count
-from ...method.interface import Method
-from ...method.outcome import Cell, Curves, Line, Outcome, Table
-from ...method.study import AnalysisSettings
-from ...method.sums import Agreement, Phase, Rows
-from ..regression.checks import listed
-from ..regression.options import FollowUpOptions
-from .groups import Groups, refuse_training
+from ...features.follow_up import FollowUpOptions
+from ...features.moments import Moments
+from ...method import Agreement, AnalysisSettings, Method, Outcome, Rows, Sum, Sums
+from ...method.outcome import Cell, Curves, Line, Table
+from ...method.rules import Group, Pooled, Rule
+from .groups import Groups
 
 _INTERVALS = 60  # the most in a grid that the study does not state
 _Z = 1.959963984540054  # the normal quantile of a 95% band
@@ -43,14 +42,10 @@ class SurvivalOptions(FollowUpOptions):
         return grid
 
 
-class Survival(Method):
-    Options = SurvivalOptions
-
+class Survival(Method[SurvivalOptions]):
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        assert isinstance(analysis.model, SurvivalOptions)
-        refuse_training(analysis)
-        self.options = options = analysis.model
+        options = self.options
         if len({options.time, options.event, options.by}) < 3:
             raise CosiloError("[model] names one column for two roles. Give each its own column.")
         self.groups = Groups(analysis, options.by)
@@ -65,11 +60,39 @@ class Survival(Method):
         by = [column for column in super().features() if column.name == self.groups.by]
         return [replace(column, required=not self.groups.keeps_missing) for column in by]
 
-    def phases(self) -> list[Phase]:
-        return [CountGroups(self), TimeGrid(self), Events(self)]
+    def rules(self) -> list[Rule]:
+        rules: list[Rule] = []
+        for g in range(len(self.groups) if self.groups.by else 0):
+            label, rows = self.groups.label([g]), self.groups.code() == g
+            events = rows & (exactly(self.options.event) == 1)
+            rules.append(Pooled(label, rows))
+            rules.append(Group(f"The group {label!r}, counting events only,", events))
+        return rules
 
-    def outcome(self, state: Arrays) -> Outcome:
-        times, events, left = state["grid"], state["_events"], state["_left"]
+    def sums(self) -> list[Sum]:
+        self.moments = Moments(lambda _, rows: [self._times(rows)], "the times", "grid")
+        reveals = "each group's events and censorings between the times of a public grid"
+        self.events = Sum(self._events, reveals, name="events")
+        return [self.events] if self.grid else [self.moments.sum, self.events]
+
+    def _times(self, rows: Rows) -> Array:
+        return rows.train[self.options.time].to_numpy()
+
+    def _events(self, shown: Arrays, rows: Rows) -> Arrays:
+        """By group and interval. The last interval is past the grid."""
+        size = math.prod(shape := (len(self.groups), len(shown["grid"]) + 1))
+        intervals = np.searchsorted(shown["grid"], self._times(rows))
+        cells = np.ravel_multi_index((self.groups.codes(rows.train), intervals), shape)
+        counted = {"left": cells, "events": cells[rows.train[self.options.event].to_numpy() == 1]}
+        return {k: np.bincount(c, None, size).reshape(shape) for k, c in counted.items()}
+
+    def run(self) -> Sums[Outcome]:
+        times = np.array(self.grid, np.float64)
+        if not self.grid:
+            (mean,), (deviation,) = yield from self.moments.run()
+            times = _round_grid(mean + 3 * deviation or 1.0)
+        total = yield from self.events({"grid": times})
+        events, left = total["events"], total["left"]
         at_risk = np.cumsum(left[:, ::-1], axis=1)[:, :0:-1]
         used = np.flatnonzero(left.sum(axis=1))
         table: Table = []
@@ -106,7 +129,7 @@ class Survival(Method):
         if self.groups.by is None and self.analysis.features:
             notes.append("There is one curve for all rows. For one a group, set by in [model].")
         plot = Curves("Kaplan-Meier", self.options.time, "Survival", lines, steps=True)
-        rows, dropped = int(state["rows"]), int(state["_dropped"])
+        rows, dropped = self.counts.rows, self.counts.dropped
         return Outcome(rows, dropped, {}, metrics, tables, {"kaplan_meier": plot}, notes)
 
 
@@ -139,86 +162,8 @@ def log_rank(events: Array, at_risk: Array) -> dict[str, Cell]:
     return {"chi2": chi2, "df": int(freedom), "p_value": float(special.chdtrc(freedom, chi2))}
 
 
-class CountGroups(Count):
-    """`Count`, which also refuses a group with few events, or one that few silos hold."""
-
-    def __init__(self, method: Survival) -> None:
-        self.groups = groups = method.groups
-        seen = exactly(method.options.event) == 1
-        cells = {
-            f"The group {groups.label([g])!r}, counting events only,": (groups.code() == g) & seen
-            for g in range(len(groups) if groups.by else 0)
-        }
-        super().__init__(method, cells, exact=True)
-
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        given, local = super().contribute(state, rows, local)
-        if state["step"] == 0:
-            sizes = np.bincount(self.groups.codes(rows.train), None, len(self.groups))
-            given["holders"] = np.minimum(sizes, 1)
-        return given, local
-
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        after = super().advance(state, total)
-        holders = total.get("holders", np.zeros(0))
-        if rare := np.flatnonzero((holders > 0) & (holders < self.agreed.min_silos)).tolist():
-            raise CosiloError(
-                f"Fewer than {self.agreed.min_silos} silos (min_silos) hold rows of "
-                f"{listed(self.groups.label([g]) for g in rare)}, so a curve could be one silo's. "
-                "Merge the level with another, or filter it out with [where]."
-            )
-        return after
-
-
-class TimeGrid(Phase):
-    """Leaves `grid`."""
-
-    name = "grid"
-    exact = True
-    reveals = "the sum of the times and of their squares, unless the study states a grid"
-
-    def __init__(self, method: Survival) -> None:
-        self.method = method
-
-    def begin(self, state: Arrays) -> Arrays:
-        return state | {"grid": np.array(self.method.grid, np.float64)}
-
-    def finished(self, state: Arrays) -> bool:
-        return bool(self.method.grid)
-
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        times = rows.train[self.method.options.time].to_numpy()
-        return {"moments": np.array([times.sum(), times @ times])}, local
-
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        mean, square = total["moments"] / state["rows"]
-        end = mean + 3 * np.sqrt(max(square - mean**2, 0)) or 1.0
-        power = int(np.floor(np.log10(end / _INTERVALS)))
-        step = next(s for s in (1, 2, 5, 10) if s * 10.0**power * _INTERVALS >= end)
-        count = int(np.ceil(end / (step * 10.0**power)))
-        return state | {
-            "grid": np.array([float(f"{step * k}e{power}") for k in range(1, count + 1)])
-        }
-
-
-class Events(Phase):
-    """Leaves `_events` and `_left`, by group and interval. The last interval is past the grid."""
-
-    name = "events"
-    exact = True
-    reveals = "each group's events and censorings between the times of a public grid"
-
-    def __init__(self, method: Survival) -> None:
-        self.method = method
-
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        options, groups, frame = self.method.options, self.method.groups, rows.train
-        shape = (len(groups), len(state["grid"]) + 1)
-        intervals = np.searchsorted(state["grid"], frame[options.time].to_numpy())
-        cells = np.ravel_multi_index((groups.codes(frame), intervals), shape)
-        counted = {"_left": cells, "_events": cells[frame[options.event].to_numpy() == 1]}
-        size = shape[0] * shape[1]
-        return {k: np.bincount(c, None, size).reshape(shape) for k, c in counted.items()}, local
-
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        return state | {"_left": total["_left"], "_events": total["_events"]}
+def _round_grid(end: float) -> Array:
+    power = int(np.floor(np.log10(end / _INTERVALS)))
+    step = next(s for s in (1, 2, 5, 10) if s * 10.0**power * _INTERVALS >= end)
+    count = int(np.ceil(end / (step * 10.0**power)))
+    return np.array([float(f"{step * k}e{power}") for k in range(1, count + 1)])

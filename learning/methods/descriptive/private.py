@@ -12,22 +12,19 @@ import numpy as np
 import polars as pl
 
 from ....core.arrays import Array, Arrays
-from ...cells.columns import MISSING_LEVEL, Column
-from ...method.outcome import Cell, Outcome, Table
-from ...method.study import AnalysisSettings
-from ...method.sums import Agreement, Phase, Rows
+from ...cells.columns import MISSING_LEVEL
+from ...method import Agreement, AnalysisSettings, Outcome, Rows, Sum, Sums
+from ...method.outcome import Cell, Table
 from ...noisy.bounds import Bounds
 from ...noisy.patients import finite, row_weights
-from ...noisy.predictor import check_settings
 from ...noisy.scaling import NoisyCount
-from ...noisy.sums import NoisyPhase
-from .describe import Describe
+from ...noisy.sums import Noisy, NoisySum
+from .describe import MEASURES, Describe
 from .groups import OVERALL
 
 _COUNT, _LOCATE = 0.03, 0.2  # shares of the cost; the table gets the rest
 _SURE = 3.0  # standard deviations of noise, beyond which a cell is taken not to be empty
 _COARSE = 13  # points of the grid on which the values are first looked for
-_MEASURES = ("mean", "sd", "q1", "median", "q3")
 
 
 def _binned(frame: pl.DataFrame, name: str, points: Array, groups: Array, size: int) -> Array:
@@ -42,100 +39,17 @@ def _binned(frame: pl.DataFrame, name: str, points: Array, groups: Array, size: 
     return counts.reshape(-1, size)
 
 
-class Locate(NoisyPhase):
-    """Leaves `windows`: for each number, the part of its bounds where nearly all values lie."""
-
-    name = "locate"
-    reveals = "a coarse histogram of each numeric feature, with noise"
-
-    def __init__(self, method: "PrivateDescribe", share: float) -> None:
-        super().__init__(method, share, 2, "train")
-        self.limits = method.bounds.limits
-
-    def begin(self, state: Arrays) -> Arrays:
-        return state | {"windows": np.array(list(self.limits.values()))}
-
-    def blocks(self, state: Arrays) -> dict[str, float]:
-        return {str(i): 1 for i in range(len(self.limits))}
-
-    def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        together = np.zeros(rows.train.height, np.int64)
-        grids = [np.linspace(start, stop, _COARSE) for start, stop in state["windows"]]
-        return {
-            str(i): _binned(rows.train, name, grids[i], together, 1)[:-1, 0]
-            for i, name in enumerate(self.limits)
-        }, local
-
-    def update(self, state: Arrays, sums: Arrays, errors: dict[str, float]) -> Arrays:
-        windows = state["windows"].copy()
-        for i, window in enumerate(windows):
-            held = np.flatnonzero(sums[str(i)] > _SURE * errors[str(i)])
-            # Few patients in the cells that stand out would mean that most hide in the others.
-            if len(held) and sums[str(i)][held].sum() > sums[str(i)].sum() / 2:
-                ends = np.clip([held[0] - 1, held[-1] + 1], 0, _COARSE - 1)
-                window[:] = np.linspace(window[0], window[1], _COARSE)[ends]
-        return state | {"windows": windows}
-
-
-class NoisyTabulate(NoisyPhase):
-    """Leaves each block under "_table", by group, and its noise under "_noise"."""
-
-    name = "tabulate"
-    reveals = "the patients in each group and level, and each number's histogram, with noise"
-
-    def __init__(self, method: "PrivateDescribe", share: float) -> None:
-        super().__init__(method, share, 1, "train")
-        self.method = method
-
-    def begin(self, state: Arrays) -> Arrays:
-        method, noises = self.method, self.noises(state)
-        windows = dict(zip(method.bounds.limits, state.get("windows", ()), strict=True))
-        for i, column in enumerate(method.described):
-            if column.levels:
-                continue
-            (low, high), (start, stop) = method.bounds.limits[column.name], windows[column.name]
-            signal = (
-                state["rows"] / len(method.groups) / noises[str(i)].deviation(self.agreed.silos)
-            )
-            inner, step = np.linspace(start, stop, int(np.clip(signal**0.5, 9, 401)), retstep=True)
-            tail = step * 2.0 ** np.arange(1, 20)
-            points = method.analysis.features[column.name].grid or [
-                *(start - tail),
-                *inner,
-                *(stop + tail),
-            ]
-            state = state | {f"points.{i}": np.unique(np.clip([low, *points, high], low, high))}
-        return state
-
-    def blocks(self, state: Arrays) -> dict[str, float]:
-        features = enumerate(self.method.described)
-        return {"sizes": 2.0} | {str(i): 1 if column.levels else 3 for i, column in features}
-
-    def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        frame, size = rows.train, len(self.method.groups)
-        groups = self.method.groups.codes(frame)
-        sums = {"sizes": np.bincount(groups, row_weights(frame), size)}
-        for i, column in enumerate(self.method.described):
-            points = np.arange(len(column.levels)) if column.levels else state[f"points.{i}"]
-            sums[str(i)] = _binned(frame, column.name, points, groups, size)
-        return sums, local
-
-    def update(self, state: Arrays, sums: Arrays, errors: dict[str, float]) -> Arrays:
-        noise = {f"_noise.{name}": np.array(error) for name, error in errors.items()}
-        return state | noise | {f"_table.{name}": sums[name] for name in errors}
-
-
 def _measures(points: Array, counts: Array, error: float) -> list[float | None]:
     """The mean, standard deviation and quartiles, if the counts stand out from their noise."""
     held = np.flatnonzero(counts > _SURE * error)
     if not len(held):
-        return [None] * len(_MEASURES)
+        return [None] * len(MEASURES)
     # Far from the values a cell holds only noise, and would weigh heavily on the deviation.
     if counts[held].sum() > counts.sum() / 2:
         near = np.convolve(counts > _SURE * error, np.ones(3))[1:-1] > 0
         counts = np.where(near, counts, 0)
     if counts.sum() <= _SURE * error:
-        return [None] * len(_MEASURES)
+        return [None] * len(MEASURES)
     shares, gaps = counts / counts.sum(), np.gradient(points)
     mean = float(np.clip(shares @ points, points[0], points[-1]))
     blurred = float(shares @ (points - mean) ** 2)
@@ -150,22 +64,61 @@ class PrivateDescribe(Describe):
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        check_settings(analysis)
         self.bounds = Bounds(self)
 
-    def phases(self) -> list[Phase]:
-        count = NoisyCount(self, _COUNT, lambda state: state)
-        if not self.bounds.limits:
-            return [count, NoisyTabulate(self, 1 - _COUNT)]
-        return [count, Locate(self, _LOCATE), NoisyTabulate(self, 1 - _COUNT - _LOCATE)]
+    def sums(self) -> list[Sum]:
+        numbers = {str(i): 1.0 for i in range(len(self.bounds.limits))}
+        features = {str(i): 1.0 if c.levels else 3.0 for i, c in enumerate(self.described)}
+        coarse = Sum(self._coarse, "a coarse histogram of each number", name="locate", times=2)
+        fine = Sum(self._fine, "each group's patients by level, and histograms", name="tabulate")
+        self.count, self.locate = NoisyCount(self, _COUNT), NoisySum(self, _LOCATE, coarse, numbers)
+        share = 1 - _COUNT - _LOCATE * bool(numbers)
+        self.tabulate = NoisySum(self, share, fine, {"sizes": 2.0} | features)
+        return [self.count, self.locate, self.tabulate] if numbers else [self.count, self.tabulate]
+
+    def _coarse(self, shown: Arrays, rows: Rows) -> Arrays:
+        together = np.zeros(rows.train.height, np.int64)
+        grids = [np.linspace(start, stop, _COARSE) for start, stop in shown["windows"]]
+        return {
+            str(i): _binned(rows.train, name, grids[i], together, 1)[:-1, 0]
+            for i, name in enumerate(self.bounds.limits)
+        }
+
+    def _fine(self, points: Arrays, rows: Rows) -> Arrays:
+        frame, size, groups = rows.train, len(self.groups), self.groups.codes(rows.train)
+        sums = {"sizes": np.bincount(groups, row_weights(frame), size)}
+        for i, column in enumerate(self.described):
+            at = np.arange(len(column.levels)) if column.levels else points[str(i)]
+            sums[str(i)] = _binned(frame, column.name, at, groups, size)
+        return sums
+
+    def _windows(self) -> Sums[Arrays]:
+        """For each number, the part of its bounds where nearly all values lie."""
+        windows = np.array(list(self.bounds.limits.values()))
+        for _ in range(self.locate.times if len(windows) else 0):
+            sums, errors = yield from self.locate.estimate({"windows": windows.copy()})
+            for i, window in enumerate(windows):
+                held = np.flatnonzero(sums[str(i)] > _SURE * errors[str(i)])
+                # Few patients in the cells that stand out would mean that most hide in the others.
+                if len(held) and sums[str(i)][held].sum() > sums[str(i)].sum() / 2:
+                    ends = np.clip([held[0] - 1, held[-1] + 1], 0, _COARSE - 1)
+                    window[:] = np.linspace(window[0], window[1], _COARSE)[ends]
+        return dict(zip(self.bounds.limits, windows, strict=True))
+
+    def _points(self, name: str, window: Array, signal: float) -> Array:
+        (low, high), (start, stop) = self.bounds.limits[name], window
+        inner, step = np.linspace(start, stop, int(np.clip(signal**0.5, 9, 401)), retstep=True)
+        tail = step * 2.0 ** np.arange(1, 20)
+        points = self.analysis.features[name].grid or [*(start - tail), *inner, *(stop + tail)]
+        return np.unique(np.clip([low, *points, high], low, high))
 
     def _figures(
-        self, state: Arrays, i: int, column: Column, members: list[int]
+        self, noisy: Noisy, points: Arrays, i: int, members: list[int]
     ) -> Iterator[tuple[str | None, str, Cell]]:
         """One feature's level, statistic and value, for these groups together."""
-        table, error = state[f"_table.{i}"], float(state[f"_noise.{i}"])
+        column, table, error = self.described[i], noisy.sums[str(i)], noisy.errors[str(i)]
         levels, counts = column.levels, table[:, members].sum(axis=1)
-        size = max(1.0, float(state["_table.sizes"][members].sum()))
+        size = max(1.0, float(noisy.sums["sizes"][members].sum()))
         if self.bounds.limits.get(column.name) == (0, 1):
             between = table[1:-2]
             if between.sum() <= _SURE * error * math.sqrt(between.size):
@@ -176,29 +129,34 @@ class PrivateDescribe(Describe):
             yield level, "percent", float(100 * count / max(1.0, shown.sum()))
         if not levels:
             yield None, "count", round(size - shown[-1])
-            found = _measures(state[f"points.{i}"], counts[:-1], error * math.sqrt(len(members)))
-            for statistic, value in zip(_MEASURES, found, strict=True):
+            found = _measures(points[str(i)], counts[:-1], error * math.sqrt(len(members)))
+            for statistic, value in zip(MEASURES, found, strict=True):
                 yield None, statistic, value
         yield MISSING_LEVEL, "count", round(shown[-1])
 
-    def outcome(self, state: Arrays) -> Outcome:
-        groups, sizes = range(len(self.groups)), state["_table.sizes"]
+    def run(self) -> Sums[Outcome]:
+        each = (yield from self.count.run()).divisor / len(self.groups)
+        windows, noises, points = (yield from self._windows()), self.tabulate.noises({}), {}
+        for i, column in enumerate(self.described):
+            if not column.levels:
+                signal = each / noises[str(i)].deviation(self.agreed.silos)
+                points[str(i)] = self._points(column.name, windows[column.name], signal)
+        noisy = yield from self.tabulate.estimate(points)
+        groups, sizes = range(len(self.groups)), noisy.sums["sizes"]
         places = {OVERALL: list(groups)}
         if len(groups) > 1:
             places |= {self.groups.label([g]): [g] for g in groups}
         counts = {name: max(0, round(sizes[members].sum())) for name, members in places.items()}
         table: Table = [{"feature": None, "level": None, "statistic": "rows", **counts}]
         for i, column in enumerate(self.described):
-            figures = [self._figures(state, i, column, members) for members in places.values()]
+            figures = [self._figures(noisy, points, i, members) for members in places.values()]
             for line in zip(*figures, strict=True):
                 cells = {name: value for name, (*_, value) in zip(places, line, strict=True)}
                 level, statistic, _ = line[0]
                 table.append(
                     {"feature": column.name, "level": level, "statistic": statistic, **cells}
                 )
-        worst = max(
-            float(state[f"_noise.{name}"]) for name in ("sizes", *range(len(self.described)))
-        )
+        worst = max(noisy.errors.values())
         note = (
             "Every figure here has noise, and counts a patient once however many rows they have. "
             f"A group's count is off by about {worst:.2g} or less (one standard deviation), so "

@@ -1,76 +1,57 @@
 """Many assays from one network: the trunk is shared, and a head may stay in its silo."""
 
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 import polars as pl
-from pydantic import Field, model_validator
 
 from ....core.arrays import Array, Arrays, nested, under
 from ....core.errors import CosiloError, DataError
-from ...cells.columns import Column
-from ...disclosure.assays import MIN_CLASS, AssayCompare, AssayCount, AssayEvaluate
-from ...evaluation.predictor import evaluation
-from ...evaluation.scores import (
-    BINS,
-    auroc,
-    curves_of,
-    score_counts,
-    sigmoid,
-    silo_mean,
-    silo_score,
-)
+from ...cells.columns import Column, exactly
+from ...disclosure.assays import MIN_CLASS, Assays
+from ...evaluation import scores
+from ...evaluation.exact import Evaluation
 from ...features.frame_cache import FrameCache
-from ...method import study
-from ...method.interface import merged
-from ...method.outcome import Curves, ForestPlot, Line, Outcome, Table
-from ...method.sums import Agreement, Phase, Rows
-from ...training.learner import Defaults, Learner, Problem
+from ...method import (
+    Agreement,
+    AnalysisSettings,
+    Fit,
+    Outcome,
+    Predictor,
+    Rows,
+    Sum,
+    Sums,
+    seen_at_silo,
+)
+from ...method.outcome import Curves, ForestPlot, Line, Table
+from ...method.rules import Evidence, Rule, Suppressed
+from ...training.learner import Defaults, Learner
 from ...training.strategies import strategy_for
 from .fingerprints import MAX_SMILES, Sparse, fingerprints, rdkit
 from .network import AssayNetwork, AssayProblem
+from .options import MultitaskOptions
 
-MAX_TARGETS = 1000
 _MAX_CURVES = 12
+_HEAD_EPOCHS, _HEAD_BATCH = 3, 32
 _NO_HEAD = (
     "This model shares no assay's head, so only a silo that trained one can predict. "
     "Run `cosilo silo predict` there."
 )
 
 
-class MultitaskOptions(study.Options):
-    smiles: str = Field("smiles", description="The column that holds each molecule as SMILES.")
-    targets: tuple[str, ...] = Field(
-        (),
-        max_length=MAX_TARGETS,
-        description="The 0/1 assays whose heads may be shared. A silo may lack any of them, and "
-        "may add private ones in its own file.",
-    )
-    bits: int = Field(4096, ge=64, le=65536, description="The length of a fingerprint.")
-    hidden: int = Field(64, ge=1, le=1024, description="The width of the shared layer.")
+class Multitask(Learner[MultitaskOptions]):
+    """A silo's `local` holds "head.ASSAY" for each head of its own, and its `_private` assays."""
 
-    @model_validator(mode="after")
-    def _distinct(self) -> Self:
-        if len({self.smiles, *self.targets}) <= len(self.targets):
-            raise ValueError("a column is named twice in smiles and targets; name each once")
-        return self
-
-
-class Multitask(Learner):
-    """A silo's `local` holds "head.ASSAY" for each head of its own, and its `enrolment`."""
-
-    Options = MultitaskOptions
+    model_arrays = ("weights", "shared", "reported", "mean_reported")
     requirements = ("rdkit",)
     default_metric = "auroc_silo_mean"
     defaults = Defaults(rounds=50, batch_size=32, learning_rate=0.5)
 
-    def __init__(self, analysis: study.AnalysisSettings, agreed: Agreement) -> None:
+    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        assert isinstance(analysis.model, MultitaskOptions)
         if analysis.features:
             raise CosiloError("Kind 'multitask' reads only the molecule. Remove [features].")
-        self.options = options = analysis.model
+        options = self.options
         self.targets = list(options.targets)
         self.network = AssayNetwork(options.bits, options.hidden, len(self.targets))
         self.molecules = FrameCache(self._molecules)
@@ -87,8 +68,28 @@ class Multitask(Learner):
     def versions(self) -> dict[str, str]:
         return {"rdkit": rdkit().__version__}
 
-    def phases(self) -> list[Phase]:
-        return [AssayCount(self), strategy_for(self), AssayEvaluate(self), AssayCompare(self)]
+    def rules(self) -> list[Rule]:
+        remedy = (
+            "Name the assays in [model] targets, or as `private` in each silo's file, and check "
+            "any [where] filter."
+        )
+        return [Suppressed(), Evidence("a labelled molecule", remedy, self._labelled, drops=True)]
+
+    def _labelled(self, frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
+        self.molecules(frame)  # an unreadable SMILES ends the run before any sum
+        rows.local.update(self._private(rows))
+        labels = (exactly(assay).is_not_null() for assay in self.assays(rows.private))
+        return frame.filter(pl.any_horizontal(False, *labels))
+
+    def sums(self) -> list[Sum]:
+        self.clearance, self.rounds = Assays(self, self.targets), strategy_for(self)
+        self.evaluation = Evaluation(self)
+        return [*self.clearance.sums, self.rounds.sum, *self.evaluation.sums]
+
+    def run(self) -> Sums[Fit]:
+        cleared = yield from self.clearance.run()
+        model = yield from self.rounds(self.start | cleared | {"rows": np.array(self.counts.rows)})
+        return (yield from self.evaluation.run(model)) | Outcome(notes=self._notes(model))
 
     def _molecules(self, frame: pl.DataFrame) -> Sparse:
         smiles = frame[self.options.smiles]
@@ -106,7 +107,7 @@ class Multitask(Learner):
         """The study's targets, then a silo's private assays."""
         return list(dict.fromkeys([*self.targets, *private]))
 
-    def enrolment(self, rows: Rows) -> Arrays:
+    def _private(self, rows: Rows) -> Arrays:
         """For `local`: tells `score`, which sees no `Rows`, which assays are private."""
         yes = np.array(True)
         return nested("private", dict.fromkeys(rows.private, yes)) | {"enrolled": yes}
@@ -135,14 +136,13 @@ class Multitask(Learner):
     def initial(self, state: Arrays) -> Arrays:
         return {"weights": self.network.initial(self.training.seed)}
 
-    def problem(self, state: Arrays, rows: Rows, local: Arrays) -> Problem:
-        train, enrolment = rows.train, self.enrolment(rows)
-        shared, own = self._heads(state | nested("local", local | enrolment))
+    def trainer(self, state: Arrays, rows: Rows) -> AssayProblem:
+        train, (shared, own) = rows.train, self._heads(seen_at_silo(state, rows))
         shared = {name: slot for name, slot in shared.items() if train[name].count()}
         own = {name: head for name, head in own.items() if train[name].count()}
         assays = (*shared, *own)
         molecules, labels = rows.remember(("assays", assays), lambda: self._examples(train, assays))
-        rng = rows.rng(self.training.seed, state["step"]).spawn(1)[0]
+        rng = rows.rng(self.training.seed).spawn(1)[0]
         heads, rate = nested("head", own), self.learning_rate(state)
         slots = list(shared.values())
         return AssayProblem(self.network, molecules, labels, slots, heads, rate, rng)
@@ -158,23 +158,20 @@ class Multitask(Learner):
         labelled = np.flatnonzero(np.diff(labels.indptr))
         return self.molecules(frame)[labelled], labels[labelled]
 
-    def model(self, state: Arrays) -> Arrays:
-        return {name: state[name] for name in ("weights", "shared", "reported", "mean_reported")}
-
     def predict(self, model: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
         if not (heads := self._all_heads(model)):
             raise CosiloError(_NO_HEAD)
         molecules, readable = fingerprints(frame[self.options.smiles], self.options.bits)
         layer = self.network.embedded(model["weights"], molecules)
         chances = {
-            f"probability_{assay}": np.where(readable, sigmoid(layer @ head), np.nan)
+            f"probability_{assay}": np.where(readable, scores.sigmoid(layer @ head), np.nan)
             for assay, head in heads.items()
         }
         first = next(iter(chances.values()))
         return pl.DataFrame({"prediction": first} | chances).cast(pl.Float64).fill_nan(None)
 
     def score(self, model: Arrays, frame: pl.DataFrame) -> Arrays:
-        counts, loss, areas = np.zeros((len(self.targets), 2, BINS), np.int64), 0.0, []
+        counts, loss, areas = np.zeros((len(self.targets), 2, scores.BINS), np.int64), 0.0, []
         if "local.enrolled" in model:
             shared, own = self._heads(model)
             layer = self.network.embedded(model["weights"], self.molecules(frame))
@@ -182,23 +179,46 @@ class Multitask(Learner):
                 measured = frame[assay].is_not_null().to_numpy()
                 logits, labels = layer[measured] @ head, frame[assay].drop_nulls().to_numpy()
                 if assay in shared and model["reported"][shared[assay]]:
-                    counts[shared[assay]] = score_counts(logits, labels)
+                    counts[shared[assay]] = scores.score_counts(logits, labels)
                     loss += (np.logaddexp(0, logits) - labels * logits).sum()
                 if MIN_CLASS <= labels.sum() <= len(labels) - MIN_CLASS:
                     areas.append(_exact_auroc(logits, labels))
         mean = float(np.mean(areas)) if areas and model["mean_reported"] else None
-        return {"counts": counts, "loss": np.array(loss), "silo_auroc": silo_score(mean)}
+        return {"counts": counts, "loss": np.array(loss), "silo_auroc": scores.silo_score(mean)}
+
+    def final_scores(self, model: Arrays, rows: Rows) -> Arrays:
+        """First fits the silo's own heads to the final trunk, which they have not yet seen."""
+        problem, rng = self.trainer(model, rows), rows.rng(self.training.seed)
+        for _ in range(_HEAD_EPOCHS if problem.names else 0):
+            for batch in np.array_split(
+                rng.permutation(problem.size), problem.size // _HEAD_BATCH + 1
+            ):
+                problem.gradient(model["weights"], batch)
+        rows.local.update(zip(problem.names, problem.own, strict=True))
+        return super().final_scores(model, rows)
+
+    def can_meet(self, champion: Predictor) -> bool:
+        return type(champion) is type(self) and champion.columns() == self.columns()
+
+    def scores_beside(self, model: Arrays, rows: Rows) -> tuple[Arrays, Arrays]:
+        """On the shared heads alone, since a champion's own heads are not at hand."""
+        assert self.champion is not None
+        champion, old = self.champion
+        # Today's counts decide what may be summed, not those of the champion's run.
+        cleared = {"reported": model["reported"] & old["shared"], "mean_reported": np.array(False)}
+        cleared |= nested("local", self._private(rows))
+        return self.score(model | cleared, rows.test), champion.score(old | cleared, rows.test)
 
     @property
     def compared_metric(self) -> str:
         return self.metric.removesuffix("_silo_mean")
 
     def metrics(self, sums: Arrays) -> dict[str, float]:
-        metrics = silo_mean("auroc", sums["silo_auroc"])
+        metrics = scores.silo_mean("auroc", sums["silo_auroc"])
         if self.agreed.silos == 1:
             # A silo comparing two models needs all its assays, not the heads that each shares.
             return metrics | {name.removesuffix("_silo_mean"): v for name, v in metrics.items()}
-        if areas := [area for area in map(auroc, sums["counts"]) if area is not None]:
+        if areas := [area for area in map(scores.auroc, sums["counts"]) if area is not None]:
             metrics["auroc"] = float(np.mean(areas))
             metrics["loss"] = float(sums["loss"] / sums["counts"].sum())
         return metrics
@@ -208,11 +228,11 @@ class Multitask(Learner):
         areas: dict[str, float] = {}
         curves: list[Line] = []
         for target, counts in zip(self.targets, sums["counts"], strict=True):
-            if (area := auroc(counts)) is not None:
+            if (area := scores.auroc(counts)) is not None:
                 areas[target] = area
                 labels, active = int(counts.sum()), int(counts[1].sum())
                 table.append({"assay": target, "labels": labels, "active": active, "auroc": area})
-                roc = curves_of({"counts": counts}).plots["roc"]
+                roc = scores.curves_of({"counts": counts}).plots["roc"]
                 assert isinstance(roc, Curves)
                 if len(curves) < _MAX_CURVES:
                     curves.append(replace(roc.lines[0], label=target))
@@ -222,8 +242,8 @@ class Multitask(Learner):
         rocs = Curves("ROC", "False positive rate", "True positive rate", curves, diagonal=True)
         return Outcome(tables={"assays": table}, plots={"assay_auroc": forest, "roc": rocs})
 
-    def outcome(self, state: Arrays) -> Outcome:
-        shared = [target for slot, target in enumerate(self.targets) if state["shared"][slot]]
+    def _notes(self, model: Arrays) -> list[str]:
+        shared = [target for slot, target in enumerate(self.targets) if model["shared"][slot]]
         notes = []
         if kept := [target for target in self.targets if target not in shared]:
             notes.append(
@@ -234,7 +254,7 @@ class Multitask(Learner):
             notes.append(f"The column `prediction` is the probability for {shared[0]}.")
         else:
             notes.append(_NO_HEAD)
-        return merged(evaluation(self, state), Outcome(notes=notes))
+        return notes
 
 
 def _assay(name: str, *, may_be_absent: bool) -> Column:
@@ -244,4 +264,4 @@ def _assay(name: str, *, may_be_absent: bool) -> Column:
 def _exact_auroc(logits: Array, labels: Array) -> float:
     values, ranks = np.unique(logits, return_inverse=True)
     cells = ranks + len(values) * labels.astype(np.int64)
-    return auroc(np.bincount(cells, minlength=2 * len(values)).reshape(2, -1)) or 0.0
+    return scores.auroc(np.bincount(cells, minlength=2 * len(values)).reshape(2, -1)) or 0.0

@@ -10,7 +10,7 @@ import numpy as np
 
 from ....core.arrays import Array, Arrays
 from ...evaluation.scores import sigmoid
-from ...training.learner import Problem
+from ...training.trainer import LocalSteps, Problem, Update
 from .fingerprints import Sparse
 
 DROPOUT = 0.5
@@ -101,5 +101,6 @@ class AssayProblem(Problem):
         self.own -= self.rate * own
         return gradient
 
-    def private(self) -> Arrays:
-        return dict(zip(self.names, self.own, strict=True))
+    def train(self, weights: Array, steps: LocalSteps) -> Update:
+        update = super().train(weights, steps)
+        return update._replace(local=dict(zip(self.names, self.own, strict=True)))

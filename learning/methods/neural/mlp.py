@@ -7,12 +7,11 @@ from pydantic import Field
 
 from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
-from ...method import study
-from ...method.sums import Agreement, Rows
-from ...training.learner import Defaults, Problem
+from ...method import Agreement, AnalysisSettings, Rows
 from ...training.supervised import TargetOptions
-from .neural import CHUNK, Neural, tamed
-from .perceptron import Perceptron, unit_norms
+from ...training.trainer import Problem, shortened
+from .neural import CHUNK, LONGEST_GRADIENT, Neural
+from .perceptron import Perceptron
 
 MAX_WEIGHTS = 50_000_000
 
@@ -29,14 +28,9 @@ class MlpOptions(TargetOptions):
     )
 
 
-class Mlp(Neural):
-    Options = MlpOptions
-    defaults = Defaults("fedadam", rounds=50, batch_size=32, server_learning_rate=0.01)
-
-    def __init__(self, analysis: study.AnalysisSettings, agreed: Agreement) -> None:
+class Mlp(Neural[MlpOptions]):
+    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        assert isinstance(analysis.model, MlpOptions)
-        self.options = analysis.model
         sizes = [len(self.design.names), *self.options.hidden, len(self.classes) or 1]
         if Perceptron(sizes).size > MAX_WEIGHTS:
             raise CosiloError(f"The network has over {MAX_WEIGHTS:,} weights; make hidden smaller.")
@@ -62,22 +56,8 @@ class Mlp(Neural):
             layer[:-1] = l2
         return penalty
 
-    def problem(self, state: Arrays, rows: Rows, local: Arrays) -> Problem:
+    def trainer(self, state: Arrays, rows: Rows) -> Problem:
         return _Fit(self, state, *self.examples(state, rows))
-
-    def clipped_sum(
-        self, state: Arrays, inputs: Array, labels: Array, units: Array, clip: float
-    ) -> Array:
-        """The sum over patients of each one's gradient, shortened to a norm of at most `clip`.
-
-        `inputs` and `labels` are rows of `examples`, in any order, and `units` tells whose each
-        is. A patient's gradient is that of the summed loss of their rows, without the penalty.
-        """
-        network, weights = self.network(state), state["weights"].astype(np.float64)
-        activations = network.activations(weights, inputs.astype(np.float64))
-        deltas = network.deltas(weights, activations, self.errors(activations[-1], labels))
-        shares = clip / np.maximum(unit_norms(activations, deltas, units), clip)
-        return network.summed(activations, [delta * shares[:, None] for delta in deltas])
 
 
 class _Fit(Problem):
@@ -89,6 +69,7 @@ class _Fit(Problem):
         network, labels = self.network, self.labels[batch]
         activations = network.activations(weights, self.inputs[batch])
         errors = self.errors(activations[-1], labels) / len(labels)
-        gradient = tamed(network.summed(activations, network.deltas(weights, activations, errors)))
+        gradient = network.summed(activations, network.deltas(weights, activations, errors))
+        gradient = shortened(gradient, LONGEST_GRADIENT)
         gradient += self.penalty * weights
         return gradient

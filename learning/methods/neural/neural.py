@@ -1,82 +1,43 @@
 """What `mlp` and `torch` share: standardised terms in, a strategy's rounds, and scores out."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
 from ....core.arrays import Array, Arrays
-from ...disclosure.census import Census
-from ...evaluation.predictor import Compare, Evaluate
+from ...evaluation.exact import Evaluation
 from ...features.design import Design
-from ...features.scaling import Impute, Scale, scaling
-from ...method import study
-from ...method.sums import Agreement, Phase, Rows
-from ...training.learner import Learner
+from ...features.scaling import SCALING, Scaling, scaling_key
+from ...method import Agreement, AnalysisSettings, Fit, Rows, Sum, Sums
+from ...training.learner import Defaults, Learner
 from ...training.strategies import strategy_for
-from ...training.supervised import Supervised
+from ...training.supervised import Supervised, Target
 
 CHUNK = 8192  # rows scored at once, which bounds memory
 _REACH = 5.0  # in standard deviations: no input lies further out
-_LARGEST_STEP = 10.0  # the norm of a batch's gradient
+LONGEST_GRADIENT = 10.0  # of a batch
 
 
-def tamed(gradient: Array) -> Array:
-    """The gradient, shortened in place if it is so long that one batch could undo training."""
-    norm = float(np.sqrt(gradient @ gradient))
-    if norm > _LARGEST_STEP:
-        gradient *= _LARGEST_STEP / norm
-    return gradient
-
-
-class _Terms(Design):
-    """Imputes by default, and sees no value of an unusable feature."""
-
-    def __init__(self, method: Supervised) -> None:
-        super().__init__(method)
-        self.blanked = method.blanked
-        self.imputed = [
-            column
-            for column in self.columns
-            if (self.features[column.name].missing or method.default_missing) == "impute"
-        ]
-
-    def terms(self, state: Arrays, frame: pl.DataFrame) -> Iterator[Array]:
-        return super().terms(state, self.blanked(state, frame))
-
-
-class _Impute(Impute):
-    def __init__(self, method: "Neural") -> None:
-        super().__init__(method.design)
-        self.blanked = method.blanked
-
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        shown = replace(rows, train=self.blanked(state, rows.train))
-        return super().contribute(state, shown, local)
-
-
-class Neural(Supervised, Learner):
+class Neural(Supervised[Target], Learner[Target]):
+    defaults = Defaults("fedadam", rounds=50, batch_size=32, server_learning_rate=0.01)
     default_missing = "impute"
+    model_arrays = (*SCALING, "weights", "classes", "usable", "buffer", "fixed", "layout")
 
-    def __init__(self, analysis: study.AnalysisSettings, agreed: Agreement) -> None:
+    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        self.design = _Terms(self)
+        self.design = Design(self)
 
-    def phases(self) -> list[Phase]:
-        return [
-            Census(self),
-            _Impute(self),
-            Scale(self.design, self.target if self.task == "regression" else None),
-            strategy_for(self),
-            Evaluate(self),
-            Compare(self),
-        ]
+    def sums(self) -> list[Sum]:
+        target = self.target if self.task == "regression" else None
+        self.scaling = Scaling(self.design, target, exact=False)
+        self.rounds, self.evaluation = strategy_for(self), Evaluation(self)
+        return [*self.scaling.sums, self.rounds.sum, *self.evaluation.sums]
 
-    def model(self, state: Arrays) -> Arrays:
-        own = {name: state[name] for name in ("weights", "classes", "usable") if name in state}
-        return own | scaling(state)
+    def run(self) -> Sums[Fit]:
+        model = yield from self.scaling.run(self.counted())
+        model = yield from self.rounds(model)
+        return (yield from self.evaluation.run(model)) | self.left_out()
 
     def inputs(self, state: Arrays, frame: pl.DataFrame) -> Array:
         """Standardised terms, with outliers drawn in smoothly, as in Holzmüller et al., "Better
@@ -89,10 +50,8 @@ class Neural(Supervised, Learner):
 
     def examples(self, state: Arrays, rows: Rows) -> tuple[Array, Array]:
         """The inputs and labels of a silo's training rows."""
-        key = ("examples", *(array.tobytes() for array in scaling(state).values()))
-        return rows.remember(
-            key, lambda: (self.inputs(state, rows.train), self.labels(state, rows.train))
-        )
+        key, train = scaling_key(self, state), rows.train
+        return rows.remember(key, lambda: (self.inputs(state, train), self.labels(state, train)))
 
     @abstractmethod
     def forward(self, model: Arrays, inputs: Array) -> Array: ...

@@ -7,8 +7,6 @@ import numpy as np
 
 from ....core.arrays import Array
 
-_BLOCK = 1 << 21  # the most values in a temporary array
-
 
 class Perceptron:
     def __init__(self, sizes: Sequence[int]) -> None:
@@ -59,28 +57,3 @@ class Perceptron:
             np.matmul(value.T, delta, out=layer[:-1])
             delta.sum(axis=0, out=layer[-1])
         return gradient
-
-
-def unit_norms(activations: list[Array], deltas: list[Array], units: Array) -> Array:
-    """For each row, the norm of the gradient summed over all rows of its unit.
-
-    A unit's gradient in a layer is A'D, and |A'D|^2 = <AA', DD'> is cheaper while the unit has
-    few rows: Li et al., "Large Language Models Can Be Strong Differentially Private Learners"
-    (ICLR 2022), section 4.
-    """
-    order = np.argsort(units, kind="stable")
-    _, starts, sizes = np.unique(units[order], return_index=True, return_counts=True)
-    squares = np.zeros(len(units))
-    for size in np.unique(sizes):
-        groups = order[starts[sizes == size, None] + np.arange(size)]
-        for value, delta in zip(activations, deltas, strict=False):
-            cells = value.shape[1] * delta.shape[1]
-            step = max(1, _BLOCK // min(size * size, cells))
-            for rows in (groups[start : start + step] for start in range(0, len(groups), step)):
-                a, d = value[rows], delta[rows]
-                if size * size <= cells:
-                    square = np.einsum("uij,uij->u", a @ a.mT + 1, d @ d.mT)
-                else:
-                    square = ((a.mT @ d) ** 2).sum(axis=(1, 2)) + (d.sum(axis=1) ** 2).sum(axis=1)
-                squares[rows] += square[:, None]
-    return np.sqrt(np.maximum(squares, 0))

@@ -36,8 +36,7 @@ def _seeded(seed: int, device: Any) -> Iterator[None]:
 def _array(tensor: Any) -> Array:
     if tensor.dtype == torch.bfloat16:  # which NumPy lacks
         tensor = tensor.float()
-    copy: Array = tensor.numpy(force=True).copy()
-    return copy
+    return np.asarray(tensor.numpy(force=True).copy())
 
 
 class Network:
@@ -76,8 +75,7 @@ class Network:
 
     def _flat(self, tensors: Any) -> Array:
         kind = torch.float64 if self.dtype == torch.float64 else torch.float32
-        flat: Array = torch.cat([t.reshape(-1).to(kind) for t in tensors]).numpy(force=True)
-        return flat
+        return np.asarray(torch.cat([t.reshape(-1).to(kind) for t in tensors]).numpy(force=True))
 
     def arrays(self) -> Arrays:
         arrays = {"weights": self._flat(self.trainable), "layout": self._layout()}

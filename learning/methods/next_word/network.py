@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....core.arrays import Array
-from ...training.learner import Problem
+from ...training.trainer import Problem, shortened
 from .vocabulary import CONTEXT, Examples, Vocabulary
 
 CANDIDATES = 300  # about how many words, besides a batch's own, stand for the list in a step
@@ -127,7 +127,4 @@ class WordProblem(Problem):
         into.inner[:] = inputs.T @ to_hidden
         into.inner_bias[:] = to_hidden.sum(axis=0)
         into.outer[:] = hidden.T @ to_meaning
-        norm = float(np.linalg.norm(gradient))
-        if norm > _LONGEST_GRADIENT:
-            gradient *= _LONGEST_GRADIENT / norm
-        return gradient
+        return shortened(gradient, _LONGEST_GRADIENT)

@@ -4,25 +4,26 @@ After Hard et al., "Federated Learning for Mobile Keyboard Prediction" (2018).
 """
 
 import math
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import polars as pl
 from pydantic import Field, field_validator
 
-from ....core.arrays import Array, Arrays, under
+from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ...cells.columns import Column
-from ...evaluation.predictor import Compare, Evaluate, evaluation
+from ...evaluation.exact import Evaluation
 from ...evaluation.scores import silo_mean, silo_score
 from ...features.frame_cache import FrameCache
-from ...method import study
-from ...method.interface import merged
-from ...method.outcome import Curves, Line, Outcome
-from ...method.sums import Agreement, Phase, Rows
-from ...training.learner import Defaults, Learner, Problem
+from ...method import Agreement, AnalysisSettings, Fit, Options, Outcome, Rows, Sum, Sums
+from ...method.outcome import Curves, Line
+from ...method.rules import Evidence, Rule
+from ...training.learner import Defaults, Learner
 from ...training.strategies import strategy_for
+from ...training.trainer import Problem
 from .network import WordNetwork, WordProblem
-from .private import Personalise, WordCount, private_outcome, private_phases
 from .vocabulary import WORD, Examples, Vocabulary, folded
 
 MAX_WORDS = 50_000
@@ -33,17 +34,17 @@ _INVITED = 12  # silos a round, unless the study sets `sample`
 _PASSES = 8  # over each word in a run, unless the study sets `local_epochs`
 _ROUND_WORDS = 5000  # the most that a silo trains on in a round, likewise
 _PROGRESS_WORDS = 100  # of a silo's training words, for each round's metrics
-_DEFAULTS = Defaults("fedadam", 60, batch_size=128, learning_rate=0.5, server_learning_rate=0.03)
-_PRIVATE_DEFAULTS = Defaults("fedavg", 10, local_epochs=2, batch_size=64, learning_rate=0.5)
+_TUNING_RATE, _TUNING_BATCH, _TUNING_WORDS = 0.05, 64, 200_000
 
 
-class NextWordOptions(study.Options):
+class NextWordOptions(Options):
     target: str = Field("text", description="The column that holds the text, a message a row.")
     words: tuple[str, ...] = Field(
         min_length=SUGGESTIONS,
         max_length=MAX_WORDS,
         description="The public list of words to suggest, the commonest first. In a study file, "
         "`words_file` may name a file that holds them instead.",
+        examples=[["the", "of", "and"]],
     )
     width: int = Field(32, ge=2, le=256, description="The length of a word's embedding.")
     personal: bool = Field(
@@ -62,35 +63,22 @@ class NextWordOptions(study.Options):
         return tuple(words)
 
 
-class NextWord(Learner):
+class NextWord(Learner[NextWordOptions]):
     """A silo's `local` holds its fine-tuned weights as "personal"."""
 
-    Options = NextWordOptions
-    has_private_form = True
+    defaults = Defaults("fedadam", 60, batch_size=128, learning_rate=0.5, server_learning_rate=0.03)
+    default_metric = "accuracy"
 
-    def __init__(self, analysis: study.AnalysisSettings, agreed: Agreement) -> None:
+    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        assert isinstance(analysis.model, NextWordOptions)
         if analysis.features:
             raise CosiloError("Kind 'next_word' reads only the text. Remove [features].")
         if (batch := self.training.batch_size or 1) == "all" or int(batch) > _MAX_BATCH:
             raise CosiloError(f"Kind 'next_word' needs a batch_size of 1 to {_MAX_BATCH} words.")
-        if (privacy := analysis.privacy) is not None:
-            if privacy.protect != "silo":
-                raise CosiloError(
-                    "Kind 'next_word' hides a whole client, not one row. "
-                    'Add protect = "silo" to [privacy].'
-                )
-            if privacy.bounds:
-                raise CosiloError("Kind 'next_word' reads no numbers. Remove [privacy] bounds.")
-        elif self.training.sample is None and agreed.silos > (
-            invited := max(_INVITED, 2 * agreed.min_silos)
-        ):
-            # Not under [privacy], where sampling saves no cost and leaves more noise in the mean.
+        invited, options = max(_INVITED, 2 * agreed.min_silos), self.options
+        # Not under [privacy], where sampling saves no cost and leaves more noise in the mean.
+        if analysis.privacy is None and self.training.sample is None and agreed.silos > invited:
             self.training = self.training.model_copy(update={"sample": invited / agreed.silos})
-        self.defaults = _DEFAULTS if privacy is None else _PRIVATE_DEFAULTS
-        self.default_metric = "accuracy" if privacy is None else "accuracy_silo_mean"
-        self.options = options = analysis.model
         self.vocabulary = vocabulary = Vocabulary(options.words)
         self.network = WordNetwork(vocabulary, options.width)
         self.examples = FrameCache(lambda frame: vocabulary.examples(frame[options.target]))
@@ -98,18 +86,50 @@ class NextWord(Learner):
     def features(self) -> list[Column]:
         return [Column(self.options.target, "text", verbatim=True)]
 
-    def phases(self) -> list[Phase]:
-        if self.analysis.privacy is not None:
-            return private_phases(self)
-        personal = [Personalise(self)] if self.options.personal else []
-        return [WordCount(self), strategy_for(self), Evaluate(self), Compare(self), *personal]
+    def rules(self) -> list[Rule]:
+        def pairs(frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
+            return frame.filter(folded(frame[self.options.target]).str.count_matches(WORD) >= 2)
+
+        return [Evidence("a row of two or more words", "Add silos, or widen the filter.", pairs)]
+
+    def sums(self) -> list[Sum]:
+        self.rounds, self.evaluation = strategy_for(self), Evaluation(self)
+        reveals = "the summed errors, on held-out rows, of the models that silos fine-tune and keep"
+        self.personalise = Sum(self._personal_scores, reveals, name="personalise", exact=False)
+        return [self.rounds.sum, *self.evaluation.sums, *[self.personalise] * self.options.personal]
+
+    def run(self) -> Sums[Fit]:
+        model = yield from self.rounds(self.start | {"rows": np.array(self.counts.rows)})
+        fit = yield from self.evaluation.run(model)
+        if not self.options.personal or not (sums := (yield from self.personalise(model))):
+            return fit
+        plot, found = cast(Curves, fit.outcome.plots["suggestions"]), self.metrics(sums)
+        plot = replace(plot, lines=[*plot.lines, _hits("fine-tuned in each silo", sums)])
+        metrics = {f"test_personal_{key}": found[key] for key in ("accuracy", "top3_accuracy")}
+        return fit | Outcome(metrics=metrics, plots={"suggestions": plot})
+
+    def fine_tuned(self, model: Arrays, rows: Rows) -> Arrays:
+        """One gentle pass over the silo's own text, which it keeps: Wang et al., "Federated
+        Evaluation of On-device Personalization" (2019)."""
+        rng = rows.rng(self.training.seed)
+        problem = WordProblem(self.network, self.examples(rows.train), rng)
+        order, weights = rng.permutation(problem.size)[:_TUNING_WORDS], model["weights"].copy()
+        for start in range(0, len(order), _TUNING_BATCH):
+            batch = order[start : start + _TUNING_BATCH]
+            weights -= _TUNING_RATE * len(batch) / _TUNING_BATCH * problem.gradient(weights, batch)
+        rows.local["personal"] = weights
+        return {"weights": weights}
+
+    def _personal_scores(self, model: Arrays, rows: Rows) -> Arrays:
+        tuned = self.fine_tuned(model, rows)
+        return self.score(tuned, rows.test) if rows.tested else {}
 
     def initial(self, state: Arrays) -> Arrays:
         return {"weights": self.network.initial(self.training.seed)}
 
-    def problem(self, state: Arrays, rows: Rows, local: Arrays) -> Problem:
+    def trainer(self, state: Arrays, rows: Rows) -> Problem:
         examples = self.examples(rows.train)
-        rng = rows.rng(self.training.seed, state["step"]).spawn(1)[0]
+        rng = rows.rng(self.training.seed).spawn(1)[0]
         if self.training.local_epochs is None:
             # A silo that is asked often takes a part of its text, or it would learn it by heart.
             rounds = self.training.rounds or self.defaults.rounds
@@ -117,9 +137,6 @@ class NextWord(Learner):
             size = min(math.ceil(len(examples) * _PASSES / turns), _ROUND_WORDS, len(examples))
             examples = examples[rng.choice(len(examples), size, replace=False)]
         return WordProblem(self.network, examples, rng)
-
-    def model(self, state: Arrays) -> Arrays:
-        return {"weights": state["weights"]}
 
     def predict(self, model: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
         words = self.vocabulary.words
@@ -134,7 +151,7 @@ class NextWord(Learner):
         found = {f"suggestion_{i}": words.gather(at) for i, at in enumerate(places, 1)}
         return pl.DataFrame({"prediction": found["suggestion_1"]} | found)
 
-    def sums(self, weights: Array, examples: Examples) -> Arrays:
+    def _scored(self, weights: Array, examples: Examples) -> Arrays:
         """Over every word but a row's first. A word outside the list is always wrong."""
         examples, unknown = examples[~examples.first], self.vocabulary.unknown
         ranks, loss = np.zeros(_RANKS + 1, np.int64), 0.0
@@ -154,12 +171,12 @@ class NextWord(Learner):
         }
 
     def score(self, model: Arrays, frame: pl.DataFrame) -> Arrays:
-        return self.sums(_weights(model), self.examples(frame))
+        return self._scored(_weights(model), self.examples(frame))
 
     def training_score(self, model: Arrays, rows: Rows) -> Arrays:
         examples = self.examples(rows.train)
         examples = examples[~examples.first]
-        return self.sums(model["weights"], examples[:: len(examples) // _PROGRESS_WORDS + 1])
+        return self._scored(model["weights"], examples[:: len(examples) // _PROGRESS_WORDS + 1])
 
     def metrics(self, sums: Arrays) -> dict[str, float]:
         if not (words := int(sums["ranks"].sum())):
@@ -173,23 +190,9 @@ class NextWord(Learner):
             "perplexity": math.exp(min(loss, 100)),
         } | silo_mean("accuracy", sums["silo_accuracy"])
 
-    def outcome(self, state: Arrays) -> Outcome:
-        if self.analysis.privacy is not None:
-            return private_outcome(state)
-        shared, personal = (
-            under("_test", state) or under("_train", state),
-            under("_personal", state),
-        )
-        lines = [_hits("shared model", shared)]
-        metrics = {}
-        if personal:
-            lines.append(_hits("fine-tuned in each silo", personal))
-            found = self.metrics(personal)
-            metrics = {f"test_personal_{key}": found[key] for key in ("accuracy", "top3_accuracy")}
-        plot = Curves("Right word among the suggestions", "Suggestions", "Share of words", lines)
-        return merged(
-            evaluation(self, state), Outcome(metrics=metrics, plots={"suggestions": plot})
-        )
+    def score_outcome(self, sums: Arrays) -> Outcome:
+        title, lines = "Right word among the suggestions", [_hits("shared model", sums)]
+        return Outcome(plots={"suggestions": Curves(title, "Suggestions", "Share of words", lines)})
 
 
 def _weights(model: Arrays) -> Array:

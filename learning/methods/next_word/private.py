@@ -1,134 +1,82 @@
-"""The phases around a language model's fit: counting, fine-tuning, and their private forms."""
+"""A language model with differential privacy for each whole silo."""
 
 import math
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
 import numpy as np
 
-from ....core.arrays import Array, Arrays, nested, under
-from ...disclosure.counts import Count, has_test
-from ...method.outcome import ForestPlot, Outcome
-from ...method.sums import Phase, Rows
-from ...noisy.silo_level import SiloFit, SiloSums
-from .network import WordProblem
-from .vocabulary import with_pairs
+from ....core.arrays import Arrays
+from ....core.errors import CosiloError
+from ...method import Agreement, AnalysisSettings, Fit, Outcome, Rows, Sum, Sums
+from ...method.outcome import ForestPlot
+from ...noisy.silo_level import SiloFit, clipped
+from ...noisy.sums import NoisySum
+from ...training.learner import Defaults
+from .next_word import NextWord
 
-if TYPE_CHECKING:
-    from .next_word import NextWord
-
-_TUNING_RATE = 0.05
-_TUNING_BATCH = 64
-_TUNING_WORDS = 200_000
 _FIT_SHARE = 0.8  # of a private run's cost; the rest pays for its metrics
 _CLIP = 1.0
 _PRIVATE_STEP = 2.0  # the server learning rate, where the noise allows
 _MOST_NOISE = 0.1  # in each weight by the end of a run, about the size of a first embedding
 
 
-class WordCount(Count):
-    """A row without two words has nothing to score, so it does not make its silo a holder."""
+class PrivateNextWord(NextWord):
+    has_private_form = True
+    defaults = Defaults("fedavg", 10, local_epochs=2, batch_size=64, learning_rate=0.5)
+    default_metric = "accuracy_silo_mean"
 
-    def __init__(self, method: "NextWord") -> None:
-        super().__init__(method)
-        self.column = method.options.target
+    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
+        super().__init__(analysis, agreed)
+        assert analysis.privacy is not None
+        if analysis.privacy.protect != "silo":
+            raise CosiloError(
+                "Kind 'next_word' hides a whole client, not one row. "
+                'Add protect = "silo" to [privacy].'
+            )
+        if analysis.privacy.bounds:
+            raise CosiloError("Kind 'next_word' reads no numbers. Remove [privacy] bounds.")
+        self.names = ["accuracy", "personal_accuracy"] if self.options.personal else ["accuracy"]
 
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        rows = replace(rows, test=with_pairs(rows.test, self.column))
-        if state["step"] == 0:
-            rows = replace(rows, train=with_pairs(rows.train, self.column))
-        return super().contribute(state, rows, local)
+    def settings(self) -> tuple[Collection[str], str]:
+        keys, why = super().settings()
+        why += " Private rounds are not scored, so they cannot stop early."
+        return {*keys} - {"stop_at", "patience"}, why
 
-
-def fine_tuned(method: "NextWord", weights: Array, rows: Rows) -> Array:
-    """One gentle pass over the silo's own text: Wang et al., "Federated Evaluation of On-device
-    Personalization" (2019)."""
-    rng = rows.rng(method.training.seed, 0)
-    problem = WordProblem(method.network, method.examples(rows.train), rng)
-    order, weights = rng.permutation(problem.size)[:_TUNING_WORDS], weights.copy()
-    for start in range(0, len(order), _TUNING_BATCH):
-        batch = order[start : start + _TUNING_BATCH]
-        weights -= _TUNING_RATE * len(batch) / _TUNING_BATCH * problem.gradient(weights, batch)
-    return weights
-
-
-class Personalise(Phase):
-    """Keeps each silo's fine-tuned weights there. Leaves their pooled scores under "_personal"."""
-
-    name = "personalise"
-    reveals = "the summed errors, on held-out rows, of the models that silos fine-tune and keep"
-
-    def __init__(self, method: "NextWord") -> None:
-        self.method = method
-
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        method = self.method
-        weights = fine_tuned(method, state["weights"], rows)
-        given = {"tuned": np.array(1)}
-        if has_test(state, method.agreed):
-            given |= nested("_personal", method.score({"weights": weights}, rows.test))
-        return given, local | {"personal": weights}
-
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        return state | nested("_personal", under("_personal", total))
-
-
-class _PrivateScores(SiloSums):
-    """Each silo's own accuracies and a 1, so that the noisy totals give means over silos."""
-
-    def __init__(self, method: "NextWord") -> None:
-        self.method = method
-        self.names = ["accuracy", "personal_accuracy"] if method.options.personal else ["accuracy"]
-        bounds = {"holders": 1.0} | dict.fromkeys(self.names, 1.0)
-        super().__init__(method, 1 - _FIT_SHARE, bounds, self._values)
-
-    def blocks(self, state: Arrays) -> dict[str, float]:
+    def sums(self) -> list[Sum]:
+        self.fit = fit = SiloFit(self, _FIT_SHARE, _CLIP)
+        if self.training.server_learning_rate is None and self.training.strategy is None:
+            # With few silos or a small epsilon, full steps would drown the weights in noise.
+            noise = fit.sum.error * fit.clip / self.agreed.invited(fit.sum.sample)
+            noise *= math.sqrt(fit.sum.times)
+            fit.strategy.server_learning_rate = min(_PRIVATE_STEP, _MOST_NOISE / noise)
         # Noise in the divisor matters less, as accuracies are far below 1.
-        return super().blocks(state) | {"holders": 0.3}
+        blocks, share = {"holders": 0.3} | dict.fromkeys(self.names, 1.0), 1 - _FIT_SHARE
+        scores = Sum(self._accuracies, "the silos' accuracies, and their number", name="evaluate")
+        self.scores = NoisySum(self, share, scores, blocks, "silo")
+        return [fit.sum, self.scores]
 
-    def _values(self, state: Arrays, rows: Rows, local: Arrays) -> Arrays:
-        values = dict.fromkeys(self.bounds, np.array(0.0))
+    def _accuracies(self, model: Arrays, rows: Rows) -> Arrays:
+        """A silo's own, and a 1, so that the noisy totals give means over silos."""
+        values = dict.fromkeys(["holders", *self.names], np.array(0.0))
         for name in self.names:
-            weights = state["weights"] if name == "accuracy" else local["personal"]
-            if metrics := self.method.metrics(self.method.score({"weights": weights}, rows.test)):
-                values |= {name: np.array(metrics["accuracy"]), "holders": np.array(1.0)}
+            scored = model if name == "accuracy" else self.fine_tuned(model, rows)
+            if metrics := self.metrics(self.score(scored, rows.test)):
+                values[name], values["holders"] = clipped(metrics["accuracy"], 1), np.array(1.0)
         return values
 
-    def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        if self.method.options.personal:
-            local = local | {"personal": fine_tuned(self.method, state["weights"], rows)}
-        return super().measure(state, rows, local)
-
-
-def private_phases(method: "NextWord") -> list[Phase]:
-    fit = SiloFit(method, _FIT_SHARE, _CLIP)
-    if method.training.server_learning_rate is None and method.training.strategy is None:
-        # With few silos or a small epsilon, full steps would drown the weights in noise.
-        noise = fit.error * fit.clip / method.agreed.invited(fit.sample) * math.sqrt(fit.steps)
-        fit.strategy.server_learning_rate = min(_PRIVATE_STEP, _MOST_NOISE / noise)
-    return [fit, _PrivateScores(method)]
-
-
-def private_outcome(state: Arrays) -> Outcome:
-    sums = under("_sums", state)
-    holders = float(sums["holders"])
-    if holders < 4 * sums["error.holders"]:
-        note = "Held-out metrics are left out: too few silos hold rows out to show through noise."
-        return Outcome(notes=[note])
-    names: list[str] = [name for name in ("accuracy", "personal_accuracy") if name in sums]
-    means = np.array([sums[name] for name in names]) / holders
-    margin = (
-        1.96 * math.hypot(sums["error.accuracy"], means.max() * sums["error.holders"]) / holders
-    )
-    values, low, high = ((means + shift).clip(0, 1).tolist() for shift in (0, -margin, margin))
-    return Outcome(
-        metrics={
-            f"test_{name}_silo_mean": value for name, value in zip(names, values, strict=True)
-        },
-        plots={
-            "accuracy": ForestPlot(
-                "Mean over silos, with noise", "Top-1 accuracy", names, values, low, high
+    def run(self) -> Sums[Fit]:
+        model = yield from self.fit(self.start)
+        sums, errors = yield from self.scores.estimate(model)
+        if (holders := float(sums["holders"])) < 4 * errors["holders"]:
+            note = (
+                "Held-out metrics are left out: too few silos hold rows out to show through noise."
             )
-        },
-        notes=[f"Accuracies carry privacy noise: 19 times in 20 it is within {margin:.3f}."],
-    )
+            return Fit(Outcome(notes=[note]), model)
+        means = np.array([sums[name] for name in self.names]) / holders
+        margin = 1.96 * math.hypot(errors["accuracy"], means.max() * errors["holders"]) / holders
+        values, low, high = ((means + shift).clip(0, 1).tolist() for shift in (0, -margin, margin))
+        metrics = {f"test_{name}_silo_mean": v for name, v in zip(self.names, values, strict=True)}
+        title = "Mean over silos, with noise"
+        plot = ForestPlot(title, "Top-1 accuracy", self.names, values, low, high)
+        note = f"Accuracies carry privacy noise: 19 times in 20 it is within {margin:.3f}."
+        return Fit(Outcome(metrics=metrics, plots={"accuracy": plot}, notes=[note]), model)

@@ -24,11 +24,6 @@ def folded(texts: pl.Series) -> pl.Series:
     return plain.str.replace_all("\N{RIGHT SINGLE QUOTATION MARK}", "'", literal=True)
 
 
-def with_pairs(frame: pl.DataFrame, column: str) -> pl.DataFrame:
-    """The rows in which some word follows another."""
-    return frame.filter(folded(frame[column]).str.count_matches(WORD) >= 2)
-
-
 @dataclass(frozen=True)
 class Examples:
     """Each word of some text, and what came before it."""
@@ -88,5 +83,4 @@ class Vocabulary:
 
 
 def _before(stream: Array, places: Array) -> Array:
-    contexts: Array = stream[places[:, None] + np.arange(-CONTEXT, 0)]
-    return contexts
+    return np.asarray(stream[places[:, None] + np.arange(-CONTEXT, 0)])

@@ -12,27 +12,21 @@ import polars as pl
 
 from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
+from ....core.settings import listed
 from ...cells.columns import UNIT, Column
 from ...evaluation.scores import silo_mean, silo_score
-from ...method.study import AnalysisSettings
-from ...method.sums import Agreement, Rows
-from .checks import listed
+from ...method import Rows
+from ...method.rules import Evidence, Rule
+from .objective import NullModel
 from .options import CoxOptions
 from .regression import Regression
 from .risk_sets import RiskSets, Stratum, latest_first
 
 
-class Cox(Regression):
-    Options = CoxOptions
+class Cox(Regression[CoxOptions]):
     default_metric = "c_index"
     ratio = "hazard_ratio"
-    evidence = "an event while another patient is at risk"
-
-    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
-        assert isinstance(analysis.model, CoxOptions)
-        self.options = analysis.model
-        self.efron = self.options.ties == "efron"
-        super().__init__(analysis, agreed)
+    stratified = True
 
     def outcomes(self) -> list[Column]:
         return self.options.columns()
@@ -40,32 +34,37 @@ class Cox(Regression):
     def _follow_up(self, frame: pl.DataFrame) -> tuple[Array, Array]:
         return frame[self.options.time].to_numpy(), frame[self.options.event].to_numpy()
 
-    def informs(self, frame: pl.DataFrame) -> bool:
+    def rules(self) -> list[Rule]:
+        what = "an event while another patient is at risk"
+        evidence = Evidence(what, "Check the outcome's coding, or add silos.", self._informative)
+        return [*super().rules(), evidence]
+
+    def _informative(self, frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
         time, event = self._follow_up(frame)
         first = time[event == 1].min(initial=np.inf)
-        return bool(((time > first) | ((time == first) & (event == 0))).any())
+        outlived = (time > first) | ((time == first) & (event == 0))
+        return frame if outlived.any() else frame.clear()
 
-    def likelihood(self, state: Arrays, frame: pl.DataFrame) -> Stratum:
+    def likelihood(self, model: Arrays, frame: pl.DataFrame) -> Stratum:
         time, event = self._follow_up(frame)
         order = latest_first(time, event)
-        x = self.design.matrix(state, frame)
+        x = self.design.matrix(model, frame)
         for term in x.T if frame.height else ():
             term[:] = term[order] - term.mean()  # a stratum ignores a shift; rounding does not
-        return Stratum(x, time[order], event[order], frame[UNIT].to_numpy()[order], self.efron)
+        units, efron = frame[UNIT].to_numpy()[order], self.options.ties == "efron"
+        return Stratum(x, time[order], event[order], units, efron)
 
     def totals(self, frame: pl.DataFrame) -> Array:
         return np.array([frame[self.options.event].to_numpy().sum()])
 
-    def check_outcome(self, state: Arrays) -> None:
-        events = round(state["totals"][0])
+    def null_model(self, totals: Array) -> NullModel:
+        events = round(totals[0])
         if events <= len(self.names) and not self.options.ridge:
             raise CosiloError(
                 f"Too few rows with an event: {events} for {len(self.names)} parameters "
                 f"({listed(self.names)}). Leave features out, or set ridge in [model]."
             )
-
-    def typical_curvature(self, state: Arrays) -> float:
-        return 2 * float(state["totals"][0] / state["rows"])  # twice the mean, for a short step
+        return NullModel(0.0, 2 * events / self.counts.rows)  # twice the mean, for a short step
 
     def predict(self, model: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
         """The log hazard ratio against a patient whose terms are all zero."""
@@ -75,7 +74,7 @@ class Cox(Regression):
     def score(self, model: Arrays, frame: pl.DataFrame) -> Arrays:
         time, event = self._follow_up(frame)
         order = latest_first(time, event)
-        sets = RiskSets(time[order], event[order], self.efron)
+        sets = RiskSets(time[order], event[order], self.options.ties == "efron")
         return _sums(sets, self.linear_predictor(model, frame)[order])
 
     def training_score(self, model: Arrays, rows: Rows) -> Arrays:

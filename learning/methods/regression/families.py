@@ -44,8 +44,7 @@ class Binomial(Family):
         return float(np.log(mean / (1 - mean)))
 
     def mean(self, eta: Array) -> Array:
-        means: Array = np.exp(-np.logaddexp(0, -eta))
-        return means
+        return np.asarray(np.exp(-np.logaddexp(0, -eta)))
 
     def pieces(self, eta: Array, y: Array) -> Pieces:
         # All from the odds of the less likely class, which are accurate in both tails.
@@ -61,8 +60,7 @@ class PoissonFamily(Family):
         return float(np.log(mean))
 
     def mean(self, eta: Array) -> Array:
-        means: Array = np.exp(np.minimum(eta, _LARGEST_LOG))
-        return means
+        return np.asarray(np.exp(np.minimum(eta, _LARGEST_LOG)))
 
     def pieces(self, eta: Array, y: Array) -> Pieces:
         """The loss is half the deviance."""
@@ -89,5 +87,4 @@ class Independent(Likelihood):
         return loss, slope @ self.x, gram(self.x, curvature)
 
     def scores(self, weights: Array) -> Array:
-        scores: Array = self.x * self.pieces(self.x @ weights).slope[:, None]
-        return scores
+        return np.asarray(self.x * self.pieces(self.x @ weights).slope[:, None])

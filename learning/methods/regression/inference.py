@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....core.arrays import Array, Arrays
-from ...method.outcome import ForestPlot, Outcome, Table
+from ...method import Outcome
+from ...method.outcome import ForestPlot, Table
 
 INTERCEPT = "Intercept"
 _LARGEST_LOG = 700.0  # JSON has no infinity
@@ -23,8 +24,7 @@ def own_units(state: Arrays, size: int, intercept: bool) -> tuple[Array, Array]:
 
 
 def _exp(values: Array) -> Array:
-    ratios: Array = np.exp(np.clip(values, -_LARGEST_LOG, _LARGEST_LOG))
-    return ratios
+    return np.asarray(np.exp(np.clip(values, -_LARGEST_LOG, _LARGEST_LOG)))
 
 
 def _wald(estimates: Array, errors: Array, freedom: int | None) -> Arrays:

@@ -31,8 +31,7 @@ def gram(x: Array, weights: Array) -> Array:
 
 def upper(matrix: Array) -> Array:
     """The half of a symmetric matrix that is sent."""
-    half: Array = matrix[np.triu_indices(len(matrix))]
-    return half
+    return np.asarray(matrix[np.triu_indices(len(matrix))])
 
 
 def symmetric(half: Array) -> Array:

@@ -10,55 +10,57 @@ the fit tends to the exact one.
 """
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
 
 from ....core.arrays import Array, Arrays
-from ...features.scaling import scaling
-from ...method.sums import Rows
+from ...features.scaling import scaling_key
+from ...method import Rows, Sums
+from ...noisy.bounds import Bounds
 from ...noisy.patients import finite, in_blocks, norms, row_weights
-from ...noisy.predictor import paced
-from ...noisy.sums import NoisyPhase
+from ...noisy.predictor import NoisyFit
+from ...noisy.scaling import Spread
+from ...noisy.sums import Noisy
+from .glm import Glm
 from .likelihood import gram
+from .objective import NullModel
 
-if TYPE_CHECKING:
-    from .private import PrivateGlm
-
-ROUNDS, STEPS = 10, 40
 _CURVATURE_SHARE, _SLOPE_SHARE = 0.15, 0.03
-_BURN_IN = 0.25  # the share of the steps that the final average leaves out
-_PACE = 0.7  # of a Newton step, since clipping understates the curvature
+_STRIDE = 0.7  # of a Newton step, since clipping understates the curvature
 _PRIOR = 3.0  # a generous norm for the scaled coefficients
 
 
-class NoisyDescent(NoisyPhase):
-    name = "fit"
-    trains = True
-    reveals = "the sum of the patients' clipped gradients and curvatures, with noise"
+class NoisyDescent(NoisyFit):
+    reveals = "the sum of the patients' clipped gradients and curvatures"
+    rounds, steps, burn_in = 10, 40, 0.25
 
-    def __init__(self, method: "PrivateGlm", share: float) -> None:
-        steps, each = paced(method.training.rounds or ROUNDS, STEPS)
-        super().__init__(method, share, steps, "train")
-        self.method, self.steps_per_round, self.size = method, each, len(method.names)
+    def __init__(
+        self, method: Glm, share: float, bounds: Bounds, null: Callable[[Spread], NullModel]
+    ) -> None:
+        super().__init__(method, share)
+        self.method, self.bounds, self.null, self.size = method, bounds, null, len(method.names)
 
-    def begin(self, state: Arrays) -> Arrays:
-        method, rows, radius = self.method, float(state["rows"]), float(state["radius"])
-        state = state | method.target_scaling(state)
+    def run(self, model: Arrays, patients: float, spread: Spread) -> Sums[Arrays]:
+        method, rows, error = self.method, patients, self.sum.error
+        self.objective = objective = method.objective(model, rows, self.null(spread))
+        assert method.analysis.privacy is not None
+        state, clip = objective.at(objective.start), method.analysis.privacy.clip
         # Patients for each term, in standard deviations of the whole fit's noise. The constants
         # below trade bias against noise; scores change little when any is halved or doubled.
-        signal = rows * math.sqrt(self.steps) / (self.error * self.size)
-        reach = radius * max(1.0, (signal / 100) ** 0.25)
-        spreads, clip = max(0.5, (signal / 6) ** 0.35), method.privacy.clip
-        residual = clip / reach if clip else method.residual_bound(state, spreads)
+        signal = rows * math.sqrt(self.sum.times) / (error * self.size)
+        reach = spread.radius * max(1.0, (signal / 100) ** 0.25)
+        spreads = max(0.5, (signal / 6) ** 0.35)  # of the target, that a residual may span
+        low, high = self.bounds.limits.get(method.target, (0, 1))
+        widest = min(high - low, spreads * spread.deviations[0])
+        residual = clip / reach if clip else widest / float(state.get("target_scale", 1))
         if method.has_dispersion and spreads > 2 and not clip:
             # A normal residual's mean size is 0.8 standard deviations.
-            state = state | {"usual_slope": np.array(0.8 / spreads), "_widest": np.array(residual)}
-        typical = method.typical_curvature(state)
-        height = 1.7 * typical * reach**2  # the most that a row adds to the curvature matrix
-        blur = self.error * height * math.sqrt(2 * self.size / _CURVATURE_SHARE) / rows
-        limits = [reach, residual, height if blur < 1.5 * typical else 0]
-        return state | method.initial(state) | {"limits": np.array(limits)}
+            state |= {"usual_slope": np.array(0.8 / spreads), "_widest": np.array(residual)}
+        height = 1.7 * objective.curvature * reach**2  # the most that a row adds to the curvature
+        blur = error * height * math.sqrt(2 * self.size / _CURVATURE_SHARE) / rows
+        limits = [reach, residual, height if blur < 1.5 * objective.curvature else 0]
+        return self(state | {"limits": np.array(limits)})
 
     def blocks(self, state: Arrays) -> dict[str, float]:
         blocks = {"curvature": _CURVATURE_SHARE} if state["limits"][2] > 0 else {}
@@ -67,13 +69,12 @@ class NoisyDescent(NoisyPhase):
         return blocks | {"gradient": 1 - sum(blocks.values())}
 
     def _prepared(self, state: Arrays, rows: Rows) -> tuple[Array, ...]:
-        made = self.method.likelihood(state, self.method.bounds.applied(rows.train))
+        made = self.method.likelihood(state, self.bounds.applied(rows.train))
         x = np.clip(finite(made.x), -1e100, 1e100)
         return x, made.y, np.broadcast_to(made.offset, len(x)), norms(x), row_weights(rows.train)
 
-    def measure(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        key = (id(self.method), *(array.tobytes() for array in scaling(state).values()))
-        prepared = rows.remember(key, lambda: self._prepared(state, rows))
+    def measure(self, state: Arrays, rows: Rows) -> Arrays:
+        prepared = rows.remember(scaling_key(self, state), lambda: self._prepared(state, rows))
         reach, residual, height = np.clip(finite(state["limits"].astype(np.float64)), 1e-50, 1e50)
 
         def of(block: slice) -> Arrays:
@@ -88,15 +89,15 @@ class NoisyDescent(NoisyPhase):
                 sums["curvature"] = gram(x, heights)
             return sums
 
-        return in_blocks(rows.train.height, of), local
+        return in_blocks(rows.train.height, of)
 
-    def update(self, state: Arrays, sums: Arrays, errors: dict[str, float]) -> Arrays:
-        method, step, rows = self.method, int(state["step"]), float(state["rows"])
+    def moved(self, state: Arrays, noisy: Noisy, step: int) -> Arrays:
+        (sums, errors), rows = noisy, self.objective.rows
         reach, residual, height = state["limits"]
-        penalty, unit = method.penalty(state), reach * residual / rows
+        penalty, unit = self.objective.penalty, reach * residual / rows
         gradient = sums["gradient"] * unit + penalty * state["weights"]
         # Damping ends the descent early in directions where the data say less than the noise.
-        damping = math.sqrt(self.steps * self.size) * errors["gradient"] * unit / _PRIOR
+        damping = math.sqrt(self.sum.times * self.size) * errors["gradient"] * unit / _PRIOR
         found: Arrays = {}
         if "curvature" in sums:
             news = 2 / (step + 2)
@@ -104,20 +105,15 @@ class NoisyDescent(NoisyPhase):
             found["_curvature"] = (1 - news) * state.get("_curvature", 0) + news * seen
             blur = errors["curvature"] * height / rows * math.sqrt(2 * self.size * news)
             values, vectors = np.linalg.eigh(found["_curvature"])
-            values = np.maximum(values, 0) / _PACE + max(damping, blur)
+            values = np.maximum(values, 0) / _STRIDE + max(damping, blur)
             change = np.linalg.solve((vectors * values) @ vectors.T + np.diag(penalty), gradient)
         else:
-            change = gradient / (method.typical_curvature(state) / _PACE + damping + penalty)
+            change = gradient / (self.objective.curvature / _STRIDE + damping + penalty)
         if "slope" in sums:
             # A linear model's residuals can be far smaller than its target, so their bound follows
             # them down: Andrew et al., "Differentially Private Learning with Adaptive Clipping".
             size = (sums["slope"] + errors["slope"]) / rows / state["usual_slope"]
             residual = min(state["_widest"], residual * np.clip(size, 0.25, 4) ** 0.4)
             found["limits"] = np.array([reach, residual, height])
-        weights = state["weights"] - change / max(1.0, float(np.linalg.norm(change)))
-        news = 1 / max(1, step + 1 - int(_BURN_IN * self.steps))
-        average = (1 - news) * state.get("_average", 0) + news * weights
-        return state | found | {"weights": weights, "_average": average}
-
-    def end(self, state: Arrays) -> Arrays:
-        return state | {"weights": state["_average"]}
+        change /= max(1.0, float(np.linalg.norm(change)))
+        return found | {"weights": state["weights"] - change}

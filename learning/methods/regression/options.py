@@ -7,8 +7,9 @@ from pydantic import Field
 
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
-from ...cells.columns import Column, Level
-from ...method.study import Options
+from ...cells.columns import Level
+from ...features.follow_up import FollowUpOptions
+from ...method import Options
 
 
 class RegressionOptions(Options):
@@ -55,7 +56,7 @@ class RegressionOptions(Options):
 
 
 class GlmOptions(RegressionOptions):
-    target: str = Field(description="The column to explain.")
+    target: str = Field(description="The column to explain.", examples=["y"])
     intercept: bool = Field(True, description="Whether the model has an intercept.")
 
 
@@ -72,20 +73,6 @@ class PoissonOptions(GlmOptions):
     exposure: str | None = Field(
         None, description="A positive column, such as person-years, whose log is the offset."
     )
-
-
-class FollowUpOptions(Options):
-    time: str = Field(description="The column with the time to the event or to censoring.")
-    event: str = Field(description="The column that says whether the event was seen.")
-    positive: Level | None = Field(
-        None, description="The value of `event` that means it was seen. Default: 1, yes or true."
-    )
-
-    def columns(self) -> list[Column]:
-        return [
-            Column(self.time, "number", outcome=True),
-            Column(self.event, "binary", positive=self.positive, outcome=True),
-        ]
 
 
 class CoxOptions(RegressionOptions, FollowUpOptions):

@@ -4,142 +4,212 @@
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 import polars as pl
+from typing_extensions import TypeVar
 
 from ....core.arrays import Array, Arrays
-from ...evaluation.predictor import Compare, Evaluate, evaluation
+from ....core.errors import CosiloError
+from ....core.settings import listed, suggestion
+from ...evaluation.exact import Evaluation
 from ...features.design import Design
-from ...features.scaling import Impute, Scale, scaling
-from ...method.interface import merged
-from ...method.outcome import Outcome
-from ...method.study import AnalysisSettings
-from ...method.sums import Agreement, Phase, Rows
-from ...training.learner import Defaults, Learner, Problem
-from .checks import Opening, check_settings
+from ...features.scaling import SCALING, Scaling, scaling_key
+from ...method import Agreement, AnalysisSettings, Fit, Rows, Sum, Sums
+from ...method.rules import Rule, Terms
+from ...training.learner import Defaults, Learner
 from .inference import INTERCEPT, coefficient_outcome, own_units
 from .likelihood import Likelihood
-from .newton import Approach, Newton, Sandwich
-from .options import RegressionOptions
-from .preconditioning import Descent, Paced, Settle, Whiten, cautions
+from .newton import Newton
+from .objective import NullModel, Objective
+from .options import GlmOptions, RegressionOptions
+from .preconditioning import Descent, Preconditioned
+from .sandwich import Sandwich
 
+MAX_TERMS = 2001  # a silo sends half of their square in one sum
 _CELLS_AT_ONCE = 3_000_000  # of a matrix of terms that is not kept
+_NO_ERRORS = 'Only the exact fit (strategy = "newton", no ridge) has standard errors.'
+
+Regressed = TypeVar("Regressed", bound=RegressionOptions, default=RegressionOptions, covariant=True)
 
 
-class Regression(Learner):
+class Regression(Learner[Regressed]):
     defaults = Defaults(strategy="newton")
+    model_arrays = (*SCALING, "weights")
     ratio: ClassVar[str | None] = None  # what the exponential of a coefficient is called
-    loss_factor: ClassVar[float] = 1.0  # the loss of plain gradient steps over the likelihood's
-    has_dispersion: ClassVar[bool] = False
-    evidence: ClassVar[str] = "rows"  # what `informs` looks for
-    intercept = False
-    centered = True
+    has_dispersion: ClassVar[bool] = False  # its target is scaled, and its loss is a mean square
+    stratified: ClassVar[bool] = False
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        assert isinstance(analysis.model, RegressionOptions)
-        self.shared = analysis.model
-        self.exact = self.training.strategy in (None, "newton")
+        options, self.exact = self.options, self.strategy == "newton"
+        self.intercept = isinstance(options, GlmOptions) and options.intercept
         # Steps on the raw terms need a learning rate from someone who knows their units.
-        self.scaled = self.shared.standardize or self.training.learning_rate is None
-        self.design = Design(self, self.shared.crossed([c.name for c in self.features()]))
-        self.names = [INTERCEPT] * self.intercept + self.design.names
-        batched = self.training.batch_size not in (None, "all")
-        self.many_steps = batched or (self.training.local_epochs or 1) > 1
-        check_settings(self)
+        self.scaled = options.standardize or self.training.learning_rate is None
+        self.design = Design(self, options.crossed([c.name for c in self.features()]))
+        self.names = names = [INTERCEPT] * self.intercept + self.design.names
+        if not names:
+            raise CosiloError("The model has no terms. List its columns under [features].")
+        if INTERCEPT in self.design.names:
+            raise CosiloError(f"A feature may not be named {INTERCEPT!r}. Rename the column.")
+        if len(names) > MAX_TERMS:
+            raise CosiloError(
+                f"The model has {len(names)} terms, and the limit is {MAX_TERMS}. "
+                "Merge levels, or leave features out."
+            )
+        if len({column.name for column in self.outcomes()}) < len(self.outcomes()):
+            raise CosiloError("[model] names one column for two roles. Give each its own column.")
+        for name in (name for name in options.initial if name not in names):
+            raise CosiloError(f"initial: the model has no term {name!r}; {suggestion(name, names)}")
+        if options.initial and self.training.warm_start is not None:
+            raise CosiloError("initial and warm_start both say where to start. Remove one.")
+        if options.robust and (options.ridge or not self.exact):
+            raise CosiloError(
+                'robust needs strategy = "newton" and no ridge, since only that fit has standard '
+                "errors. Remove one of them."
+            )
+
+    def settings(self) -> tuple[Collection[str], str]:
+        why = 'is for gradient steps, not the exact fit. Remove it, or set strategy = "fedavg".'
+        keys = "strategy", "rounds", "warm_start", "metric"
+        return (keys, why) if self.exact else super().settings()
+
+    def rules(self) -> list[Rule]:
+        return [Terms(self.columns(), self.design.interactions)]
 
     @abstractmethod
-    def likelihood(self, state: Arrays, frame: pl.DataFrame) -> Likelihood: ...
+    def likelihood(self, model: Arrays, frame: pl.DataFrame) -> Likelihood: ...
 
     @abstractmethod
     def totals(self, frame: pl.DataFrame) -> Array:
-        """Sums of the outcome, which `Opening` leaves in the state as `totals`."""
+        """Sums of the outcome."""
 
     @abstractmethod
-    def check_outcome(self, state: Arrays) -> None:
-        """Refuse, from `totals`, an outcome that cannot be modelled."""
+    def null_model(self, totals: Array) -> NullModel:
+        """From the pooled `totals`. It refuses an outcome that cannot be modelled."""
 
-    @abstractmethod
-    def typical_curvature(self, state: Arrays) -> float:
-        """About the size of a row's second derivative."""
-
-    def first_curvatures(self, state: Arrays, frame: pl.DataFrame) -> Array:
-        """Second derivatives by row, from which FedAvg's pace starts."""
-        return np.full(frame.height, self.typical_curvature(state))
-
-    def baseline(self, state: Arrays) -> float:
-        """The intercept's weight in a model with no other term."""
-        return 0.0
-
-    def informs(self, frame: pl.DataFrame) -> bool:
-        """Whether these rows add anything to a sum."""
-        return not frame.is_empty()
+    def first_curvatures(self, typical: float, frame: pl.DataFrame) -> Array:
+        """Second derivatives by row, from which FedAvg's preconditioner starts."""
+        return np.full(frame.height, typical)
 
     def small_sample(self, rows: int, units: int) -> float:
         """The factor by which a robust covariance is corrected."""
         return 1.0
 
-    def scaled_target(self) -> str | None:
-        return None
-
-    def likelihood_of(self, state: Arrays, rows: Rows) -> Likelihood:
-        key = (id(self), *(array.tobytes() for array in scaling(state).values()))
-        return rows.remember(key, lambda: self.likelihood(state, rows.train))
+    def likelihood_of(self, model: Arrays, rows: Rows) -> Likelihood:
+        return rows.remember(scaling_key(self, model), lambda: self.likelihood(model, rows.train))
 
     def slices(self, frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
         """There is at least one, even of no rows."""
         size = max(8192, _CELLS_AT_ONCE // len(self.names))
         return (frame.slice(start, size) for start in range(0, max(frame.height, 1), size))
 
-    def parts(self, state: Arrays, rows: Rows) -> Iterator[Likelihood]:
+    def likelihoods(self, model: Arrays, rows: Rows) -> Iterator[Likelihood]:
         """Likelihoods that add up to the silo's. There is at least one."""
-        yield self.likelihood_of(state, rows)
+        yield self.likelihood_of(model, rows)
 
     def penalty(self, state: Arrays) -> Array:
-        """For each weight w, the p in the penalty p w^2 / 2 on the mean loss."""
-        rows, ridge = int(state["rows"]), self.shared.ridge
+        rows, ridge = int(state["rows"]), self.options.ridge
         terms = np.full(len(self.design.names), float(ridge))
-        if self.shared.standardize:
+        if self.options.standardize:
             terms *= rows / max(rows - 1, 1)  # for the sample deviation, which lifelines uses
         else:
             terms /= state.get("scale", 1.0) ** 2
         return np.concatenate([np.zeros(int(self.intercept)), terms])
 
-    def phases(self) -> list[Phase]:
-        exact, design = self.exact, self.design
-        phases: list[Phase] = [Opening(self), Impute(design, exact=exact)]
-        if self.scaled:
-            phases.append(Scale(design, self.scaled_target(), exact=exact, centered=self.centered))
-        if exact:
-            phases += [Approach(self), Newton(self)]
-            phases += [Sandwich(self)] if self.shared.robust else []
+    def fit_sums(self) -> list[Sum]:
+        summed = partial(Sum, name="count", exact=self.exact, counts=True)
+        self.summed = summed(lambda _, rows: {"sums": self.totals(rows.train)}, "the outcome's sum")
+        target = self.outcomes()[0].name if self.has_dispersion else None
+        self.scaling = Scaling(self.design, target, exact=self.exact, scaled=self.scaled)
+        self.sandwich = Sandwich(self.likelihood_of, self.agreed.min_cell)
+        self.solver: Newton | Preconditioned
+        if self.exact:
+            self.solver = Newton(self.likelihoods, self.training.rounds, self.has_dispersion)
         else:
-            phases += [Whiten(self), Paced(self), Settle(self)] if self.scaled else [Paced(self)]
-        return [*phases, Evaluate(self, exact=exact), Compare(self, exact=exact)]
+            curvatures = self.first_curvatures if self.scaled else None
+            self.solver = Preconditioned(self, self.likelihood_of, curvatures)
+        robust = self.sandwich.sums if self.options.robust else []
+        return [self.summed, *self.scaling.sums, *self.solver.sums, *robust]
 
-    def empty_model(self, state: Arrays) -> Array:
-        """The weights of the best model that uses no feature."""
-        weights = np.zeros(len(self.names))
-        if self.intercept and self.scaled:
-            weights[0] = self.baseline(state)
-        return weights
+    def sums(self) -> list[Sum]:
+        self.evaluation = Evaluation(self, exact=self.exact)
+        return [*self.fit_sums(), *self.evaluation.sums]
 
-    def initial(self, state: Arrays) -> Arrays:
-        weights = self.empty_model(state)
-        if "_warm" in state or self.shared.initial:
-            stated = np.array([self.shared.initial.get(name, 0.0) for name in self.names])
-            transform, shift = own_units(state, len(weights), self.intercept)
-            free = self.intercept and "_warm" not in state and INTERCEPT not in self.shared.initial
-            given = np.linalg.solve(transform, state.get("_warm", stated) - shift)
-            weights[int(free) :] = given[int(free) :]
-        return {"weights": weights}
+    def _check_counts(self) -> None:
+        features, rows = {column.name for column in self.design.columns}, self.counts.rows
+        empty = [
+            f"Level {level!r} of {name!r} is empty in every silo."
+            for (name, level), count in self.counts.cells.items()
+            if name in features and isinstance(level, str) and not count
+        ]
+        if empty:
+            raise CosiloError(
+                " ".join(empty[:10])
+                + " An effect cannot be estimated from no rows. Remove the level from [features]."
+            )
+        if rows <= len(self.names):
+            raise CosiloError(
+                f"Too few rows: {rows} for {len(self.names)} parameters "
+                f"({listed(self.names)}). Leave features out, merge levels, or add silos."
+            )
 
-    def problem(self, state: Arrays, rows: Rows, local: Arrays) -> Problem:
-        return Descent(self, state, rows)
+    def objective(self, scaling: Arrays, rows: float, null: NullModel) -> Objective:
+        """A warm start gives its coefficients alone, so that terms are scaled by today's rows."""
+        start = empty = np.zeros(len(self.names))
+        empty[0] = null.intercept if self.intercept and self.scaled else 0
+        if self.start and len(self.start["weights"]) != len(self.names):
+            raise CosiloError("The warm start's model has other terms. Remove warm_start.")
+        if self.start or self.options.initial:
+            stated = np.array([self.options.initial.get(name, 0.0) for name in self.names])
+            given = self.estimates(self.start) if self.start else stated
+            transform, shift = own_units(scaling, len(empty), self.intercept)
+            start = np.linalg.solve(transform, given - shift)
+            if self.intercept and not self.start and INTERCEPT not in self.options.initial:
+                start[0] = empty[0]
+        penalty = self.penalty(scaling | {"rows": np.array(rows)})
+        terms = self.names, self.intercept, self.stratified
+        return Objective(*terms, scaling, rows, penalty, null.curvature, empty, start)
+
+    def fit(self) -> Sums[Fit]:
+        """The model and its coefficients, from `fit_sums`."""
+        options, rows = self.options, self.counts.rows
+        if self.exact and not options.ridge:
+            self._check_counts()
+        null = self.null_model((yield from self.summed())["sums"])
+        scaling = yield from self.scaling.run(centered=self.intercept or self.stratified)
+        objective = self.objective(scaling, rows, null)
+        if isinstance(self.solver, Newton):
+            solution = yield from self.solver.run(objective, penalised=bool(options.ridge))
+        else:
+            solution = yield from self.solver.run(objective)
+        weights, covariance, dispersion, freedom, notes = solution
+        model, errors = objective.at(weights), None
+        if covariance is None:
+            notes = [*notes, _NO_ERRORS]
+        else:
+            if options.robust:
+                covariance, units = yield from self.sandwich.run(model, covariance)
+                dispersion, freedom = self.small_sample(rows, units), None
+            transform, _ = own_units(model, len(self.names), self.intercept)
+            errors = np.sqrt(((transform @ (covariance * dispersion)) * transform).sum(axis=1))
+        fitted = coefficient_outcome(self.names, self.estimates(model), errors, freedom, self.ratio)
+        return Fit(replace(fitted, notes=notes), model)
+
+    def run(self) -> Sums[Fit]:
+        fit = yield from self.fit()
+        return (yield from self.evaluation.run(fit.model)) | fit.outcome
+
+    def trainer(self, state: Arrays, rows: Rows) -> Descent:
+        training = self.training
+        many = training.batch_size not in (None, "all") or (training.local_epochs or 1) > 1
+        size, rate = rows.train.height, min(1.0, self.learning_rate(state)) if many else None
+        steps = state.get("preconditioner"), 2.0 if self.has_dispersion else 1.0, rate
+        return Descent(self.likelihood_of(state, rows), size, self.penalty(state), *steps)
 
     def learning_rate(self, state: Arrays) -> float:
         training = self.training
@@ -152,9 +222,6 @@ class Regression(Learner):
         share = self.agreed.invited(training.sample) / self.agreed.silos
         return share / steps
 
-    def model(self, state: Arrays) -> Arrays:
-        return scaling(state) | {"weights": state["weights"]}
-
     def linear_predictor(self, model: Arrays, frame: pl.DataFrame) -> Array:
         """In the target's scaled units, and without an offset."""
         parts = [
@@ -166,17 +233,4 @@ class Regression(Learner):
     def estimates(self, model: Arrays) -> Array:
         """The coefficients in the columns' own units."""
         transform, shift = own_units(model, len(self.names), self.intercept)
-        estimates: Array = transform @ model["weights"] + shift
-        return estimates
-
-    def outcome(self, state: Arrays) -> Outcome:
-        errors = None
-        if "_covariance" in state:
-            transform, _ = own_units(state, len(self.names), self.intercept)
-            errors = np.sqrt(((transform @ state["_covariance"]) * transform).sum(axis=1))
-        freedom = int(state["_freedom"]) if "_freedom" in state else None
-        fitted = coefficient_outcome(self.names, self.estimates(state), errors, freedom, self.ratio)
-        notes = [] if self.exact else cautions(self, state)
-        if not self.exact or self.shared.ridge:
-            notes.append('Only the exact fit (strategy = "newton", no ridge) has standard errors.')
-        return merged(evaluation(self, state), replace(fitted, notes=notes))
+        return np.asarray(transform @ model["weights"] + shift)

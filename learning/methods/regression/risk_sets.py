@@ -37,8 +37,7 @@ class RiskSets:
 
     def over_tie(self, values: Array) -> Array:
         """For each event, the sum of its tie's values."""
-        sums: Array = np.add.reduceat(values, self.starts)[self.tie]
-        return sums
+        return np.asarray(np.add.reduceat(values, self.starts)[self.tie])
 
     def over_risk_set(self, values: Array) -> Array:
         """For each event, the sum of the values of the rows at risk."""

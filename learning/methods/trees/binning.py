@@ -1,108 +1,55 @@
-"""What trees need before the first one: a baseline, and pooled quantiles."""
+"""The bins of numeric features, from pooled quantiles."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from ....core.arrays import Array, Arrays, nested, under
-from ....core.errors import CosiloError
-from ...method.sums import Phase, Rows
-from ...training.supervised import Supervised
+from ....core.arrays import Array, Arrays
+from ...method import Abreast, Method, Rows, Sum, Sums
 
-MAX_ROWS = 30_000_000
 SORTED = "sorted features"  # in a silo's memo
 
 _POWERS = 2.0 ** np.arange(-126, 128)
 _FIRST_GRID = np.concatenate([-_POWERS[::-1], _POWERS])
+_SEARCHES = 7
 _FINER = 4  # a grid's cells hold at most 1/4 of a bin, unless their rows share one value
 
 
-class Survey(Phase):
-    """Leaves `baseline`, and the center and scale of a numeric target."""
-
-    name = "survey"
-    steps = steps_per_round = 2
-    exact = True
-    reveals = "the target's class sizes, or mean and spread"
-
-    def __init__(self, method: Supervised) -> None:
-        self.method = method
-
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        method, train = self.method, rows.train
-        if state["step"] == 1:
-            offsets = train[method.target].to_numpy() - state["target_center"]
-            return {"squares": np.array(offsets @ offsets)}, local
-        if method.task == "regression":
-            return {"target": np.array(train[method.target].to_numpy().sum())}, local
-        labels = method.labels(state, train).astype(np.int64)
-        return {"target": np.bincount(labels, minlength=max(method.width(state), 2))}, local
-
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        method, rows = self.method, state["rows"]
-        if state["step"] == 1:
-            return state | {"target_scale": np.array(np.sqrt(total["squares"] / rows) or 1.0)}
-        if rows > MAX_ROWS:
-            raise CosiloError(f"Trees take at most {MAX_ROWS:,} rows; narrow [where].")
-        if method.task == "regression":
-            found = {"baseline": np.zeros(1), "target_center": np.array(total["target"] / rows)}
-        else:
-            logs = np.log(np.maximum(total["target"], 0.5) / rows)
-            found = {"baseline": np.diff(logs) if method.task == "binary" else logs}
-        return found | state  # a warm start keeps its own baseline
-
-    def finished(self, state: Arrays) -> bool:
-        needs_scale = self.method.task == "regression" and "target_scale" not in state
-        return bool(state["step"] == 1 and not needs_scale)
-
-
-class Quantiles(Phase):
-    """Leaves `edges` and `edge_counts`: cut points that put about as many rows in each bin.
+class Quantiles:
+    """Cut points that put about as many rows in each bin.
 
     Silos count their rows between powers of two, and then again wherever the coordinator has
     divided a crowded cell. So no range is assumed, and an outlier's cell is never narrowed.
     """
 
-    name = "quantiles"
-    steps = steps_per_round = 7
-    exact = True
-    reveals = "the number of rows between cut points of each numeric feature"
-
-    def __init__(self, method: Supervised, bins: int) -> None:
+    def __init__(self, method: Method, bins: int) -> None:
         self.columns, self.features = method.features(), method.analysis.features
         self.bins, self.fewest = bins, max(method.agreed.min_cell, 1)
+        reveals = "the number of rows between cut points of each numeric feature"
+        self.counts = {
+            i: Sum(partial(_between, column.name), reveals, name="quantiles", times=_SEARCHES)
+            for i, column in enumerate(self.columns)
+            if not column.levels and not self.features[column.name].grid
+        }
+        self.abreast = Abreast({i: [sum] for i, sum in self.counts.items()})
 
-    def begin(self, state: Arrays) -> Arrays:
-        if "edges" in state:
-            return state
-        for i, column in enumerate(self.columns):
-            grid = self.features[column.name].grid
-            state = state | {f"_edges.{i}": np.array(grid, np.float64)}
-            if state["usable"][i] and not column.levels and not grid:
-                state[f"grid.{i}"] = _FIRST_GRID
-        return state
+    def run(self, usable: Array) -> Sums[Arrays]:
+        """A forest's `edges` and `edge_counts`."""
+        searches = {i: self._search(sum) for i, sum in self.counts.items() if usable[i]}
+        found = yield from self.abreast.run(searches)
+        stated = (np.array(self.features[column.name].grid, np.float64) for column in self.columns)
+        edges = [found.get(i, grid) for i, grid in enumerate(stated)]
+        return {"edges": np.concatenate(edges), "edge_counts": np.array([*map(len, edges)])}
 
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        ordered: Arrays = rows.remember(SORTED, dict)
-        counts = {}
-        for i, grid in under("grid", state).items():
-            name = self.columns[int(i)].name
-            if name not in ordered:
-                ordered[name] = np.sort(rows.train[name].drop_nulls().to_numpy())
-            below = ordered[name].searchsorted(grid)
-            counts[i] = np.diff(below, prepend=0, append=len(ordered[name])).astype(np.int32)
-        return counts, local
-
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        grids, edges = {}, {}
-        for i, grid in under("grid", state).items():
-            finer = self._refined(grid, total[i]) if state["step"] + 1 < self.steps else None
-            if finer is None:
-                edges[i] = self._edges(grid, total[i])
-            else:
-                grids[i] = finer
-        rest = {name: array for name, array in state.items() if not name.startswith("grid.")}
-        return rest | nested("grid", grids) | nested("_edges", edges)
+    def _search(self, between: Sum) -> Sums[Array]:
+        grid = _FIRST_GRID
+        for left in reversed(range(_SEARCHES)):
+            counts = (yield from between({"grid": grid}))["rows"]
+            if not left or (finer := self._refined(grid, counts)) is None:
+                break
+            grid = finer
+        return self._edges(grid, counts)
 
     def _share(self, counts: Array) -> float:
         """The rows in a bin, given that a value with more than that fills just one."""
@@ -134,13 +81,10 @@ class Quantiles(Phase):
                 held = 0
         return np.array(edges[: self.bins - 1], np.float64)
 
-    def finished(self, state: Arrays) -> bool:
-        return not under("grid", state)
 
-    def end(self, state: Arrays) -> Arrays:
-        if "edges" in state:
-            return state
-        edges = [state[f"_edges.{i}"] for i in range(len(self.columns))]
-        rest = {name: array for name, array in state.items() if not name.startswith("_edges.")}
-        counts = np.array([len(cuts) for cuts in edges])
-        return rest | {"edges": np.concatenate(edges), "edge_counts": counts}
+def _between(name: str, shown: Arrays, rows: Rows) -> Arrays:
+    ordered: Arrays = rows.remember(SORTED, dict)
+    if name not in ordered:
+        ordered[name] = np.sort(rows.train[name].drop_nulls().to_numpy())
+    below = ordered[name].searchsorted(shown["grid"])
+    return {"rows": np.diff(below, prepend=0, append=len(ordered[name])).astype(np.int32)}

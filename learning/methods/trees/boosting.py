@@ -5,99 +5,89 @@ leaves and asks for the histogram of each smaller child; the larger one's is the
 (Ke et al., "LightGBM", NeurIPS 2017). With several classes a leaf holds one value a class.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+import polars as pl
 
 from ....core.arrays import Arrays, nested, under
-from ...disclosure.counts import has_test
-from ...evaluation.predictor import Evaluate
-from ...method.sums import Phase, Rows
-from ...training.review import progress_of, reviewed
-from ...training.stopping import stopped, with_best
+from ...method import Loop, Rows, Sum, Total
+from ...method.sums import broadcast
+from ...training.stopping import progress_of, reviewed, stopped, with_best
+from ...training.supervised import Supervised
 from .binning import SORTED
 from .forest import Bins, Forest
 from .growth import GrowingTree
+from .options import TreeOptions
 from .splits import FixedPoint, Splitter
 
 if TYPE_CHECKING:
-    from .traversal import TrainingWalk, Walk
-    from .trees import Trees
+    from .traversal import Walk
 
 BARREN = 10  # boosting ends once this many trees in a row are pruned to their root
+W = TypeVar("W", bound="Walk")
 _ROOT = np.zeros(1, np.int64)
 _SCORED_ROWS = 50_000  # about the most training rows behind a round's metrics
 _GROUND = ("edges", "edge_counts", "baseline", "usable", "rows", "target_center", "target_scale")
 
 
-def _walks(trees: "Trees", state: Arrays, rows: Rows) -> "tuple[TrainingWalk, Walk]":
+def _walk(trees: Supervised, kind: "type[W]", state: Arrays, rows: Rows, frame: pl.DataFrame) -> W:
+    def start() -> W:
+        rows.memo.pop(SORTED, None)
+        return kind(trees, Bins(trees.features(), state), state, frame)
+
+    walk = rows.remember((trees, kind, *(state[n].tobytes() for n in _GROUND if n in state)), start)
+    walk.follow(state)
+    return walk
+
+
+def walked_scores(trees: Supervised, state: Arrays, rows: Rows, stride: int = 1) -> Arrays:
+    """From the outputs that boosting has left at the silo."""
     from .traversal import TrainingWalk, Walk
 
-    def start() -> tuple[TrainingWalk, Walk]:
-        rows.memo.pop(SORTED, None)
-        bins = Bins(trees.features(), state)
-        return TrainingWalk(trees, bins, state, rows.train), Walk(trees, bins, state, rows.test)
-
-    return rows.remember(("walks", *(state[n].tobytes() for n in _GROUND if n in state)), start)
-
-
-def _scores(trees: "Trees", state: Arrays, rows: Rows, stride: int = 1) -> Arrays:
-    train, test = _walks(trees, state, rows)
-    train.follow(state)
-    sums = nested("train", train.score(state, stride))
-    if has_test(state, trees.agreed):
-        test.follow(state)
-        sums |= nested("test", test.score(state))
+    sums = nested("train", _walk(trees, TrainingWalk, state, rows, rows.train).score(state, stride))
+    if rows.tested:
+        sums |= nested("test", _walk(trees, Walk, state, rows, rows.test).score(state))
     return sums
 
 
-class EvaluateTrees(Evaluate):
-    """`Evaluate`, from the outputs that boosting has left at the silo."""
-
-    def __init__(self, trees: "Trees") -> None:
-        super().__init__(trees, exact=True)
-        self.trees = trees
-
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        return {f"_{name}": sums for name, sums in _scores(self.trees, state, rows).items()}, local
-
-
-class Boost(Phase):
+class Boost(Loop):
     """`asked` lists the leaves whose histograms the next sum holds."""
 
-    name = "boost"
-    trains = True
-    exact = True  # one histogram is subtracted from another, so both must be of the same silos
-    reveals = (
-        "for nodes of each tree, the number of rows and their summed errors in each bin of each "
-        "feature, and the model's summed errors"
-    )
-
-    def __init__(self, trees: "Trees") -> None:
+    def __init__(
+        self, trees: Supervised[TreeOptions], rounds: int, rate: float, min_leaf: int
+    ) -> None:
         self.trees, self.options, self.columns = trees, trees.options, trees.features()
-        self.steps_per_round = self.options.depth
-        self.steps = trees.rounds * self.steps_per_round
+        self.rate, self.min_leaf, depth = rate, min_leaf, trees.options.depth
+        reveals = (
+            "for nodes of each tree, the number of rows and their summed errors in each bin of "
+            "each feature, and the model's summed errors"
+        )
+        # It is exact: one histogram is subtracted from another, so both must be of the same silos.
+        self.sum = Sum(self._histograms, reveals, name="boost", times=rounds * depth)
+        self.sum.per_round, self.sum.progress = depth, progress_of
 
-    def begin(self, state: Arrays) -> Arrays:
-        bins, width = Bins(self.columns, state), self.trees.width(state)
-        self.trees.check_size(int(bins.counts.sum()), width)
-        fresh = Forest.empty(bins, width) | {"importance": np.zeros(len(self.columns))}
-        return fresh | state | {"asked": _ROOT, "_barren": np.array(0)}
+    def begin(self, given: Arrays) -> Arrays:
+        fresh = Forest.empty(Bins(self.columns, given), self.trees.width(given))
+        fresh["importance"] = np.zeros(len(self.columns))
+        return fresh | given | {"asked": _ROOT, "_barren": np.array(0)}
 
-    def contribute(self, state: Arrays, rows: Rows, local: Arrays) -> tuple[Arrays, Arrays]:
-        train, _ = _walks(self.trees, state, rows)
-        train.follow(state)
+    def _histograms(self, state: Arrays, rows: Rows) -> Arrays:
+        from .traversal import TrainingWalk
+
+        train = _walk(self.trees, TrainingWalk, state, rows, rows.train)
         given = {"histograms": train.histograms(state)}
-        if state["step"] % self.steps_per_round == 0:
+        if rows.step % self.options.depth == 0:
             stride = max(1, int(state["rows"]) // _SCORED_ROWS)
-            given |= _scores(self.trees, state, rows, stride) | {"squares": np.array(train.squares)}
-        return given, local
+            given |= walked_scores(self.trees, state, rows, stride)
+            given["squares"] = np.array(train.squares)
+        return given
 
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        age, level = divmod(int(state["step"]), self.steps_per_round)
+    def advance(self, state: Arrays, total: Total, step: int) -> Arrays:
+        age, level = divmod(step, self.options.depth)
         bins = Bins(self.columns, state)
         fixed = FixedPoint(int(state["rows"]), self.trees.agreed.silos)
-        splitter = Splitter(bins, fixed, self.options.l2, self.trees.min_leaf)
+        splitter = Splitter(bins, fixed, self.options.l2, self.min_leaf)
         histograms, tree = total["histograms"], GrowingTree(splitter, under("_tree", state))
         if level == 0:
             state = state | reviewed(self.trees, state, total, age)
@@ -108,13 +98,13 @@ class Boost(Phase):
             tree = GrowingTree.plant(splitter, histograms, self.options.leaves, noise)
         rng = np.random.default_rng([self.trees.training.seed, len(state["sizes"]), level])
         tree.weigh(state["asked"], histograms, rng)
-        splits, asked = tree.split(self.steps_per_round - level)
+        splits, asked = tree.split(self.options.depth - level)
         state = {name: array for name, array in state.items() if not name.startswith("_tree.")}
         state |= Forest(bins, state).with_splits(splits)
-        if level + 1 < self.steps_per_round:
+        if level + 1 < self.options.depth:
             return state | nested("_tree", tree.arrays) | {"asked": asked}
         steps, gains = tree.pruned()
-        state |= Forest(bins, state).with_values(self.trees.learning_rate * steps)
+        state |= Forest(bins, state).with_values(self.rate * steps)
         state["_barren"] = np.array(0 if gains.any() else state["_barren"] + 1)
         return state | {"asked": _ROOT, "importance": state["importance"] + gains}
 
@@ -122,7 +112,6 @@ class Boost(Phase):
         return stopped(state) or bool(state["_barren"] == BARREN)
 
     def end(self, state: Arrays) -> Arrays:
-        return with_best(state) if self.finished(state) else state
-
-    def progress(self, state: Arrays) -> dict[str, float]:
-        return progress_of(state)
+        """The forest with all that it stands on, and whether it ended `barren`."""
+        best = with_best(state) if self.finished(state) else state
+        return broadcast(best) | {"barren": np.asarray(state["_barren"] == BARREN)}

@@ -89,8 +89,7 @@ class Forest:
 
     def values(self, tree: int) -> Array:
         first = self.starts[tree] + tree
-        values: Array = self.arrays["values"][first : first + self.arrays["sizes"][tree] + 1]
-        return values
+        return np.asarray(self.arrays["values"][first : first + self.arrays["sizes"][tree] + 1])
 
     def with_splits(self, splits: Sequence[Split]) -> Arrays:
         """The arrays that change when the growing tree gains these splits."""

@@ -49,13 +49,11 @@ class Splitter:
 
     def whole(self, histograms: Array) -> Array:
         """The words of all rows in each histogram."""
-        words: Array = histograms[:, : self.bins.counts[0]].sum(axis=1)
-        return words
+        return np.asarray(histograms[:, : self.bins.counts[0]].sum(axis=1))
 
     def steps(self, words: Array) -> Array:
         """Newton's step for the rows that these words sum."""
-        steps: Array = -self.fixed.errors(words) / (self.fixed.curvatures(words) + self.l2)
-        return steps
+        return np.asarray(-self.fixed.errors(words) / (self.fixed.curvatures(words) + self.l2))
 
     def _worth(self, words: Array) -> Array:
         errors = self.fixed.errors(words)
@@ -79,8 +77,7 @@ class Splitter:
         held = np.add.reduceat(self.fixed.rows(histograms) > 0, self.bins.starts, axis=1)
         cuts, outputs = np.maximum(held - 1, 1), histograms.shape[-1] // 2
         search = np.where(self.bins.is_category, 2 / np.pi * (cuts - 1), 0.7 * np.log(cuts))
-        luck: Array = max(outputs - 1, 1) + search + np.log(len(self.bins.counts))
-        return luck
+        return np.asarray(max(outputs - 1, 1) + search + np.log(len(self.bins.counts)))
 
     def _order(self, histograms: Array) -> Array:
         """The places of each histogram, with every category's in the order of their steps."""

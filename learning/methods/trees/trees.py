@@ -1,66 +1,43 @@
 """`trees`: gradient-boosted trees for binary, multiclass and numeric targets."""
 
+from collections.abc import Collection
+
 import numpy as np
 import polars as pl
-from pydantic import Field
 
 from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
-from ...disclosure.census import Census
-from ...evaluation.predictor import Compare
-from ...features.scaling import scaling
-from ...method import outcome, study
-from ...method.interface import merged
-from ...method.sums import Agreement, Phase
-from ...training.supervised import Supervised, TargetOptions
-from ..regression.checks import refuse_keys
-from .binning import Quantiles, Survey
-from .boosting import BARREN, Boost, EvaluateTrees
+from ...cells.columns import without_text
+from ...evaluation.exact import Evaluation
+from ...features.moments import Moments
+from ...features.scaling import SCALING, target_scaling
+from ...method import Agreement, AnalysisSettings, Fit, Outcome, Rows, Sum, Sums
+from ...method.outcome import ForestPlot, Table
+from ...training.supervised import Supervised
+from .binning import Quantiles
+from .boosting import Boost, walked_scores
 from .forest import GROWN, Bins, Forest
+from .options import TreeOptions
 
+MAX_ROWS = 30_000_000
 MAX_LEAF_VALUES = 2_000_000  # in a forest, which is broadcast with every sum
 MAX_TREE_BYTES = 1 << 29  # in the histograms of one tree
 _PLOTTED = 30
-_KEPT = (*GROWN, "edges", "edge_counts", "baseline", "importance", "classes")
-_NOT_FOR_TREES = (
-    *("strategy", "sample", "local_epochs", "batch_size"),
-    *("server_learning_rate", "momentum", "mu"),
-)
 
 
-class TreeOptions(TargetOptions):
-    leaves: int = Field(31, ge=2, le=1024, description="The most leaves in a tree.")
-    depth: int = Field(6, ge=1, le=32, description="The most levels in a tree; each is one sum.")
-    min_leaf: int = Field(
-        20, ge=1, description="The fewest rows in a leaf, over all silos. Never under `min_cell`."
-    )
-    l2: float = Field(1.0, ge=0, description="Added to a leaf's curvature, to shrink its value.")
-    pruning: float = Field(
-        1.0,
-        ge=0,
-        description="A split must gain this many times what chance would give. 0 takes any gain.",
-    )
-    bins: int = Field(128, ge=2, le=255, description="The most bins of a numeric feature.")
-
-
-class Trees(Supervised):
-    Options = TreeOptions
+class Trees(Supervised[TreeOptions]):
     default_missing = "keep"
+    model_arrays = (*SCALING, *GROWN, "edges", "edge_counts", "baseline", "importance", "classes")
 
-    def __init__(self, analysis: study.AnalysisSettings, agreed: Agreement) -> None:
+    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        assert isinstance(analysis.model, TreeOptions)
-        self.options = analysis.model
         self.rounds = self.training.rounds or 100
         self.learning_rate = self.training.learning_rate or 0.1
         self.min_leaf = max(self.options.min_leaf, agreed.min_cell)
-        refuse_keys(self.training, _NOT_FOR_TREES, "has no meaning for trees. Remove it.")
         if self.learning_rate > 1:
             raise CosiloError("For trees, learning_rate is a share of a step; set it to 1 or less.")
-        for column in self.features():
+        for column in without_text(self.features()):
             feature = analysis.features[column.name]
-            if column.kind == "text":
-                raise CosiloError(f"Feature {column.name!r} must be a number or list its levels.")
             if feature.knots or feature.missing == "impute":
                 raise CosiloError(
                     f"Trees learn the shape of {column.name!r} and where its missing values "
@@ -80,26 +57,52 @@ class Trees(Supervised):
                 "Lower bins or leaves, or use fewer features."
             )
 
-    def phases(self) -> list[Phase]:
-        return [
-            Census(self, exact=True),
-            Survey(self),
-            Quantiles(self, self.options.bins),
-            Boost(self),
-            EvaluateTrees(self),
-            Compare(self, exact=True),
-        ]
+    def settings(self) -> tuple[Collection[str], str]:
+        keys = ("rounds", "learning_rate", "warm_start", "metric", "stop_at", "patience")
+        return keys, "has no meaning for trees. Remove it."
 
-    def model(self, state: Arrays) -> Arrays:
-        return {name: state[name] for name in _KEPT if name in state} | scaling(state)
+    def sums(self) -> list[Sum]:
+        self.moments = Moments(
+            lambda _, rows: [rows.train[self.target].to_numpy()], "the target", "survey"
+        )
+        self.quantiles = Quantiles(self, self.options.bins)
+        self.boost = Boost(self, self.rounds, self.learning_rate, self.min_leaf)
+        self.evaluation = Evaluation(self, exact=True)
+        survey = [self.moments.sum] if self.task == "regression" else []
+        return [*survey, *self.quantiles.abreast.sums, self.boost.sum, *self.evaluation.sums]
+
+    def _baseline(self, state: Arrays) -> Sums[Arrays]:
+        if self.task == "regression":
+            (mean,), (deviation,) = yield from self.moments.run()
+            return {"baseline": np.zeros(1)} | target_scaling(mean, deviation)
+        cells = self.classes or (0, 1)
+        labels = self.labels(state, pl.DataFrame({self.target: range(len(cells))})).astype(np.int64)
+        rows = np.array([self.counts.cells[self.target, cell] for cell in cells])
+        sizes = np.bincount(labels[rows > 0], rows[rows > 0], max(self.width(state), 2))
+        logs = np.log(np.maximum(sizes, 0.5) / self.counts.rows)
+        return {"baseline": np.diff(logs) if self.task == "binary" else logs}
+
+    def run(self) -> Sums[Fit]:
+        if self.counts.rows > MAX_ROWS:
+            raise CosiloError(f"Trees take at most {MAX_ROWS:,} rows; narrow [where].")
+        state = self.counted()
+        if not self.start:  # a warm start keeps its own baseline and bins
+            state = state | (yield from self._baseline(state))
+            state |= yield from self.quantiles.run(self.counts.usable)
+        self.check_size(int(Bins(self.features(), state).counts.sum()), self.width(state))
+        state = yield from self.boost(state)
+        return (yield from self.evaluation.run(state)) | self.left_out() | self._importance(state)
+
+    def final_scores(self, model: Arrays, rows: Rows) -> Arrays:
+        return walked_scores(self, model, rows)
 
     def outputs(self, model: Arrays, frame: pl.DataFrame) -> Array:
         return Forest(Bins(self.features(), model), model).outputs(frame)
 
-    def outcome(self, state: Arrays) -> outcome.Outcome:
+    def _importance(self, state: Arrays) -> Outcome:
         names, trees = [column.name for column in self.features()], len(state["sizes"])
         notes = []
-        if state["_barren"] == BARREN:
+        if state["barren"]:
             notes.append(
                 f"Boosting ended with {trees} trees: no further split with {self.min_leaf} rows "
                 "a side (min_leaf) gained more than chance would (pruning)."
@@ -107,7 +110,6 @@ class Trees(Supervised):
         shares = state["importance"] / (state["importance"].sum() or 1)
         ranked = [(names[i], float(shares[i])) for i in np.argsort(-shares, kind="stable")]
         labels, values = map(list, zip(*ranked[:_PLOTTED], strict=True))
-        plot = outcome.ForestPlot("Feature importance", "Share of the gain", labels, values)
-        table: outcome.Table = [{"feature": name, "share_of_gain": share} for name, share in ranked]
-        own = outcome.Outcome(tables={"importance": table}, plots={"importance": plot}, notes=notes)
-        return merged(super().outcome(state), own)
+        plot = ForestPlot("Feature importance", "Share of the gain", labels, values)
+        table: Table = [{"feature": name, "share_of_gain": share} for name, share in ranked]
+        return Outcome(tables={"importance": table}, plots={"importance": plot}, notes=notes)

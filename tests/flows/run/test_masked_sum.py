@@ -1,30 +1,22 @@
 """Sums through the hub's process, with silos in threads, over real TLS."""
 
-import threading
 import tomllib
-from contextlib import closing, suppress
 
 import numpy as np
 import pytest
-from hub_members import control, member
+from hub_members import control, member, serve_in_thread, sessions_of
 from sites import study_text
 from swings import SIZES, update
 
 from cosilo.core.errors import CosiloError
-from cosilo.flows.hub.control import Payload
 from cosilo.flows.run.masked_sum import MaskedSum
-from cosilo.flows.run.members import proposal_for
 from cosilo.flows.run.rounds import Rounds
-from cosilo.flows.run.sessions import Sessions
 from cosilo.flows.state.checkpoint import Checkpoints, Progress
-from cosilo.flows.state.runs import Run
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.study import Study
-from cosilo.learning.method.sums import Agreement
-from cosilo.learning.plan import Plan, pack_models
+from cosilo.learning.plan import Plan
 from cosilo.privacy import fixed_point
-from cosilo.silos import messages as m
 from cosilo.silos.agent import Agent
-from cosilo.silos.network.serve import Server
 
 SEVEN = [f"s{i}" for i in range(7)]
 ROWS = {name: 10 + 2**i for i, name in enumerate(SEVEN)}  # so that a total tells who is in it
@@ -33,52 +25,42 @@ ROWS = {name: 10 + 2**i for i, name in enumerate(SEVEN)}  # so that a total tell
 class Vanishing(Agent):
     """Its thread ends, and with it the connection, at the nth request for a given step."""
 
-    step, nth = None, 1
+    step, nth, phase, first_phase = None, 1, 0, 0
 
     def answer(self, request, payload):
-        self.nth -= request.op == self.step
+        position = getattr(getattr(request, "attempt", None), "position", None)
+        self.phase = position.phase if position else self.phase
+        self.nth -= request.op == self.step and self.phase >= self.first_phase
         if self.nth == 0:
             raise SystemExit
         return super().answer(request, payload)
 
 
-def run_with(enrolment, text, work, vanish, nth=1, deadline=30):
+def run_with(enrolment, text, work, vanish, nth=1, deadline=30, first_phase=0):
     for name in SEVEN:
         membership = member(
             enrolment, name, rows=ROWS[name], extra='[policy]\npackages = ["swings"]'
         )
         agent = Vanishing(membership.config, lambda _: None, rehearsal=True)
-        agent.step, agent.nth = vanish.get(name), nth
-
-        def serve(agent=agent, membership=membership):
-            with suppress(BaseException), closing(membership.link()) as link:
-                Server(agent, membership, lambda _: None)._converse(link)
-
-        threading.Thread(target=serve, daemon=True).start()
+        agent.step, agent.nth, agent.first_phase = vanish.get(name), nth, first_phase
+        serve_in_thread(membership, agent)
     study = Study.model_validate(tomllib.loads(text))
-    run = Run(id="r", name="s", study="", silos_folder=None, min_silos=3, min_cell=5)
-    run.proposal = proposal_for(enrolment.folder, study)
-    (champions := enrolment.folder / "champions").write_bytes(pack_models({}))
 
     async def begin(hub):
         await hub.online_soon(set(SEVEN), 20)
-        sessions = Sessions(hub, run, Payload.whole(champions), deadline, lambda _: None)
+        sessions = sessions_of(hub, study, deadline=deadline)
         return await work(sessions, Plan(study, Agreement(7, study.training.quorum or 7)))
 
     return control(enrolment, begin)
 
 
 def sum_of_rows(enrolment, vanish, deadline=30):
-    state = {"two_valued": np.zeros(2, bool), "silos_without_test": np.array(7)}
-    state |= {"test_allowed": np.array(False)}
-    progress, position = Progress(silos=SEVEN), m.Position(analysis=0, phase=0, step=1)
-    payload, pins = (
-        Checkpoints(enrolment.folder, 0).save(progress, state),
-        enrolment.folder / "pins.json",
-    )
+    shown = {"two_valued": np.zeros(2, bool), "usable": np.zeros(0, bool)}
+    progress, pins = Progress(silos=SEVEN, phase=1), enrolment.folder / "pins.json"
+    payload = Checkpoints(enrolment.folder, 0).save(progress, shown, tested=False)
 
     async def work(sessions, plan):
-        sum = MaskedSum(sessions, plan, position, payload, progress, pins, lambda _: None)
+        sum = MaskedSum(sessions, plan, payload, progress, pins)
         return await sum.total(await sum.gather())
 
     return run_with(
@@ -108,14 +90,16 @@ def swing(enrolment, training="", vanish=None, nth=1):
             sessions, plan, enrolment.folder, Progress(silos=SEVEN), dict, lambda _: None
         )
         included = []
-        while not rounds.course.done:
+        while rounds.driver.fit is None:
             await rounds.train(round := rounds.next())
             await rounds.aggregate(round)
-            included.append(round.silos)
-        return [(silos, rounds.course.state.get(f"_{i}")) for i, silos in enumerate(included)]
+            included += [round.silos] if round.number else []
+        return [(silos, rounds.driver.fit.model.get(f"_{i}")) for i, silos in enumerate(included)]
 
     text = 'name = "s"\ntable = "patients"\n[model]\nkind = "custom"\npackage = "swings:Swings"\n'
-    return run_with(enrolment, f"{text}[training]\n{training}", work, vanish or {}, nth)
+    return run_with(
+        enrolment, f"{text}[training]\n{training}", work, vanish or {}, nth, first_phase=2
+    )
 
 
 def assert_accurate(step, silos, total):
@@ -146,4 +130,4 @@ def test_magnitudes_are_not_summed_again_without_a_silo_that_has_left(enrolment,
         fixed_point, "decode", lambda *a: totals.append([n for n, *_ in a[0].layout]) or decode(*a)
     )
     assert swing(enrolment, "quorum = 5", {"s6": "deal"}, nth=2)[0][0] == SEVEN[:6]
-    assert totals[:2] == [[fixed_point.MAGNITUDES], ["x"]]
+    assert totals[2:4] == [[fixed_point.MAGNITUDES], ["x"]]

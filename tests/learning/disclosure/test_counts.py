@@ -12,7 +12,7 @@ from sklearn import metrics
 from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import fit_here
 from cosilo.learning.evaluation import scores
-from cosilo.learning.method.sums import Changed
+from cosilo.learning.method.rows import Changed
 
 STUDY = FEATURES + '[model]\nkind = "logistic"\ntarget = "died"\n'
 SITES = [patients(i) for i in range(3)]
@@ -63,7 +63,7 @@ def rerun(*changes):
     method = method_of(STUDY)
     silos = rows_of(method, SITES, [patients(i) for i in (7, 8, 9)])
     silos = [replace(r, changed=Changed(*n)) for r, n in zip(silos, changes, strict=True)]
-    return method.outcome(fit_here(method, silos)[0]).metrics
+    return fit_here(method, silos)[0].outcome.metrics
 
 
 def test_a_rerun_needs_no_changed_rows_or_enough():

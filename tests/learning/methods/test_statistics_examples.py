@@ -6,9 +6,9 @@ from federation import rows_of
 
 from cosilo.core.toml import load_toml
 from cosilo.learning.driver import fit_here
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
 from cosilo.learning.method.study import Study
-from cosilo.learning.method.sums import Agreement
 
 
 def outcomes(example):
@@ -16,7 +16,7 @@ def outcomes(example):
     frames = [pl.read_csv(path) for path in sorted(folder.glob("silos/*.csv"))]
     for analysis in load_toml(Study, folder / "study.toml").parts().values():
         method = method_for(analysis, Agreement(len(frames), len(frames)))
-        yield method.outcome(fit_here(method, rows_of(method, frames))[0])
+        yield fit_here(method, rows_of(method, frames))[0].outcome
 
 
 def test_textbook():

@@ -17,8 +17,8 @@ ward = ["a", "b", "c"]
 
 def described(frames, stated, model='kind = "describe"\nby = "ward"', features=FEATURES):
     made = method_of(study(model, stated, features=features))
-    state, _ = fit_here(made, rows_of(made, frames))
-    table = made.outcome(state).tables["table_1"]
+    result, _ = fit_here(made, rows_of(made, frames))
+    table = result.outcome.tables["table_1"]
     return {(row["feature"], row["level"], row["statistic"]): row for row in table}
 
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from private_cases import MODELS, method, outlier, silos_of, sums_of, with_patient
+from federation import sums_of
+from private_cases import MODELS, method, outlier, silos_of, with_patient
 from scipy import stats
 
 from cosilo.learning.driver import fit_here
@@ -18,15 +19,15 @@ def with_champion(kind, stated):
     silos = silos_of(made, 100, 100)
     if hasattr(made, "champion"):
         champion = method(kind, stated)
-        made.champion = champion, champion.model(fit_here(champion, silos)[0])
+        made.champion = champion, fit_here(champion, silos)[0].model
     return made, [replace(rows, champion=rows.test) for rows in silos]
 
 
-def moved(phase, state, rows, other):
+def moved(noisy, state, rows, other):
     """How far each block of the exact sum differs between two tables."""
     with np.errstate(all="ignore"):
-        first, second = phase.measure(state, rows, {})[0], phase.measure(state, other, {})[0]
-    return {name: second[name] - first[name] for name in phase.blocks(state)}
+        first, second = noisy.measure(state, rows), noisy.measure(state, other)
+    return {name: second[name] - first[name] for name in noisy.blocks(state)}
 
 
 def crafted(state, rng):
@@ -43,17 +44,17 @@ def crafted(state, rng):
 def test_one_patient_moves_no_block_by_more_than_one_whatever_the_state(kind):
     made, silos = with_champion(kind, 30)
     rng, seen = np.random.default_rng(0), set()
-    for phase, state in sums_of(made, silos):
-        if state["step"] > 3:
+    for noisy, step, _, state, *_ in sums_of(made, silos):
+        if step > 3:
             continue
-        seen.add(phase.name)
+        seen.add(noisy.name)
         for shown in (state, *(crafted(state, rng) for _ in range(3))):
             for splits in (["train"], ["test"], ["train", "test"]):
                 rows = replace(silos[0], memo={})
-                change = moved(phase, shown, rows, with_patient(rows, outlier(made), *splits))
+                change = moved(noisy, shown, rows, with_patient(rows, outlier(made), *splits))
                 # A patient pays for the sums of one side only, that of training if on both.
-                limit = 1 + 1e-9 if phase.release.reads == splits[0] else 1e-9
-                assert all(np.linalg.norm(block) <= limit for block in change.values()), phase.name
+                limit = 1 + 1e-9 if noisy.release.reads == splits[0] else 1e-9
+                assert all(np.linalg.norm(block) <= limit for block in change.values()), noisy.name
     assert "count" in seen and (kind == "describe" or {"fit", "evaluate", "compare"} <= seen)
 
 
@@ -62,9 +63,9 @@ def test_every_value_sent_is_noisy_and_has_the_same_shape_without_rows(kind):
     made = method(kind)
     silos = silos_of(made, 100)
     empty = replace(silos[0], train=silos[0].train.clear(), memo={})
-    for phase, state in sums_of(made, silos):
-        if state["step"] < 2:
-            draws = [phase.contribute(state, rows, {})[0] for rows in [silos[0]] * 7 + [empty]]
+    for noisy, step, _, state, *_ in sums_of(made, silos):
+        if step < 2:
+            draws = [noisy.contribute(state, rows) for rows in [silos[0]] * 7 + [empty]]
             for name in draws[0]:
                 values = np.stack([draw[name] for draw in draws])
                 assert values.dtype == np.int64
@@ -76,22 +77,22 @@ def test_every_value_sent_is_noisy_and_has_the_same_shape_without_rows(kind):
 def test_each_side_of_the_plan_costs_at_most_the_stated_epsilon(kind, champion):
     made = method(kind, 0.7, "" if kind == "describe" else "[training]\nrounds = 7")
     made.champion = (made, {}) if champion else None
-    plan = [replace(phase.release, count=phase.steps) for phase in made.phases()]
+    plan = [replace(noisy.release, count=noisy.times) for noisy in made.sums()]
     for reads in {release.reads for release in plan}:
         assert 0.6999 < epsilon([r for r in plan if r.reads == reads], 1e-5) <= 0.7
 
 
-def many_totals(phase, state, silos, copies, monkeypatch):
+def many_totals(noisy, state, silos, copies, monkeypatch):
     """Totals of one sum drawn many times over, by stacking each silo's exact values."""
     total = {}
     for rows in silos:
-        exact = phase.measure(state, rows, {})[0]
+        exact = noisy.measure(state, rows)
         stacked = {name: np.tile(np.ravel(exact[name]), (copies, 1)) for name in exact}
         with monkeypatch.context() as patch:
-            patch.setattr(phase, "measure", lambda *_, stacked=stacked: (stacked, {}))
-            given = phase.contribute(state, rows, {})[0]
+            patch.setattr(noisy, "measure", lambda *_, stacked=stacked: stacked)
+            given = noisy.contribute(state, rows)
         total = {name: total.get(name, 0) + given[name] for name in given}
-    return {name: each.read(total[name]) for name, each in phase.noises(state).items()}
+    return {name: each.read(total[name]) for name, each in noisy.noises(state).items()}
 
 
 @pytest.mark.parametrize(
@@ -102,11 +103,11 @@ def test_totals_hold_the_accounted_noise_at_the_quorum_less_one_member(
 ):
     made = method("logistic", 20, f'trust = "{trust}"', silos=7, quorum=quorum)
     silos = silos_of(made, 100, 50)
-    for phase, state in sums_of(made, silos):
-        if state["step"] < 2:
-            totals = many_totals(phase, state, silos[:unknown], 10_000, monkeypatch)
+    for noisy, step, _, state, *_ in sums_of(made, silos):
+        if step < 2:
+            totals = many_totals(noisy, state, silos[:unknown], 10_000, monkeypatch)
             cost = sum(1 / total.var(axis=0).mean() for total in totals.values())
-            assert cost == pytest.approx(phase.release.noise_multiplier**-2, rel=0.05)
+            assert cost == pytest.approx(noisy.release.noise_multiplier**-2, rel=0.05)
 
 
 def audited_epsilon(monkeypatch, trials=10_000):
@@ -119,11 +120,11 @@ def audited_epsilon(monkeypatch, trials=10_000):
     silos = silos_of(made, 100)
     planted = with_patient(silos[0], outlier(made), "train")
     evidence = np.zeros((2, trials))
-    for phase, state in list(sums_of(made, silos)):
-        change = moved(phase, state, silos[0], planted)
+    for noisy, _, _, state, *_ in list(sums_of(made, silos)):
+        change = moved(noisy, state, silos[0], planted)
         for world, rows in enumerate((silos[0], planted)):
-            totals = many_totals(phase, state, [rows, silos[1]], trials, monkeypatch)
-            for name, each in phase.noises(state).items():
+            totals = many_totals(noisy, state, [rows, silos[1]], trials, monkeypatch)
+            for name, each in noisy.noises(state).items():
                 evidence[world] += totals[name] @ np.ravel(change[name]) / each.multiplier**2
     false, true = (evidence > np.quantile(evidence[0], 0.99)).sum(axis=1)
     most_false = stats.binomtest(false, trials).proportion_ci(0.99).high

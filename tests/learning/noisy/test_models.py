@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.formula.api as smf
-from federation import method_of
-from private_cases import FEATURES, method, people, silos_of, study, sums_of
+from federation import method_of, sums_of
+from private_cases import FEATURES, method, people, silos_of, study
 from sklearn import metrics
 
 from cosilo.core.errors import CosiloError
@@ -15,8 +15,8 @@ from cosilo.learning.model import Model
 
 
 def fitted(made, silos, start=None):
-    state, _ = fit_here(made, silos, start)
-    return made.model(state), made.outcome(state)
+    result, _ = fit_here(made, silos, start or {})
+    return result.model, result.outcome
 
 
 def pooled_fit(kind, size):
@@ -118,10 +118,12 @@ def test_a_better_model_beats_the_champion_on_the_same_rows():
     made.champion = champion, fitted(champion, theirs)[0]
     pairs = zip(silos_of(made, 1000, 1500), theirs, strict=True)
     silos = [replace(rows, champion=other.test[:1000].reverse()) for rows, other in pairs]
-    state, _ = fit_here(made, silos)
+    result, _ = fit_here(made, silos)
     shared = pl.concat([rows.test[:1000] for rows in silos])
-    true = [true_metrics(*model, shared)["auroc"] for model in ((made, state), made.champion)]
-    assert state["_compared"] == pytest.approx(true, abs=0.025)
+    true = [
+        true_metrics(*model, shared)["auroc"] for model in ((made, result.model), made.champion)
+    ]
+    assert result.compared == pytest.approx(true, abs=0.025)
 
 
 @pytest.mark.parametrize("kind", ["linear", "mlp-regression"])
@@ -129,7 +131,7 @@ def test_a_warm_start_goes_on_from_the_model(kind):
     made = method(kind)
     silos = silos_of(made, 500)
     model, _ = fitted(made, silos)
-    first = next(state for phase, state in sums_of(made, silos, model) if phase.trains)
+    first = next(one.state for one in sums_of(made, silos, model) if one.sum.per_round)
     old, new = (made.predict(arrays, silos[0].train).to_numpy() for arrays in (model, first))
     assert new == pytest.approx(old)
 
@@ -152,8 +154,8 @@ def test_no_rows_and_little_epsilon_still_give_finite_figures(kind):
 
 def test_fedavg_may_be_named_and_rounds_are_kept():
     made = method("logistic", more='[training]\nstrategy = "fedavg"\nrounds = 7')
-    (fit,) = [phase for phase in made.phases() if phase.trains]
-    assert fit.steps == 7 * fit.steps_per_round
+    (fit,) = [sum for sum in made.sums() if sum.per_round]
+    assert fit.times == 7 * fit.per_round
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,20 @@
 import numpy as np
 import polars as pl
 import pytest
+from federation import sums_of
 from sklearn.linear_model import LogisticRegression
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.cells.columns import Column
-from cosilo.learning.disclosure.counts import Count
-from cosilo.learning.driver import Course, fit_here
+from cosilo.learning.driver import Procedure, fit_here
 from cosilo.learning.evaluation.scores import sigmoid
+from cosilo.learning.method.agreement import Agreement
+from cosilo.learning.method.outcome import Fit, Outcome
+from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import AnalysisSettings, Options, Training
-from cosilo.learning.method.sums import Agreement, Rows, broadcast
-from cosilo.learning.training.learner import Learner, Problem
+from cosilo.learning.training.learner import Learner
 from cosilo.learning.training.strategies import STRATEGIES, strategy_for
+from cosilo.learning.training.trainer import Problem
 
 
 class Glm(Problem):
@@ -28,6 +31,7 @@ class Glm(Problem):
 
 class Toy(Learner):
     default_metric = "loss"
+    model_arrays = ("weights", "control")
 
     def __init__(self, silos=2, width=1, link=lambda z: z, **training):
         analysis = AnalysisSettings(model=Options(kind="toy"), training=Training(**training))
@@ -37,22 +41,25 @@ class Toy(Learner):
     def outcomes(self):
         return [Column("y", "number", outcome=True)]
 
-    def phases(self):
-        return [Count(self), strategy_for(self)]
+    def sums(self):
+        self.rounds = strategy_for(self)
+        return [self.rounds.sum]
+
+    def run(self):
+        return Fit(
+            Outcome(), (yield from self.rounds(self.start | {"rows": np.array(self.counts.rows)}))
+        )
 
     def initial(self, state):
         return {"weights": np.zeros(self.width)}
 
-    def problem(self, state, rows, local):
+    def trainer(self, state, rows):
         return Glm(rows.train, self.link)
-
-    def model(self, state):
-        return {"weights": state["weights"]}
 
     def score(self, model, frame):
         return {}
 
-    predict = metrics = outcome = None
+    predict = metrics = None
 
 
 def silo(name, x, y):
@@ -66,7 +73,7 @@ PAIR = [silo("a", [1], [4]), silo("b", [2, 2, 2], [2, 2, 2])]
 
 def weight(**training):
     settings = {"rounds": 1, "local_epochs": 2, "learning_rate": 0.1} | training
-    return fit_here(Toy(**settings), PAIR)[0]["weights"].item()
+    return fit_here(Toy(**settings), PAIR)[0].model["weights"].item()
 
 
 # From 0, a goes to 0.4 and 0.76, and b to 0.4 and 0.64. From w they end at 0.81w + 0.76 and
@@ -135,35 +142,28 @@ def test_scaffold_reaches_the_pooled_optimum_where_fedavg_drifts(skewed, sample)
     gaps = {}
     for strategy in ("fedavg", "scaffold"):
         toy = Toy(6, 3, sigmoid, strategy=strategy, rounds=80, local_epochs=30, sample=sample)
-        gaps[strategy] = np.linalg.norm(fit_here(toy, silos)[0]["weights"] - optimum)
+        gaps[strategy] = np.linalg.norm(fit_here(toy, silos)[0].model["weights"] - optimum)
     assert gaps["scaffold"] < 1e-4 < 0.05 < gaps["fedavg"]
 
 
 def test_scaffolds_control_is_the_mean_over_absent_silos_too(skewed):
     silos, _ = skewed
-    state, kept = fit_here(Toy(6, 3, sigmoid, strategy="scaffold", rounds=2, sample=0.34), silos)
+    result, kept = fit_here(Toy(6, 3, sigmoid, strategy="scaffold", rounds=2, sample=0.34), silos)
     controls = [local.get("control", np.zeros(3)) for local in kept]
     assert {} in kept
     mean = np.average(controls, axis=0, weights=[rows.train.height for rows in silos])
-    assert state["control"] == pytest.approx(mean)
+    assert result.model["control"] == pytest.approx(mean)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_step_keeps_float32_and_leaves_the_state_alone(strategy):
-    start = {"weights": np.ones(1, np.float32), "rows": np.array(4)}
-    start |= {"test_allowed": np.array(False), "silos_without_test": np.array(2)}
-    course = Course.start([strategy_for(Toy(strategy=strategy))], start)
-    local = {}
-    for _ in range(2):
-        for array in (*course.state.values(), *local.values()):
-            array.flags.writeable = False
-        given, local = course.phase.contribute(broadcast(course.state), PAIR[1], local)
-        course = course.advanced(given, 1)
-    floats = {array.dtype for array in (given | course.state).values() if array.dtype.kind == "f"}
+    start = {"weights": np.ones(1, np.float32)}
+    *_, last = sums_of(Toy(strategy=strategy, rounds=3), PAIR, start)
+    floats = {a.dtype for a in (last.given[1] | last.state).values() if a.dtype.kind == "f"}
     assert floats == {np.dtype(np.float32)}
 
 
 @pytest.mark.parametrize("training", [{"mu": 1}, {"momentum": 0.5, "strategy": "scaffold"}])
 def test_another_strategys_setting_is_refused(training):
-    with pytest.raises(CosiloError, match="has no use for"):
-        Toy(**training).phases()
+    with pytest.raises(CosiloError, match="has no use in strategy"):
+        Procedure(Toy(**training))

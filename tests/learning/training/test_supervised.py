@@ -3,11 +3,9 @@
 import numpy as np
 import polars as pl
 import pytest
-from federation import fit, method_of, rows_of, typed
+from federation import fit, method_of, recorded, rows_of, typed
 
 from cosilo.core.errors import CosiloError
-from cosilo.learning.driver import Course
-from cosilo.learning.method.sums import broadcast
 
 X = np.linspace(-1, 1, 300)
 
@@ -34,8 +32,8 @@ def dealt(**columns):
 )
 def test_the_positive_class_is_the_second_unless_named(kind, model, features, rises):
     frames = dealt(y=np.where(X > 0, "ill", "well"))
-    method, state, _ = fit(study(kind, model, features), frames)
-    risks = method.predict(method.model(state), typed(method, frames[0]))["prediction"]
+    method, result, _ = fit(study(kind, model, features), frames)
+    risks = method.predict(result.model, typed(method, frames[0]))["prediction"]
     assert (risks[-1] > 0.5 > risks[0]) if rises else (risks[-1] < 0.5 < risks[0])
 
 
@@ -46,12 +44,8 @@ def test_a_held_out_class_that_training_lacks_counts_as_wrong():
 
 
 def totals(method, frames):
-    course, silos, seen = Course.start(method.phases(), {}), rows_of(method, frames), []
-    while not course.done:
-        given = [course.phase.contribute(broadcast(course.state), rows, {})[0] for rows in silos]
-        seen.append({name: sum(part[name] for part in given) for name in given[0]})
-        course = course.advanced({n: np.array(a) for n, a in seen[-1].items()}, 3).settled()
-    return seen, method.outcome(course.state)
+    result, sums = recorded(method, rows_of(method, frames))
+    return [made.total for made in sums], result.outcome
 
 
 @pytest.mark.parametrize("kind", ["trees", "mlp"])

@@ -133,8 +133,8 @@ def test_other_kinds_answer_as_their_signature_says(settings, tmp_path):
         }
         for _ in range(3)
     ]
-    method, state, _ = fit(f'[features]\nx = "number"\n[model]\n{settings}', silos)
-    model = Model(method.analysis, method.model(state))
+    method, result, _ = fit(f'[features]\nx = "number"\n[model]\n{settings}', silos)
+    model = Model(method.analysis, result.model)
     package.save(model, tmp_path / "model")
     loaded = mlflow.pyfunc.load_model(str(tmp_path / "model"), suppress_warnings=True)
     rows = {"x": [-1.0, None, 2.0]}
@@ -149,10 +149,10 @@ def test_other_kinds_answer_as_their_signature_says(settings, tmp_path):
 
 def test_a_custom_model_requires_its_package_from_where_it_came(tmp_path, monkeypatch):
     (tmp_path / "our_model.py").write_text(
-        "from cosilo.learning.method import Predictor\n"
-        "from cosilo.learning.columns import exactly\n"
+        "from cosilo.plugin import Predictor\n"
+        "from cosilo.learning.cells.columns import exactly\n"
         "class Twice(Predictor):\n"
-        "    phases = outcome = model = score = metrics = None\n"
+        "    sums = run = score = metrics = None\n"
         "    def predict(self, model, frame):\n"
         "        return frame.select(prediction=2 * exactly('x'))\n"
     )

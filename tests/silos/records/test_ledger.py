@@ -5,17 +5,16 @@ from dataclasses import replace
 import pytest
 
 from cosilo.core.errors import CosiloError
-from cosilo.privacy.accounting import calibrated, epsilon
-from cosilo.privacy.release import Release
+from cosilo.privacy.accounting import Release, calibrated, epsilon
 from cosilo.silos.config import SiloConfig
 from cosilo.silos.records.ledger import Ledger
 
 CHARGER = """
 import os, signal, sys
 from pathlib import Path
-from cosilo.privacy.release import Release
+from cosilo.privacy.accounting import Release
 from cosilo.silos.config import SiloConfig
-from cosilo.silos.ledger import Ledger
+from cosilo.silos.records.ledger import Ledger
 
 ledger = Ledger(SiloConfig.load(Path(sys.argv[1])), "t")
 ledger.check([Release(40.0)])

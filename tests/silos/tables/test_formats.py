@@ -14,8 +14,8 @@ from table_sites import LOGISTIC, linear, methods_of, study_of
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import fit_here
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
-from cosilo.learning.method.sums import Agreement
 from cosilo.silos.tables.rows import inspect_table
 
 STUDY = "holdout = 0.25\n" + LOGISTIC
@@ -45,8 +45,8 @@ def patients(n=400):
 def estimates(rows):
     analysis = methods_of(study_of(STUDY))["s"].analysis
     method = method_for(analysis, Agreement(1, 1, 1))
-    state, _ = fit_here(method, [rows])
-    return [found["estimate"] for found in method.outcome(state).coefficients.values()]
+    result, _ = fit_here(method, [rows])
+    return [found["estimate"] for found in result.outcome.coefficients.values()]
 
 
 def test_every_format_gives_identical_rows_and_coefficients(site, server, database):

@@ -13,8 +13,8 @@ from cosilo.silos.tables.rows import predict_file
 
 
 def model_of(study, frame):
-    method, state, _ = fit(study, list(frame.iter_slices(100)))
-    return Model(method.analysis, method.model(state))
+    method, result, _ = fit(study, list(frame.iter_slices(100)))
+    return Model(method.analysis, result.model)
 
 
 @pytest.fixture(scope="module")

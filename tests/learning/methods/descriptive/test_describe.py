@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
-from federation import fit
+from federation import fit, method_of, rows_of, sums_of
 from lifelines.datasets import load_lung
 from pooled import FEATURES, patients, sites
 from scipy.optimize import linprog
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.disclosure.suppression import suppressed
-from cosilo.learning.driver import Course
-from cosilo.learning.method.sums import Agreement
+from cosilo.learning.driver import Driver
+from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.methods.descriptive.describe import SUPPRESSED
 
 DATA = patients()
@@ -86,22 +86,24 @@ def test_the_one_patient_with_ecog_3_is_hidden_with_a_neighbour(by):
 
 
 def test_a_small_group_is_merged_before_its_values_are_summed(monkeypatch):
-    advanced, totals = Course.advanced, []
-    monkeypatch.setattr(Course, "advanced", lambda c, t, n: totals.append(t) or advanced(c, t, n))
+    advance, totals = Driver.advance, []
+    monkeypatch.setattr(Driver, "advance", lambda driver, t: totals.append(t) or advance(driver, t))
     table = describe(LUNG, LUNG_FEATURES, "ph.ecog")
     ages = LUNG.groupby(LUNG["ph.ecog"].clip(upper=2)).age
     means = table["age", None, "mean"]
     assert list(means) == ["overall", "ph.ecog=0", "ph.ecog=1", "ph.ecog=2 or 3"]
     assert list(means.values())[1:] == pytest.approx(ages.mean().tolist())
-    first = next(total["0"] for total in totals if "0" in total)
+    first = next(total["0.sums"] for total in totals if "0.sums" in total)
     assert first.tolist() == [*ages.sum(), ages.sum().sum()]
 
 
 def test_a_mean_of_few_values_is_withheld_with_another_groups():
     few = (DATA.arm == "c") & (DATA.index > DATA.index[DATA.arm == "c"][2])
     toml = f'{FEATURES}[model]\nkind = "describe"\nby = "arm"'
-    state = fit(toml, sites(DATA.assign(age=DATA.age.mask(few))))[1]
-    assert (state["mean.0"] != 0).tolist() == [True, False, False, True]
+    method = method_of(toml)
+    sums = sums_of(method, rows_of(method, sites(DATA.assign(age=DATA.age.mask(few)))))
+    total = next(made.total["0.sums"] for made in sums if made.sum.name == "measure")
+    assert (total != 0).tolist() == [True, False, False, True]
     means = describe(DATA.assign(age=DATA.age.mask(few)), by="arm")["age", None, "mean"]
     assert [value == SUPPRESSED for value in means.values()] == [False, False, True, True]
 

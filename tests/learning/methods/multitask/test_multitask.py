@@ -4,17 +4,17 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
-from federation import method_of
+from federation import method_of, recorded
 from rdkit import Chem
 from scipy import sparse
 from sklearn.metrics import log_loss, roc_auc_score
 
+from cosilo.core.arrays import nested
 from cosilo.core.errors import CosiloError, DataError
 from cosilo.learning.cells.columns import ROW
-from cosilo.learning.driver import Course, fit_here
-from cosilo.learning.evaluation.predictor import seen_at_silo
+from cosilo.learning.driver import fit_here
 from cosilo.learning.method.interface import method_for
-from cosilo.learning.method.sums import Rows, broadcast
+from cosilo.learning.method.rows import Rows
 from cosilo.learning.methods.multitask import network as assay_network
 from cosilo.learning.methods.multitask.fingerprints import fingerprints
 from cosilo.learning.model import Model
@@ -54,17 +54,11 @@ def multitask(targets=(), training="rounds = 12\nbatch_size = 8", silos=3, **ter
     return method_of(f"{model}\n[training]\n{training}", silos, **terms)
 
 
-def recorded(method, silos):
-    """The final state, and each sum's contributions."""
-    course, kept, sums = Course.start(method.phases(), {}), [{} for _ in silos], []
-    while not course.done:
-        shown = broadcast(course.state)
-        asked = zip(silos, kept, strict=True)
-        given, kept = zip(*(course.phase.contribute(shown, *one) for one in asked), strict=True)
-        sums.append(given)
-        total = {name: np.asarray(sum(one[name] for one in given)) for name in given[0]}
-        course = course.advanced(total, len(silos)).settled()
-    return course.state, sums
+def contributions(method, silos):
+    """The fit, and each sum's contributions."""
+    result, sums = recorded(method, silos)
+    assert "secret" not in repr([list(made.state) for made in sums])
+    return result, [made.given for made in sums]
 
 
 def test_fingerprints_count_substructures_however_the_molecule_is_written():
@@ -93,17 +87,17 @@ def test_gradient_and_own_heads_step_match_finite_differences(monkeypatch, batch
     expected = [(loss(point + h) - loss(point - h)) / 2e-6 for h in 1e-6 * np.eye(len(point))]
     data = sparse.csr_array(x), sparse.csr_array(signs)
     problem = assay_network.AssayProblem(network, *data, [1], {"own": point[-4:]}, 1.0, rng)
-    found = [*problem.gradient(point[:-4], batch), *(point[-4:] - problem.private()["own"])]
+    found = [*problem.gradient(point[:-4], batch), *(point[-4:] - problem.own[0])]
     assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_metrics_equal_scikit_learn_on_the_predictions():
     method = multitask(["ames", "herg"])
     silos = [silo(method, i, ["ames", "herg"], [f"own{i}"]) for i in range(3)]
-    state, kept = fit_here(method, silos)
+    result, kept = fit_here(method, silos)
     pairs, means = {"ames": [], "herg": []}, []
     for rows, local in zip(silos, kept, strict=True):
-        found = method.predict(seen_at_silo(method, state, local), rows.test)
+        found = method.predict(result.model | nested("local", local), rows.test)
         scored = {
             assay: np.c_[rows.test[assay], found[f"probability_{assay}"]][
                 rows.test[assay].is_not_null()
@@ -112,7 +106,7 @@ def test_metrics_equal_scikit_learn_on_the_predictions():
         }
         means.append(np.mean([roc_auc_score(*pair.T) for pair in scored.values()]))
         pairs = {assay: [*pairs[assay], *scored[assay]] for assay in pairs}
-    outcome = method.outcome(state)
+    outcome = result.outcome
     pooled = np.mean([roc_auc_score(*np.array(pair).T) for pair in pairs.values()])
     loss = log_loss(*np.array(pairs["ames"] + pairs["herg"]).T)
     assert outcome.metrics["test_auroc_silo_mean"] == pytest.approx(np.mean(means), abs=5e-4)
@@ -126,8 +120,8 @@ def test_a_small_silo_with_a_private_assay_gains_over_training_alone():
     silos = [silo(method, i, private=[f"own{i}"], size=300 if i else 40) for i in range(4)]
 
     def area(method, silos):
-        state, kept = fit_here(method, silos)
-        sums = method.score(seen_at_silo(method, state, kept[0]), silos[0].test)
+        result, kept = fit_here(method, silos)
+        sums = method.score(result.model | nested("local", kept[0]), silos[0].test)
         return method_for(method.analysis).metrics(sums)["auroc"]
 
     assert area(method, silos) > area(method_for(method.analysis), silos[:1]) + 0.05
@@ -136,12 +130,12 @@ def test_a_small_silo_with_a_private_assay_gains_over_training_alone():
 def test_private_assays_leave_no_trace_in_names_or_shapes():
     method = multitask(["ames"], "rounds = 2")
     private = [[], ["secret_a"], ["secret_b", "secret_c", "secret_d"]]
-    state, sums = recorded(method, [silo(method, i, ["ames"], private[i]) for i in range(3)])
+    result, sums = contributions(method, [silo(method, i, ["ames"], private[i]) for i in range(3)])
     for given in sums:
         forms = [{name: (a.shape, a.dtype) for name, a in one.items()} for one in given]
         assert forms[0] == forms[1] == forms[2] and "secret" not in repr(forms)
-    assert "secret" not in repr((list(state), method.outcome(state)))
-    assert b"secret" not in Model(method.analysis, method.model(state)).to_bytes()
+    assert "secret" not in repr((list(result.model), result.outcome))
+    assert b"secret" not in Model(method.analysis, result.model).to_bytes()
 
 
 @pytest.mark.parametrize("why", ["two holders", "small class", "private at one"])
@@ -156,8 +150,8 @@ def test_a_head_that_could_expose_a_silo_stays_there(why):
         silos = [
             replace(s, train=s.train.with_columns(rare=1.0 * (pl.col(ROW) == 0))) for s in silos
         ]
-    state, sums = recorded(method, silos)
-    assert state["shared"].tolist() == [False, True]
+    result, sums = contributions(method, silos)
+    assert result.model["shared"].tolist() == [False, True]
     for one in (one for given in sums for one in given):
         assert not any(array[0].any() for name, array in one.items() if name.endswith("counts"))
         if "change" in one:
@@ -165,23 +159,23 @@ def test_a_head_that_could_expose_a_silo_stays_there(why):
             assert not rare.any() and ames.any()
         if "classes" in one and why != "small class":
             assert not one["classes"][:, 0].any()
-    assert "stayed in the silos: rare" in method.outcome(state).notes[0]
+    assert "stayed in the silos: rare" in result.outcome.notes[0]
 
 
 def test_held_out_scores_of_too_few_silos_are_not_summed():
     method = multitask(["ames"], "rounds = 2")
     silos = [silo(method, i, ["ames"], ["own"]) for i in range(3)]
     few = silos[0].test.head(6).with_columns(ames=pl.lit(None, pl.Float64))
-    state, sums = recorded(method, [replace(silos[0], test=few), *silos[1:]])
+    result, sums = contributions(method, [replace(silos[0], test=few), *silos[1:]])
     assert not any("test." in name for given in sums for name in given[0])
-    assert not any(name.startswith("test") for name in method.outcome(state).metrics)
+    assert not any(name.startswith("test") for name in result.outcome.metrics)
 
 
 def test_a_head_is_shared_only_if_every_sample_has_enough_holders():
     method = multitask(["some", "all"], "rounds = 1\nsample = 0.6", silos=5)
     silos = [silo(method, i, ["some", "all"][i // 4 :], size=60) for i in range(5)]
-    state, kept = fit_here(method, silos)
-    assert state["shared"].tolist() == [False, True]
+    result, kept = fit_here(method, silos)
+    assert result.model["shared"].tolist() == [False, True]
     assert [local["head.some"].any() for local in kept[:4]] == [True] * 4  # even if never drawn
 
 
@@ -189,16 +183,16 @@ def test_the_champion_is_compared_on_the_heads_that_both_share():
     champion, method = multitask(["ames"], "rounds = 1"), multitask(["ames"])
     silos = [silo(method, i, ["ames"], ["own"]) for i in range(3)]
     old, _ = fit_here(champion, silos)
-    method.champion = champion, champion.model(old)
+    method.champion = champion, old.model
     new, _ = fit_here(method, [replace(rows, champion=rows.test.drop("own")) for rows in silos])
-    areas = [method.outcome(state).metrics["test_auroc"] for state in (new, old)]
-    assert new["_compared"] == pytest.approx(areas)
+    areas = [result.outcome.metrics["test_auroc"] for result in (new, old)]
+    assert new.compared == pytest.approx(areas)
 
 
 def test_prediction_is_empty_for_an_unreadable_smiles(capfd):
     method = multitask(["ames"], "rounds = 2")
-    state, _ = fit_here(method, [silo(method, i, ["ames"], ["own"]) for i in range(3)])
-    model = Model.from_bytes(Model(method.analysis, method.model(state)).to_bytes())
+    result, _ = fit_here(method, [silo(method, i, ["ames"], ["own"]) for i in range(3)])
+    model = Model.from_bytes(Model(method.analysis, result.model).to_bytes())
     texts = ["CCBr", "C1CC", None, "CC O", "CCé", "C" * 6000, "CCO"]
     found = predict(model, pl.DataFrame({"smiles": texts}))
     assert found.columns == ["prediction", "probability_ames"]
@@ -210,9 +204,9 @@ def test_prediction_is_empty_for_an_unreadable_smiles(capfd):
 def test_only_a_silo_can_predict_when_all_heads_are_private():
     method = multitask(training="rounds = 1")
     silos = [silo(method, i, private=["own"]) for i in range(3)]
-    state, _ = fit_here(method, silos)
+    result, _ = fit_here(method, silos)
     with pytest.raises(CosiloError, match="cosilo silo predict"):
-        method.predict(method.model(state), silos[0].test)
+        method.predict(result.model, silos[0].test)
 
 
 def test_an_unreadable_smiles_is_named_to_the_operator_alone():
@@ -249,5 +243,5 @@ def test_molecules_as_large_as_peptides_train_at_the_default_rate():
         return pl.DataFrame({"smiles": smiles, "own": [float("W" in chain) for chain in chains]})
 
     method = method_for(method_of('[model]\nkind = "multitask"').analysis)
-    state, _ = fit_here(method, [Rows("one", peptides(150), peptides(50), private=("own",))])
-    assert method.outcome(state).metrics["test_auroc_silo_mean"] > 0.95
+    result, _ = fit_here(method, [Rows("one", peptides(150), peptides(50), private=("own",))])
+    assert result.outcome.metrics["test_auroc_silo_mean"] > 0.95

@@ -23,8 +23,8 @@ def parts(x, y):
     return [frame[i::4] for i in range(3)], [frame[3::4][i::3] for i in range(3)]
 
 
-def predicted(method, state, frames):
-    stored = Model.from_bytes(Model(method.analysis, method.model(state)).to_bytes())
+def predicted(method, result, frames):
+    stored = Model.from_bytes(Model(method.analysis, result.model).to_bytes())
     return stored.method.predict(stored.arrays, typed(method, pl.concat(frames)))
 
 
@@ -40,8 +40,8 @@ def test_regression_in_large_units_with_gaps_and_an_outlier():
     x, y = make_friedman1(2000, 6, noise=0.5, random_state=0)
     x[::7, 5], x[1, 5] = np.nan, 1e12
     train, test = parts(x, 1e9 + 1e5 * y)
-    method, state, outcome = fit(study(6, "regression"), train, test)
-    score = r2_score(pl.concat(test)["y"], predicted(method, state, test)["prediction"])
+    method, result, outcome = fit(study(6, "regression"), train, test)
+    score = r2_score(pl.concat(test)["y"], predicted(method, result, test)["prediction"])
     assert outcome.metrics["test_r2"] == pytest.approx(score)
     assert score > 0.85 and outcome.dropped == 0
 
@@ -49,8 +49,8 @@ def test_regression_in_large_units_with_gaps_and_an_outlier():
 def test_multiclass_gives_labels_and_probabilities():
     x, y = load_wine(return_X_y=True)
     train, test = parts(x, np.array(["a", "b", "c"])[y])
-    method, state, outcome = fit(study(13, "multiclass", 'classes = ["a", "b", "c"]'), train, test)
-    found, actual = predicted(method, state, test), pl.concat(test)["y"]
+    method, result, outcome = fit(study(13, "multiclass", 'classes = ["a", "b", "c"]'), train, test)
+    found, actual = predicted(method, result, test), pl.concat(test)["y"]
     assert (found["prediction"] == actual).mean() == outcome.metrics["test_accuracy"] > 0.9
     expected = log_loss(actual, found.drop("prediction").to_numpy())
     assert outcome.metrics["test_loss"] == pytest.approx(expected)
@@ -62,26 +62,29 @@ def test_full_batches_give_the_pooled_weights():
     uneven = pl.concat(train).sort("y")
     _, pooled, _ = fit(toml, [uneven], min_silos=1)
     _, federated, _ = fit(toml, [uneven[:20], uneven[20:60], uneven[60:]])
-    assert federated["weights"] == pytest.approx(pooled["weights"], abs=1e-5)
+    assert federated.model["weights"] == pytest.approx(pooled.model["weights"], abs=1e-5)
 
 
 def test_a_warm_start_continues_from_the_same_weights():
     train, _ = parts(*make_moons(200, noise=0.2, random_state=0))
     toml = study(2, "binary", training='strategy = "fedavg"\nbatch_size = "all"\nrounds = {}')
     method, half, _ = fit(toml.format(4), train)
-    state, _ = fit_here(method, rows_of(method, train), method.model(half))
-    np.testing.assert_equal(method.model(state), method.model(fit(toml.format(8), train)[1]))
+    result, _ = fit_here(method, rows_of(method, train), half.model)
+    np.testing.assert_equal(result.model, fit(toml.format(8), train)[1].model)
 
 
 @pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
-def test_clipped_sum_against_numeric_gradients_of_each_patient(task):
+def test_clipped_sum_against_numeric_gradients_of_each_row(task):
     rng = np.random.default_rng(0)
     classes = "classes = [0, 1, 2]" if task == "multiclass" else ""
-    method = method_of(study(3, task, f"hidden = [4, 3]\n{classes}"))
+    bounds = "".join(
+        f"bounds.{name} = [-9, 9]\n" for name in ("column_0", "column_1", "column_2", "y")
+    )
+    privacy = f"\n[privacy]\nepsilon = 1\ndelta = 1e-5\n{bounds}"
+    method = method_of(study(3, task, f"hidden = [4, 3]\n{classes}") + privacy)
     network = method.network({})
     weights, inputs = rng.normal(size=network.size), rng.normal(size=(20, 3))
     labels = rng.integers(0, 3 if classes else 2, 20)
-    units = rng.permutation(np.repeat([7, 3, 90, 5, 1, 4], [1, 1, 2, 2, 3, 11]))
 
     def losses(weights):
         outputs = network.activations(weights, inputs)[-1]
@@ -92,10 +95,9 @@ def test_clipped_sum_against_numeric_gradients_of_each_patient(task):
 
     nudges = 1e-6 * np.eye(network.size)
     by_row = np.array([losses(weights + d) - losses(weights - d) for d in nudges]).T / 2e-6
-    by_patient = np.array([by_row[units == unit].sum(axis=0) for unit in np.unique(units)])
-    norms = np.linalg.norm(by_patient, axis=1)
+    norms = np.linalg.norm(by_row, axis=1)
     clip = np.median(norms)
-    found = method.clipped_sum({"weights": weights}, inputs, labels, units, clip)
-    assert found == pytest.approx(np.minimum(1, clip / norms) @ by_patient, abs=1e-6)
-    nobody = method.clipped_sum({"weights": weights}, inputs[:0], labels[:0], units[:0], clip)
+    found = method.clipped_sum({"weights": weights}, inputs, labels, clip)
+    assert found == pytest.approx(np.minimum(1, clip / norms) @ by_row, abs=1e-6)
+    nobody = method.clipped_sum({"weights": weights}, inputs[:0], labels[:0], clip)
     assert nobody.tolist() == [0] * network.size

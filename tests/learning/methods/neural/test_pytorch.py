@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from federation import fit, method_of, rows_of, typed
+from federation import fit, method_of, rows_of, sums_of, typed
 from pydantic import ValidationError
 from sklearn.datasets import make_moons
 
 from cosilo.core.errors import CosiloError
-from cosilo.learning.method.sums import broadcast
 from cosilo.learning.model import Model
 
 torch = pytest.importorskip("torch")
@@ -75,8 +74,8 @@ def test_batchnorm_trains_under_fedadam_with_finite_predictions_and_unchanged_dt
     toml = study(
         "risknet:build", training='strategy = "fedadam"\nrounds = 30\nserver_learning_rate = 0.03'
     )
-    method, state, outcome = fit(toml, SILOS)
-    stored = Model.from_bytes(Model(method.analysis, method.model(state)).to_bytes())
+    method, result, outcome = fit(toml, SILOS)
+    stored = Model.from_bytes(Model(method.analysis, result.model).to_bytes())
     risks = stored.method.predict(stored.arrays, typed(method, FRAME))["prediction"].to_numpy()
     assert np.isfinite(risks).all()
     assert ((risks > 0.5) == Y).mean() == outcome.metrics["train_accuracy"] > 0.93
@@ -86,21 +85,27 @@ def test_batchnorm_trains_under_fedadam_with_finite_predictions_and_unchanged_dt
     assert trained["1.num_batches_tracked"].dtype == torch.int64
     assert trained["1.num_batches_tracked"] == 30 * ((199 * 7 + 400 * 13) // 600)
     assert (trained["1.running_var"] > 0).all()
-    assert state["_first_moment"].size == (2 + 1) * 32 + 2 * 32 + 32 + 1  # no buffer is among them
+    *_, last = (one for one in sums_of(method, rows_of(method, SILOS)) if one.sum.per_round)
+    assert (
+        last.state["_first_moment"].size == (2 + 1) * 32 + 2 * 32 + 32 + 1
+    )  # no buffer is among them
 
 
 def test_running_statistics_are_the_weighted_mean_whatever_the_servers_step():
     toml = study("networks:Awkward", training='rounds = 1\nbatch_size = "all"')
-    method, state, _ = fit(toml, [FRAME[:50], FRAME[50:200], FRAME[200:]])
-    inputs = method.inputs(state, typed(method, FRAME))
-    pooled = inputs.mean(axis=0) @ state["fixed.frozen.weight"].T + state["fixed.frozen.bias"]
-    assert state["buffer.norm.running_mean"] == pytest.approx(0.1 * pooled, abs=1e-6)
+    method, result, _ = fit(toml, [FRAME[:50], FRAME[50:200], FRAME[200:]])
+    inputs = method.inputs(result.model, typed(method, FRAME))
+    pooled = (
+        inputs.mean(axis=0) @ result.model["fixed.frozen.weight"].T
+        + result.model["fixed.frozen.bias"]
+    )
+    assert result.model["buffer.norm.running_mean"] == pytest.approx(0.1 * pooled, abs=1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
 def test_frozen_parameters_and_constant_buffers_stay_exactly_as_built(dtype):
-    method, state, _ = fit(study("networks:Awkward", f'settings.dtype = "{dtype}"'), SILOS)
-    built, trained = (method.network(arrays).module.state_dict() for arrays in ({}, state))
+    method, result, _ = fit(study("networks:Awkward", f'settings.dtype = "{dtype}"'), SILOS)
+    built, trained = (method.network(arrays).module.state_dict() for arrays in ({}, result.model))
     assert [t.dtype for t in trained.values()] == [t.dtype for t in built.values()]
     changed = {name.split(".")[0] for name in built if not built[name].equal(trained[name])}
     assert changed == {"norm", "head"}
@@ -108,22 +113,21 @@ def test_frozen_parameters_and_constant_buffers_stay_exactly_as_built(dtype):
 
 def test_a_round_is_pytorchs_own_step_on_the_pooled_rows():
     training = 'strategy = "fedavg"\nrounds = 1\nbatch_size = "all"\nlearning_rate = 0.5'
-    method, state, _ = fit(study("networks:linear", training=training), SILOS)
+    method, result, _ = fit(study("networks:linear", training=training), SILOS)
     module = method.network({}).module.cpu()
-    logits = module(torch.tensor(method.inputs(state, typed(method, FRAME))))[:, 0]
+    logits = module(torch.tensor(method.inputs(result.model, typed(method, FRAME))))[:, 0]
     torch.nn.BCEWithLogitsLoss()(logits, torch.tensor(Y).float()).backward()
     torch.optim.SGD(module.parameters(), lr=0.5).step()
     expected = torch.nn.utils.parameters_to_vector(module.parameters()).tolist()
-    assert state["weights"] == pytest.approx(expected, abs=1e-6)
+    assert result.model["weights"] == pytest.approx(expected, abs=1e-6)
 
 
 def test_dropout_is_reproducible_in_threads_and_spares_the_global_generator():
     before = torch.get_rng_state()
-    method, state, _ = fit(study("risknet:build"), SILOS)
-    (phase,) = [phase for phase in method.phases() if phase.trains]
+    method, result, _ = fit(study("risknet:build"), SILOS)
 
     def change(rows):
-        return phase.contribute(broadcast(state), rows, {})[0]["change"]
+        return method.rounds.sum.contribute(result.model, rows)["change"]
 
     silos = rows_of(method, SILOS) * 3
     with ThreadPoolExecutor(4) as threads:
@@ -133,15 +137,15 @@ def test_dropout_is_reproducible_in_threads_and_spares_the_global_generator():
 
 def test_nothing_is_imported_before_the_policy_can_be_asked():
     method = method_of(study("networks:linear"))
-    method.phases()
+    method.sums()
     assert method.analysis.model.code() == "networks"
     assert "networks" not in sys.modules
 
 
 def test_another_version_of_the_network_is_refused():
-    _, state, _ = fit(study("risknet:build"), SILOS)
+    _, result, _ = fit(study("risknet:build"), SILOS)
     with pytest.raises(CosiloError, match="another network"):
-        method_of(study("risknet:build", "settings.width = 8")).network(state)
+        method_of(study("risknet:build", "settings.width = 8")).network(result.model)
 
 
 @pytest.mark.parametrize(

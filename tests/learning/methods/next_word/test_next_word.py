@@ -8,9 +8,9 @@ from federation import method_of, rows_of
 from pydantic import ValidationError
 from scipy.special import log_softmax
 
+from cosilo.core.arrays import nested
 from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import fit_here
-from cosilo.learning.evaluation.predictor import seen_at_silo
 from cosilo.learning.methods.next_word import network as word_network
 from cosilo.learning.methods.next_word.vocabulary import Vocabulary
 from cosilo.learning.model import Model
@@ -86,8 +86,8 @@ def test_scores_of_a_model_that_knows_only_the_order_of_the_list():
 
 
 def test_suggestions_and_completions(fitted):
-    method, _, state, _ = fitted
-    model = Model.from_bytes(Model(method.analysis, method.model(state)).to_bytes())
+    method, _, result, _ = fitted
+    model = Model.from_bytes(Model(method.analysis, result.model).to_bytes())
     texts = [
         "See you ",
         "thank you ",
@@ -115,39 +115,39 @@ def test_suggestions_and_completions(fitted):
 
 
 def test_many_clients_are_sampled_and_reach_the_best_possible_accuracy(fitted):
-    method, silos, state, _ = fitted
-    assert method.agreed.invited(method.phases()[1].sample) == 12
+    method, silos, result, _ = fitted
+    assert method.agreed.invited(method.rounds.sum.sample) == 12
     texts = pl.concat(rows.test for rows in silos)["text"]
     wrong = (texts == "hello bob").sum() / texts.str.count_matches(" ").sum()
-    assert method.outcome(state).metrics["test_accuracy"] == pytest.approx(1 - wrong)
+    assert result.outcome.metrics["test_accuracy"] == pytest.approx(1 - wrong)
 
 
 def test_fine_tuning_is_personal_and_stays_in_the_silo():
     method = next_word("[training]\nrounds = 30")
-    state, kept = fit_here(method, clients(method, 3000))
+    result, kept = fit_here(method, clients(method, 3000))
     prompt = pl.DataFrame({"text": ["hello "]})
-    models = [method.model(state), *(seen_at_silo(method, state, local) for local in kept[:2])]
+    models = [result.model, *(result.model | nested("local", local) for local in kept[:2])]
     assert [method.predict(m, prompt)["prediction"][0] for m in models] == ["ann", "bob", "ann"]
-    metrics = method.outcome(state).metrics
+    metrics = result.outcome.metrics
     assert metrics["test_personal_accuracy"] == 1 > metrics["test_accuracy"]
-    assert list(method.model(state)) == ["weights"]
+    assert list(result.model) == ["weights"]
 
 
 def test_a_silo_with_nothing_to_score_is_no_holder():
     method = next_word("[training]\nrounds = 1")
     silos = clients(method)
     silos[0] = replace(silos[0], test=silos[0].test.with_columns(text=pl.lit("bye")))
-    state, _ = fit_here(method, silos)
-    assert not any(name.startswith("test") for name in method.outcome(state).metrics)
+    result, _ = fit_here(method, silos)
+    assert not any(name.startswith("test") for name in result.outcome.metrics)
 
 
 def test_a_private_run_prices_every_phase_and_still_learns():
     method = next_word(PRIVACY, silos=90)
     silos = clients(method)
-    assert all(phase.release and phase.sample is None for phase in method.phases())
-    state, kept = fit_here(method, silos)
-    exact = [method.metrics(method.score(method.model(state), rows.test)) for rows in silos]
-    mean, outcome = np.mean([metrics["accuracy"] for metrics in exact]), method.outcome(state)
+    assert all(sum.release and sum.sample is None for sum in method.sums())
+    result, kept = fit_here(method, silos)
+    exact = [method.metrics(method.score(result.model, rows.test)) for rows in silos]
+    mean, outcome = np.mean([metrics["accuracy"] for metrics in exact]), result.outcome
     assert mean > 0.7 and outcome.rows is None and "personal" in kept[0]
     assert outcome.metrics["test_accuracy_silo_mean"] == pytest.approx(mean, abs=0.12)
 

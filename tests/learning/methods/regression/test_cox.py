@@ -1,15 +1,14 @@
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from federation import fit, method_of, rows_of, typed
+from federation import fit, method_of, rows_of, sums_of, typed
 from lifelines import CoxPHFitter
 from lifelines.datasets import load_lung
 from lifelines.utils.concordance import _concordance_summary_statistics
 from pooled import FEATURES, NAMES, assert_exact, column, patients, sites, terms
 
 from cosilo.core.errors import CosiloError
-from cosilo.learning.driver import Course, fit_here
-from cosilo.learning.methods.regression.newton import Newton
+from cosilo.learning.driver import fit_here
 from cosilo.learning.methods.regression.risk_sets import RiskSets, Stratum, latest_first
 
 DATA = patients(500)
@@ -76,8 +75,8 @@ def test_concordance_counts_ties_as_lifelines_does(rows):
 
 
 def test_a_prediction_is_the_sum_of_coefficients_times_terms():
-    method, state, outcome = fit(study(), sites(DATA))
-    predicted = method.predict(method.model(state), typed(method, DATA.to_dict("list")))
+    method, result, outcome = fit(study(), sites(DATA))
+    predicted = method.predict(result.model, typed(method, DATA.to_dict("list")))
     assert predicted["prediction"].to_numpy() == pytest.approx(X.to_numpy() @ column(outcome))
 
 
@@ -85,7 +84,7 @@ def test_silos_without_rows_or_events_change_nothing():
     method = method_of(study("robust = true"), 5)
     *silos, censored = rows_of(method, [*sites(DATA), DATA[:9].assign(event=0.0).to_dict("list")])
     empty = type(censored)("empty", censored.train.clear(), censored.test)
-    outcome = method.outcome(fit_here(method, [*silos, censored, empty])[0])
+    outcome = fit_here(method, [*silos, censored, empty])[0].outcome
     expected = fit(study("robust = true"), sites(DATA))[2]
     assert_exact(outcome, column(expected), column(expected, "std_error"))
 
@@ -111,11 +110,11 @@ def test_data_that_have_no_fit_are_refused_by_name(change, message):
         fit(study(), sites(DATA.assign(**change)))
 
 
-def test_a_level_of_one_patient_is_refused_before_any_hessian(monkeypatch):
+def test_a_level_of_one_patient_is_refused_before_any_hessian():
     lung = load_lung().dropna(subset=["inst", "ph.ecog"]).astype({"ph.ecog": int})
     lung = lung.assign(site=lung.inst, event=lung.status)
-    advanced, phases = Course.advanced, []
-    monkeypatch.setattr(Course, "advanced", lambda c, *a: phases.append(c.phase) or advanced(c, *a))
+    method = method_of(study(time="time", features='features."ph.ecog" = [0, 1, 2, 3]\n'), 18)
+    names = set()
     with pytest.raises(CosiloError, match=r"Level '3' of 'ph\.ecog' has fewer than 5"):
-        fit(study(time="time", features='features."ph.ecog" = [0, 1, 2, 3]\n'), sites(lung))
-    assert phases and not any(isinstance(phase, Newton) for phase in phases)
+        names.update(made.sum.name for made in sums_of(method, rows_of(method, sites(lung))))
+    assert names == {"count"}

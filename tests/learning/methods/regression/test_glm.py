@@ -73,11 +73,11 @@ def test_without_an_intercept(kind):
 
 @pytest.mark.parametrize("key", ['offset = "log_years"', 'exposure = "years"'])
 def test_poisson_rates(key):
-    method, state, outcome = fit(study("poisson", key), sites(DATA))
+    method, result, outcome = fit(study("poisson", key), sites(DATA))
     expected = pooled("poisson", offset=DATA.log_years)
     assert_exact(outcome, expected.params, expected.bse)
     assert outcome.metrics["train_deviance"] == pytest.approx(expected.deviance / len(DATA))
-    predicted = method.predict(method.model(state), typed(method, DATA.to_dict("list")))
+    predicted = method.predict(result.model, typed(method, DATA.to_dict("list")))
     assert predicted["prediction"].to_numpy() == pytest.approx(expected.mu)
 
 
@@ -113,12 +113,12 @@ def test_a_spline_fits_as_scipys_natural_spline_does():
     from scipy.interpolate import CubicSpline
 
     knots = [35, 50, 60, 75]
-    method, state, outcome = fit(
+    method, result, outcome = fit(
         study("linear", features=f"features.age = {{ knots = {knots} }}\n"), sites(DATA)
     )
     spline, inside = CubicSpline(knots, np.eye(4), bc_type="natural"), DATA.age.clip(35, 75)
     basis = spline(inside) + spline(inside, 1) * (DATA.age - inside).to_numpy()[:, None]
-    predicted = method.predict(method.model(state), typed(method, DATA.to_dict("list")))
+    predicted = method.predict(result.model, typed(method, DATA.to_dict("list")))
     assert list(outcome.coefficients) == ["Intercept", "age", "age'", "age''"]
     assert predicted["prediction"].to_numpy() == pytest.approx(pooled("linear", basis).mu)
 
@@ -141,7 +141,7 @@ def test_a_silo_without_rows_changes_nothing(kind):
     method = method_of(study(kind, "robust = true"), 4)
     silos = rows_of(method, sites(DATA))
     empty = type(silos[0])("empty", silos[0].train.clear(), silos[0].test)
-    outcome = method.outcome(fit_here(method, [*silos, empty])[0])
+    outcome = fit_here(method, [*silos, empty])[0].outcome
     expected = pooled(kind, cov_type="cluster", cov_kwds={"groups": DATA.index})
     assert_exact(outcome, expected.params, expected.bse)
 
@@ -167,10 +167,10 @@ def test_a_wild_start_is_halved_away(any_size):
 
 
 def test_a_warm_start_gives_the_same_fit_of_new_rows():
-    method, state, _ = fit(study("logistic"), sites(DATA[:500]))
-    stored = Model.from_bytes(Model(method.analysis, method.model(state)).to_bytes())
-    state, _ = fit_here(method, rows_of(method, sites(DATA)), stored.arrays)
-    assert_exact(method.outcome(state), pooled("logistic").params, pooled("logistic").bse)
+    method, result, _ = fit(study("logistic"), sites(DATA[:500]))
+    stored = Model.from_bytes(Model(method.analysis, result.model).to_bytes())
+    result, _ = fit_here(method, rows_of(method, sites(DATA)), stored.arrays)
+    assert_exact(result.outcome, pooled("logistic").params, pooled("logistic").bse)
 
 
 @pytest.mark.parametrize(

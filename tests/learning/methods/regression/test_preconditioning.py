@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from federation import fit, method_of, rows_of
+from federation import fit, method_of, recorded, rows_of
 from pooled import FEATURES, column, patients, sites
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import fit_here
+from cosilo.learning.evaluation.scores import auroc
 
 DATA = patients(1500)
 KINDS = ["linear", "logistic", "poisson", "cox"]
@@ -89,8 +90,10 @@ def test_other_settings_end_near_it_when_one_small_silo_holds_a_level(kind, stra
 def test_the_last_round_never_leaves_a_worse_model(rounds):
     data = DATA.assign(dose=np.exp(DATA.age / 4))
     data["poisson"] = np.random.default_rng(0).poisson(1e-7 * data.dose + 0.01) * 1.0
-    _, state, outcome = fit(study("poisson", f"rounds = {rounds}"), sites(data))
-    assert outcome.metrics["train_loss"] <= state["_loss"] * (1 + 1e-9)
+    method = method_of(study("poisson", f"rounds = {rounds}"))
+    result, sums = recorded(method, rows_of(method, sites(data)))
+    least = min(made.total["loss"] for made in sums if made.sum.per_round) / len(data)
+    assert result.outcome.metrics["train_loss"] <= least * (1 + 1e-9)
 
 
 def test_raw_terms_need_no_learning_rate_either():
@@ -112,15 +115,17 @@ def test_ridge_means_the_same_as_in_the_exact_fit():
 
 
 def test_a_warm_start_begins_at_the_earlier_model():
-    method, state, first = fit(study("logistic"), sites(DATA))
+    _, result, first = fit(study("logistic"), sites(DATA))
     again = method_of(study("logistic", "rounds = 1\nlearning_rate = 1e-12"))
-    state, _ = fit_here(again, rows_of(again, sites(DATA[:700])), method.model(state))
-    assert column(again.outcome(state)) == pytest.approx(column(first))
+    result, _ = fit_here(again, rows_of(again, sites(DATA[:700])), result.model)
+    assert column(result.outcome) == pytest.approx(column(first))
 
 
 def test_early_stopping_keeps_the_best_round():
-    _, state, outcome = fit(study("logistic", "patience = 2"), sites(DATA), sites(patients()))
-    assert outcome.metrics["test_auroc"] == pytest.approx(state["_best_score"])
+    method = method_of(study("logistic", "patience = 2"))
+    result, sums = recorded(method, rows_of(method, sites(DATA), sites(patients())))
+    areas = [auroc(made.total["test.counts"]) for made in sums if made.sum.per_round]
+    assert result.outcome.metrics["test_auroc"] == pytest.approx(max(areas))
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,14 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
-from federation import fit, method_of, rows_of, typed
+from federation import fit, method_of, recorded, rows_of, sums_of, typed
 from sklearn.datasets import load_iris, make_friedman1
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.metrics import r2_score, roc_auc_score
 
 from cosilo.core.errors import CosiloError
-from cosilo.learning.driver import Course, fit_here
-from cosilo.learning.method.sums import broadcast
+from cosilo.learning.driver import fit_here
+from cosilo.learning.method.outcome import Fit
 from cosilo.learning.methods.trees.forest import GROWN, Bins
 from cosilo.learning.methods.trees.splits import FixedPoint
 from cosilo.learning.model import Model
@@ -34,8 +34,8 @@ def table(x, y):
     return pl.DataFrame(x, orient="row").with_columns(y=y)
 
 
-def predicted(method, state, frame):
-    return method.predict(method.model(state), typed(method, frame))["prediction"].to_numpy()
+def predicted(method, result, frame):
+    return method.predict(result.model, typed(method, frame))["prediction"].to_numpy()
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_unpruned_trees_are_scikit_learns_on_the_pooled_rows(task, category, dep
     last = str(list(range(12))) if category else '"number"'
     toml = study(frame, task, f"pruning = 0\ndepth = {depth}", column_3=last)
     frame = frame.with_columns(pl.col("column_3").cast(pl.Int64))
-    method, state, _ = fit(toml, dealt(frame.sort("y")))
+    method, result, _ = fit(toml, dealt(frame.sort("y")))
     settings = {"max_iter": 10, "max_depth": depth, "l2_regularization": 1}
     settings["categorical_features"] = [3] if category else None
     if task == "regression":
@@ -71,7 +71,7 @@ def test_unpruned_trees_are_scikit_learns_on_the_pooled_rows(task, category, dep
     else:
         pooled = HistGradientBoostingClassifier(**settings)
         expected = pooled.fit(x, y).predict_proba(x)[:, 1]
-    assert predicted(method, state, frame) == pytest.approx(expected, abs=1e-4)
+    assert predicted(method, result, frame) == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_forest_does_not_depend_on_how_rows_are_dealt(mixed):
@@ -81,58 +81,52 @@ def test_the_forest_does_not_depend_on_how_rows_are_dealt(mixed):
     _, pooled, _ = fit(toml, [frame], min_silos=1)
     _, federated, _ = fit(toml, [ordered[:40], ordered[40:300], ordered[300:900], ordered[900:]])
     for name in (*GROWN, "edges"):
-        np.testing.assert_array_equal(federated[name], pooled[name])
+        np.testing.assert_array_equal(federated.model[name], pooled.model[name])
 
 
 def test_a_stored_model_gives_the_reported_score_and_keeps_incomplete_rows(mixed):
     frame, levels = mixed
     train, test = frame[:1000], frame[1000:]
     toml = study(frame, training="rounds = 50", **levels)
-    method, state, outcome = fit(toml, dealt(train), dealt(test))
-    stored = Model.from_bytes(Model(method.analysis, method.model(state)).to_bytes())
-    score = r2_score(test["y"], predicted(stored.method, stored.arrays, test))
+    method, result, outcome = fit(toml, dealt(train), dealt(test))
+    stored = Model.from_bytes(Model(method.analysis, result.model).to_bytes())
+    score = r2_score(test["y"], predicted(stored.method, Fit(outcome, stored.arrays), test))
     assert outcome.metrics["test_r2"] == pytest.approx(score)
     assert score > 0.93
     assert (outcome.rows, outcome.dropped) == (1000, 0)
     assert outcome.plots["importance"].labels == ["a", "c", "b"]
-    assert len(predicted(method, state, test.clear())) == 0
+    assert len(predicted(method, result, test.clear())) == 0
 
 
 def test_a_silo_that_restarts_or_goes_back_contributes_the_same(mixed):
     frame, levels = mixed
     method = method_of(study(frame, model="depth = 3", training="rounds = 3", **levels))
     silos = rows_of(method, dealt(frame), dealt(frame))
-    course, seen = Course.start(method.phases(), {}), []
-    while not course.done:
-        shown = {name: np.array(array) for name, array in broadcast(course.state).items()}
-        for array in course.state.values():
-            np.asarray(array).flags.writeable = False
-        given = [course.phase.contribute(shown, rows, {})[0] for rows in silos]
-        seen.append((course.phase, shown, given[0]))
-        for phase, state, first in seen[-3:]:
-            fresh = rows_of(method, dealt(frame), dealt(frame))[0]
-            for rows in (silos[0], fresh):
-                again, local = phase.contribute(state, rows, {})
-                np.testing.assert_equal((again, local), (first, {}))
-        total = {name: sum(part[name] for part in given) for name in given[0]}
-        course = course.advanced(total, 3).settled()
-    assert len(course.state["sizes"]) == 3
+    seen = []
+    for made in sums_of(method, silos):
+        seen.append(made)
+        for earlier in seen[-3:]:
+            for rows in (silos[0], rows_of(method, dealt(frame), dealt(frame))[0]):
+                np.testing.assert_equal(earlier.again(rows), earlier.given[0])
+    assert len(seen[-1].state["sizes"]) == 3
 
 
 def test_a_warm_start_goes_on_boosting(mixed):
     frame, levels = mixed
     method, half, _ = fit(study(frame, training="rounds = 5", **levels), dealt(frame))
-    state, _ = fit_here(method, rows_of(method, dealt(frame)), method.model(half))
+    result, _ = fit_here(method, rows_of(method, dealt(frame)), half.model)
     _, whole, _ = fit(study(frame, **levels), dealt(frame))
-    np.testing.assert_equal(method.model(state), method.model(whole))
+    np.testing.assert_equal(result.model, whole.model)
 
 
 def test_early_stopping_keeps_the_best_trees():
     frame = table(*make_friedman1(400, noise=5, random_state=0))
     toml = study(frame, model="pruning = 0", training="patience = 3\nlearning_rate = 0.5")
-    _, state, outcome = fit(toml, dealt(frame[:250]), dealt(frame[250:]))
-    assert 0 < len(state["sizes"]) == state["_best_round"] < 20
-    assert outcome.metrics["test_rmse"] == pytest.approx(state["_best_score"])
+    method = method_of(toml)
+    result, sums = recorded(method, rows_of(method, dealt(frame[:250]), dealt(frame[250:])))
+    errors = [made.total["test.loss"] / 150 for made in sums[:-1] if "test.loss" in made.total]
+    assert 0 < len(result.model["sizes"]) == np.argmin(errors) < 20
+    assert result.outcome.metrics["test_rmse"] == pytest.approx(min(errors) ** 0.5)
 
 
 def test_pruning_ignores_noise_but_finds_a_pure_interaction():
@@ -142,15 +136,15 @@ def test_pruning_ignores_noise_but_finds_a_pure_interaction():
     *_, outcome = fit(study(noise, training=""), dealt(noise[:1200]), dealt(noise[1200:]))
     assert outcome.metrics["test_r2"] > -0.02
     toml = study(xor, "binary", training="rounds = 30")
-    method, state, _ = fit(toml, dealt(xor[:1200]), dealt(xor[1200:]))
-    assert roc_auc_score(xor["y"][1200:], predicted(method, state, xor[1200:])) > 0.97
+    method, result, _ = fit(toml, dealt(xor[:1200]), dealt(xor[1200:]))
+    assert roc_auc_score(xor["y"][1200:], predicted(method, result, xor[1200:])) > 0.97
 
 
 def test_multiclass_finds_whole_number_classes():
     x, y = load_iris(return_X_y=True)
     frame = table(x, np.array([2, 5, 7])[y])
-    method, state, outcome = fit(study(frame, "multiclass", training="rounds = 30"), dealt(frame))
-    found = method.predict(method.model(state), typed(method, frame))
+    method, result, outcome = fit(study(frame, "multiclass", training="rounds = 30"), dealt(frame))
+    found = method.predict(result.model, typed(method, frame))
     assert found.columns == ["prediction", "probability_2", "probability_5", "probability_7"]
     assert found.drop("prediction").sum_horizontal().to_numpy() == pytest.approx(1)
     right = (found["prediction"] == frame["y"].cast(pl.String)).mean()
@@ -162,10 +156,10 @@ def test_classes_that_follow_a_category_of_many_levels():
     classes = np.random.default_rng(0).integers(0, 3, 300)
     frame = pl.DataFrame({"c": codes, "y": classes[codes]})
     toml = study(frame, "multiclass", c=str(list(range(301))))
-    method, state, _ = fit(toml, dealt(frame.sort("c")))
-    assert (predicted(method, state, frame) == frame["y"].cast(pl.String).to_numpy()).all()
+    method, result, _ = fit(toml, dealt(frame.sort("c")))
+    assert (predicted(method, result, frame) == frame["y"].cast(pl.String).to_numpy()).all()
     strangers = pl.DataFrame({"c": [300, None], "y": [0, 0]})
-    assert set(predicted(method, state, strangers)) <= {"0", "1", "2"}
+    assert set(predicted(method, result, strangers)) <= {"0", "1", "2"}
 
 
 @pytest.mark.parametrize(
@@ -179,30 +173,30 @@ def test_classes_that_follow_a_category_of_many_levels():
 )
 def test_bins_are_about_equal_at_any_scale(values):
     frame = pl.DataFrame({"x": values(np.random.default_rng(0)), "y": np.arange(6000)})
-    method, state, _ = fit(study(frame, model="bins = 50", training="rounds = 1"), dealt(frame))
-    sizes = np.bincount(Bins(method.features(), state).of(typed(method, frame))[0])
+    method, result, _ = fit(study(frame, model="bins = 50", training="rounds = 1"), dealt(frame))
+    sizes = np.bincount(Bins(method.features(), result.model).of(typed(method, frame))[0])
     assert len(sizes) >= 43 and sizes.max() <= 1.3 * 6000 / 50
 
 
 def test_each_of_a_few_values_has_its_own_bin():
     years = np.repeat(np.arange(2001, 2007), [3000, 6, 6, 6, 2000, 7])
     frame = pl.DataFrame({"x": years, "y": years % 2})
-    method, state, _ = fit(study(frame, training="rounds = 1"), dealt(frame))
-    assert (Bins(method.features(), state).of(typed(method, frame))[0] == years - 2001).all()
+    method, result, _ = fit(study(frame, training="rounds = 1"), dealt(frame))
+    assert (Bins(method.features(), result.model).of(typed(method, frame))[0] == years - 2001).all()
 
 
 def test_no_leaf_is_smaller_than_min_cell(mixed):
     frame, levels = mixed
     toml = study(frame, model="min_leaf = 1\npruning = 0", training="rounds = 1", **levels)
-    method, state, _ = fit(toml, dealt(frame), min_cell=60)
-    sizes = np.unique(predicted(method, state, frame), return_counts=True)[1]
+    method, result, _ = fit(toml, dealt(frame), min_cell=60)
+    sizes = np.unique(predicted(method, result, frame), return_counts=True)[1]
     assert len(sizes) > 5 and sizes.min() >= 60
 
 
 def test_too_few_rows_to_split_give_the_mean_and_say_so():
     frame = pl.DataFrame({"x": np.arange(30), "y": np.arange(30)})
-    method, state, outcome = fit(study(frame, training=""), dealt(frame))
-    assert predicted(method, state, frame) == pytest.approx(14.5)
+    method, result, outcome = fit(study(frame, training=""), dealt(frame))
+    assert predicted(method, result, frame) == pytest.approx(14.5)
     assert "min_leaf" in outcome.notes[0]
 
 
@@ -216,8 +210,8 @@ def test_one_silo_with_every_row_stays_within_its_share_of_the_ring(rows, silos)
 
 def test_prediction_does_not_import_numba(mixed, tmp_path):
     frame, levels = mixed
-    method, state, _ = fit(study(frame, **levels), dealt(frame))
-    (tmp_path / "model").write_bytes(Model(method.analysis, method.model(state)).to_bytes())
+    method, result, _ = fit(study(frame, **levels), dealt(frame))
+    (tmp_path / "model").write_bytes(Model(method.analysis, result.model).to_bytes())
     code = (
         "import sys, polars; from cosilo.learning.model import Model;"
         "m = Model.from_bytes(open('model', 'rb').read());"

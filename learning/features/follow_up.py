@@ -1,0 +1,24 @@
+"""`[model]` for times to an event."""
+
+from pydantic import Field
+
+from ..cells.columns import Column, Level
+from ..method import Options
+
+
+class FollowUpOptions(Options):
+    time: str = Field(
+        description="The column with the time to the event or to censoring.", examples=["time"]
+    )
+    event: str = Field(
+        description="The column that says whether the event was seen.", examples=["event"]
+    )
+    positive: Level | None = Field(
+        None, description="The value of `event` that means it was seen. Default: 1, yes or true."
+    )
+
+    def columns(self) -> list[Column]:
+        return [
+            Column(self.time, "number", outcome=True),
+            Column(self.event, "binary", positive=self.positive, outcome=True),
+        ]

@@ -1,0 +1,67 @@
+"""Independent work that advances in the same sums, so that more of it adds bytes and no trips."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ...core.arrays import Arrays
+from ...core.errors import CosiloError
+from .rows import Rows
+from .sums import Call, Sum, Sums, Total, broadcast
+
+T = TypeVar("T")
+
+
+def _by_part(arrays: Arrays) -> defaultdict[int, Arrays]:
+    parts: defaultdict[int, Arrays] = defaultdict(dict)
+    for name, array in arrays.items():
+        part, _, own = name.partition(".")
+        parts[int(part)][own] = array
+    return parts
+
+
+def _joined(parts: Mapping[int, Arrays]) -> Arrays:
+    return {f"{part}.{name}": array for part, own in parts.items() for name, array in own.items()}
+
+
+def _measure(sums: Mapping[int, Sum], shown: Arrays, rows: Rows) -> Arrays:
+    own = _by_part({name: array for name, array in shown.items() if name != "parts"})
+    parts = shown["parts"].tolist()
+    return _joined({part: sums[part].contribute(own[part], rows) for part in parts})
+
+
+class Abreast:
+    """Each numbered part has a like list of sums, and its nth joins the others' nth."""
+
+    def __init__(self, parts: Mapping[int, Sequence[Sum]]) -> None:
+        self._places = {sum: place for sums in parts.values() for place, sum in enumerate(sums)}
+        self.sums: list[Sum] = []
+        for alike in zip(*parts.values(), strict=True):
+            measure = partial(_measure, dict(zip(parts, alike, strict=True)))
+            self.sums.append(replace(alike[0], measure=measure, progress=Sum.progress))
+
+    def run(self, runs: Mapping[int, Sums[T]]) -> Sums[dict[int, T]]:
+        """The result of each part that is to run. One that is ahead waits for the others."""
+        calls: dict[int, Call] = {}
+        results: dict[int, T] = {}
+        answers: dict[int, Any] = dict.fromkeys(runs)
+        while True:
+            for part, answer in answers.items():
+                try:
+                    calls[part] = runs[part].send(answer)
+                except StopIteration as stop:
+                    results[part] = stop.value
+            if not calls:
+                return {part: results[part] for part in runs}
+            if any(call.loop for call in calls.values()):
+                raise CosiloError("Loops cannot run abreast. Run them in turn.")
+            place = min(self._places[call.sum] for call in calls.values())
+            due = [part for part, call in calls.items() if self._places[call.sum] == place]
+            shown = _joined({part: broadcast(calls.pop(part).given) for part in due})
+            total = yield from self.sums[place](shown | {"parts": np.array(due)})
+            own = _by_part(total)
+            answers = {part: Total(own[part], total.silos) for part in due}

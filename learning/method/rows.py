@@ -1,0 +1,54 @@
+"""What a method sees at a silo."""
+
+import zlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import polars as pl
+
+from ...core.arrays import Arrays
+
+T = TypeVar("T")
+
+
+class Changed(NamedTuple):
+    """How many rows differ from those that earlier runs of the study used."""
+
+    train: int = 0
+    test: int = 0
+    counted: int = 0  # training rows, since a run that went no further than the counts
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One silo's rows for one analysis, typed as its `Column`s ask."""
+
+    silo: str
+    train: pl.DataFrame
+    test: pl.DataFrame
+    dropped: int = 0  # training rows that passed the filter but lack a required value
+    changed: Changed = field(default_factory=Changed)
+    private: tuple[str, ...] = ()  # binary columns whose very names stay in the silo
+    champion: pl.DataFrame | None = None  # the test rows that it can score, typed for it
+    memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    step: int = 0  # how often this sum has been made before
+    tested: bool = True  # whether this sum may draw on held-out rows; if not, `test` is empty
+    # Never leaves the silo. What a sum puts here is kept once its contribution was included.
+    local: Arrays = field(default_factory=dict, repr=False)
+
+    def in_sum(self, step: int, tested: bool, local: Arrays) -> "Rows":
+        seen = replace(self, step=step, tested=tested, local=dict(local))
+        return seen if tested else replace(seen, test=self.test.clear(), champion=None)
+
+    def rng(self, seed: int) -> np.random.Generator:
+        """Reproducible randomness for batches, fresh at each step. Never for noise."""
+        return np.random.default_rng([seed, zlib.crc32(self.silo.encode()), self.step])
+
+    def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Keep what can be computed again, such as a design matrix. A restart loses it."""
+        if key not in self.memo:
+            self.memo[key] = compute()
+        kept: T = self.memo[key]
+        return kept

@@ -1,0 +1,90 @@
+"""What a method declares for the disclosure checks, and what the checks tell it.
+
+Every level and outcome class of a method's columns is checked without being declared. A rule is
+for what the columns alone do not show.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from ...core.arrays import Array
+from ..cells.columns import Column, exactly
+from .agreement import Agreement
+from .rows import Rows
+
+
+@dataclass(frozen=True)
+class Group:
+    """Rows that a sum is taken over. There must be none, or at least `min_cell`."""
+
+    label: str
+    rows: pl.Expr
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """Rows that get a result of their own. No silo may hold any, or at least `min_silos` must."""
+
+    label: str
+    rows: pl.Expr
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Columns that enter a linear predictor. No term or product may single out a few rows."""
+
+    columns: Sequence[Column]
+    interactions: Sequence[Sequence[Column]]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Only some rows add anything to a sum, and a silo without them is no cover for the others."""
+
+    what: str
+    remedy: str
+    among: Callable[[pl.DataFrame, Rows], pl.DataFrame]
+    drops: bool = False  # whether the other rows count as dropped
+
+
+@dataclass(frozen=True)
+class Dispensable:
+    """Features that are left out, and not refused, if few silos or rows have a value."""
+
+    columns: Sequence[Column]
+
+
+@dataclass(frozen=True)
+class Suppressed:
+    """The method's columns are cleared cell by cell in later sums, which hide the small ones."""
+
+
+Rule = Group | Pooled | Terms | Evidence | Dispensable | Suppressed
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What the opening counts found, over all silos."""
+
+    rows: int = 0
+    dropped: int = 0
+    # By column, the training rows of each level (text) and of the values 0 and 1 (integers).
+    cells: Mapping[tuple[str, str | int], int] = field(default_factory=dict)
+    usable: Array = field(default_factory=lambda: np.zeros(0, bool))  # of `Dispensable` columns
+    silos_without_test: int = 0
+    holds_test: bool = True  # whether any silo holds rows out
+    test_allowed: bool = True
+
+    def has_test(self, agreed: Agreement, sample: float | None = None) -> bool:
+        """Whether every sum that may be unmasked has enough silos with held-out rows."""
+        holders = agreed.fewest(sample) - self.silos_without_test
+        return self.test_allowed and holders >= agreed.min_silos
+
+
+def blanked(frame: pl.DataFrame, columns: Sequence[Column], usable: Iterable[bool]) -> pl.DataFrame:
+    """The frame with every value missing in those of the columns that are not usable."""
+    names = [column.name for column, kept in zip(columns, usable, strict=False) if not kept]
+    return frame.with_columns(pl.when(False).then(exactly(n)) for n in names) if names else frame

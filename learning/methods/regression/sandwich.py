@@ -1,0 +1,46 @@
+"""A covariance that allows for related rows within each unit.
+
+Liang and Zeger, "Longitudinal data analysis using generalized linear models" (Biometrika, 1986);
+for Cox models, Lin and Wei (JASA, 1989).
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ....core.arrays import Array, Arrays
+from ....core.errors import CosiloError
+from ...cells.columns import UNIT
+from ...method import Rows, Sum, Sums
+from .likelihood import Likelihood, symmetric, upper
+
+
+class Sandwich:
+    def __init__(self, likelihood: Callable[[Arrays, Rows], Likelihood], min_cell: int) -> None:
+        self._likelihood, self._min_cell = likelihood, min_cell
+        products = "the summed products of each unit's gradient"
+        self.units = Sum(self._units, "the number of units", name="robust")
+        self.products = Sum(self._products, products, name="robust")
+        self.sums = [self.units, self.products]
+
+    def _units(self, shown: Arrays, rows: Rows) -> dict[str, int]:
+        return {"units": rows.train[UNIT].n_unique()}
+
+    def _products(self, model: Arrays, rows: Rows) -> Arrays:
+        likelihood = self._likelihood(model, rows)
+        units, places = np.unique(likelihood.units, return_inverse=True)
+        scores = likelihood.scores(model["weights"])
+        if len(units) < len(scores):
+            scores = np.column_stack([np.bincount(places, column) for column in scores.T])
+        return {"products": upper(scores.T @ scores)}
+
+    def run(self, model: Arrays, inverse: Array) -> Sums[tuple[Array, int]]:
+        """The covariance, given the inverse of the summed Hessian, and the number of units."""
+        units = int((yield from self.units())["units"])
+        if units < (fewest := max(len(inverse) + 1, self._min_cell)):
+            raise CosiloError(
+                f"Robust errors for this model need at least {fewest} units over all silos. "
+                "Check each table's unit, or remove robust."
+            )
+        total = yield from self.products(model)
+        return inverse @ symmetric(total["products"]) @ inverse, units

@@ -1,0 +1,131 @@
+"""Methods that are made of other methods, and the engine's refusals of a faulty one."""
+
+import numpy as np
+import polars as pl
+import pytest
+from federation import fit, method_of, recorded, rows_of
+from sites import FEATURES, patients
+from weighting import STUDY, effect, people
+
+from cosilo.core.errors import CosiloError
+from cosilo.learning.driver import Driver, Procedure, fit_here
+from cosilo.learning.method.agreement import Agreement
+from cosilo.learning.method.study import AnalysisSettings, Options
+from cosilo.learning.method.sums import Total
+from cosilo.plugin import Abreast, Method, Outcome, Sum, logistic
+
+PEOPLE = [people(seed) for seed in range(3)]
+SITES = [patients(seed) for seed in range(3)]
+
+
+def test_two_fits_and_a_weighted_mean_equal_statsmodels():
+    assert fit(STUDY, PEOPLE)[2].metrics["effect"] == pytest.approx(effect(PEOPLE), abs=1e-9)
+
+
+@pytest.mark.parametrize("column", ["treated", "seen"])
+def test_a_method_with_no_check_of_its_own_is_refused_on_one_event(column):
+    frames = [frame.with_columns(pl.lit(0).alias(column)) for frame in PEOPLE]
+    frames[0][0, column] = 1
+    with pytest.raises(CosiloError, match=f"Value 1 of '{column}' has fewer than 5"):
+        fit(STUDY, frames)
+
+
+def run(kind, silos=SITES):
+    features = {"age": "number", "dose": "number", "died": "number"}
+    method = kind(AnalysisSettings(features=features, model=Options(kind="own")), Agreement(3, 3))
+    method = Procedure(method).method
+    return fit_here(method, rows_of(method, silos))[0].outcome
+
+
+def test_fits_abreast_share_their_sums_and_keep_their_own_answers(monkeypatch):
+    class Both(Method):
+        def sums(self):
+            self.fits = dict(enumerate(logistic(self, "died", [name]) for name in ("age", "dose")))
+            self.abreast = Abreast({i: part.sums for i, part in self.fits.items()})
+            return self.abreast.sums
+
+        def run(self):
+            fits = yield from self.abreast.run({i: part.run() for i, part in self.fits.items()})
+            return fits[0].outcome | fits[1].outcome
+
+    alone, trips = {}, []
+    for name in ("age", "dose"):
+        method = method_of(
+            f'features.{name} = "number"\nmodel = {{ kind = "logistic", target = "died" }}'
+        )
+        result, sums = recorded(method, rows_of(method, SITES))
+        alone[name] = result.outcome.coefficients[name]
+        trips.append(sum(made.sum.name != "evaluate" for made in sums))
+    advance, made = Driver.advance, []
+    monkeypatch.setattr(Driver, "advance", lambda driver, t: made.append(t) or advance(driver, t))
+    coefficients = run(Both).coefficients
+    assert {name: coefficients[name] for name in alone} == alone
+    assert len(made) == max(trips)
+
+
+def faulty(measure=lambda shown, rows: {"x": 1}, order=(0, 1)):
+    class Faulty(Method):
+        def sums(self):
+            self.own = [Sum(measure, "", name=name) for name in ("first", "second", "unlisted")]
+            return self.own[:2]
+
+        def run(self):
+            for place in order:
+                yield from self.own[place]()
+            return Outcome(7)
+
+    return Faulty
+
+
+@pytest.mark.parametrize("order", [(1, 0), (0, 0), (2,)])
+def test_a_sum_out_of_turn_is_refused(order):
+    assert run(faulty()).rows == 7
+    with pytest.raises(CosiloError, match="out of turn"):
+        run(faulty(order=order))
+
+
+@pytest.mark.parametrize(
+    ("measure", "message"),
+    [
+        (lambda rows: np.array([True]), "'x' is bool"),
+        (lambda rows: np.zeros(2, np.uint8), "'x' is uint8"),
+        (lambda rows: np.zeros(int(rows.train["died"].sum())), "differ in shape"),
+        (lambda rows: np.array(1e60), "too large"),
+        (lambda rows: np.array([2**30], np.int32), "too large"),
+        (lambda rows: np.array([np.inf], np.float32), "not finite"),
+    ],
+)
+def test_a_contribution_that_could_not_be_masked_is_refused_here_too(measure, message):
+    with pytest.raises(CosiloError, match=message):
+        run(faulty(lambda shown, rows: {"x": measure(rows)}))
+
+
+def test_a_method_sees_no_held_out_rows_that_the_counts_have_not_cleared():
+    method = method_of(FEATURES + '[model]\nkind = "logistic"\ntarget = "died"')
+    for tests, cleared in (SITES, True), ([*SITES[:2], SITES[2].clear()], False):
+        silos = rows_of(method, SITES, tests)
+        for made in recorded(method, silos)[1][2:]:
+            assert made.rows(silos[0]).test.is_empty() != cleared
+
+
+def test_a_replay_keeps_the_stored_state_though_its_arithmetic_differs():
+    method = method_of(FEATURES + '[model]\nkind = "logistic"\ntarget = "died"')
+    *before, last = [
+        made for made in recorded(method, rows_of(method, SITES))[1] if made.sum.name != "evaluate"
+    ]
+    phases = [made.phase for made in before]
+    nudged = [
+        Total(
+            {
+                n: np.asarray(a * (1 + 2e-16) if a.dtype.kind == "f" else a)
+                for n, a in made.total.items()
+            },
+            3,
+        )
+        for made in before
+    ]
+    driver = Driver(Procedure(method))
+    driver.replay(zip(phases, nudged, strict=True), last.phase, last.step, last.state)
+    assert driver.state is last.state and driver.step == last.step
+    with pytest.raises(CosiloError, match="cannot be resumed here"):
+        Driver(Procedure(method)).replay(zip(phases[:2], nudged, strict=False), 9, 0, {})
