@@ -1,8 +1,9 @@
 """A treatment's effect on an outcome that is sometimes missing, by inverse probability weights."""
 
 import numpy as np
+import polars as pl
 
-from cosilo.plugin import Column, Method, Options, Outcome, Sum, logistic, nested, under
+from cosilo.plugin import Column, Group, Method, Options, Outcome, Sum, logistic, nested, under
 
 
 class WeightedOptions(Options):
@@ -14,6 +15,11 @@ class WeightedOptions(Options):
 class Weighted(Method[WeightedOptions]):
     def outcomes(self):
         return [Column(self.options.target, "number", required=False, outcome=True)]
+
+    def rules(self):  # the subsets that `_weigh` sums; the engine checks their sizes
+        t, seen = pl.col(self.options.treatment), pl.col(self.options.observed) == 1
+        known = seen & pl.col(self.options.target).is_not_null()
+        return [Group(f"Arm {arm}, with an outcome,", known & (t == arm)) for arm in (0, 1)]
 
     def sums(self):  # what silos approve and keep to, in order
         features = [column.name for column in self.features()]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import cast
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from ..core.arrays import NO_ARRAYS, Arrays
 from ..core.errors import CosiloError
 from ..privacy import fixed_point
 from .disclosure.counts import Counting
-from .method import Fit, Method, Rows, Sum, Sums, Total
+from .method import Fit, Method, Outcome, Rows, Sum, Sums, Total
 from .method.study import Training
-from .method.sums import broadcast
+from .method.sums import Call, broadcast
 
 _ALWAYS_READ = ("seed", "quorum", "deadline", "all_rows")
 
@@ -21,13 +21,11 @@ class Procedure:
     """A method's sums, after the opening counts. Under `[privacy]`, noise takes their place."""
 
     def __init__(self, method: Method) -> None:
-        read, why = method.settings()
         for key, setting in Training.model_fields.items():
             is_set = getattr(method.analysis.training, key) != setting.default
-            if is_set and key not in (*_ALWAYS_READ, *read):
-                raise CosiloError(f"[training] {key} {why}")
-        method.parts = []
-        self.method, self.sums, self._counting = method, method.sums(), None
+            if is_set and key not in (*_ALWAYS_READ, *method.settings()):
+                raise CosiloError(f"[training] {key} {method.why_unused}")
+        self.method, self.sums, self._counting = method, method.listed, None
         if method.analysis.privacy is None:
             self._counting = Counting(method, exact=any(sum.exact for sum in self.sums))
             self.sums = [*self._counting.sums, *self.sums]
@@ -38,7 +36,10 @@ class Procedure:
         if self._counting is not None:
             yield from self._counting.run()
         result = yield from self.method.run()
-        return result if isinstance(result, Fit) else Fit(result)
+        fit = result if isinstance(result, Fit) else Fit(result)
+        if not isinstance(fit.outcome, Outcome) or any(map(np.ndim, fit.outcome.metrics.values())):
+            raise CosiloError("The method's `run` must return an Outcome, with numbers as metrics.")
+        return fit
 
 
 class Driver:
@@ -107,16 +108,19 @@ class Driver:
         for array in (total or {}).values():
             np.asarray(array).flags.writeable = False  # so that it is replayed as it was told
         try:
-            self._call, self._state = self._calls.send(cast(Total, total)), None
+            told: Any = None if total is None else Total(total, total.silos)
+            self._call, self._state = self._calls.send(told), None
         except StopIteration as stop:
             self.fit, self.phase, self.step, self._state = stop.value, len(self.sums), 0, {}
             return
+        if not isinstance(self._call, Call):
+            raise CosiloError("The method must ask for each sum with `yield from`. Correct it.")
         sum, _, loop = self._call
         phase = self.sums.index(sum) if sum in self.sums else -1
         step = self.step + 1 if phase == self.phase else 0
         if phase < max(self.phase, 0) or step >= sum.times or (loop and step):
             raise CosiloError(
-                f"The method asks for its sum {sum.name!r} out of turn. It must list each in "
+                f"The method asks for {sum.reveals!r} out of turn. It must list each sum in "
                 "`sums`, in order, and with the most `times` that it is made."
             )
         self.phase, self.step = phase, step

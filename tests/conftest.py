@@ -3,14 +3,13 @@ import os
 import pytest
 from hypothesis import settings
 
-from cosilo.flows.hub.enrolment import Enrolment
-from cosilo.services.processes import Child, listen
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
 os.environ.update(
     DO_NOT_TRACK="1",
+    OMP_NUM_THREADS="1",  # two workers share the cores
+    OPENBLAS_NUM_THREADS="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
@@ -21,9 +20,27 @@ for outside in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "COSILO_HOME"):
 
 @pytest.fixture
 def enrolment(tmp_path):
+    from cosilo.flows.hub.enrolment import Enrolment
+    from cosilo.services.processes import Child, listen
+
     enrolment = Enrolment(tmp_path / "hub")
     with listen("127.0.0.1", 0) as listener:
         enrolment.announce("127.0.0.1", listener.getsockname()[1])
         hub = Child("cosilo.flows.hub.server", enrolment.folder, listener, log=tmp_path / "hub.log")
     with hub:
         yield enrolment
+
+
+SERVERS = (
+    "tests/cosilo/",
+    "tests/flows/test_outside_servers",
+    "tests/registry/report/test_browser",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes the tests that start servers, which mostly wait, and one all the rest."""
+    for item in items:
+        group = "servers" if item.nodeid.startswith(SERVERS) else "rest"
+        item.add_marker(pytest.mark.xdist_group(group))

@@ -13,7 +13,7 @@ from ...learning.plan import Plan
 from ...privacy.accounting import epsilon
 from ..state.checkpoint import Checkpoints, Progress, SumsMade
 from ..state.events import RoundEnded
-from ..state.totals import Totals
+from ..state.totals import TotalsJournal
 from .masked_sum import MaskedSum, Uploads
 from .sessions import Sessions
 
@@ -59,7 +59,7 @@ class Rounds:
     ) -> None:
         self._sessions, self._plan, self._folder, self._ended = sessions, plan, folder, ended
         self._checkpoints = Checkpoints(folder, progress.analysis)
-        self._totals = Totals(folder, progress.analysis)
+        self._totals = TotalsJournal(folder, progress.analysis)
         procedure = plan.procedures[progress.analysis]
         if self._checkpoints.exist:
             self.progress, state, self._payload = self._checkpoints.load()
@@ -121,7 +121,7 @@ class Rounds:
         progress.kept |= dict.fromkeys(round.silos, uploads.attempt.position)
         made.sums[phase] = made.sums.get(phase, 0) + 1
         made.repeats[phase] = made.repeats.get(phase, 0) + masked.repeats
-        if sum.counts:
+        if sum.opening:
             progress.silos = round.silos
         if not round.silos:
             self._sessions.tell(f"Skipping {round.title}: its sum was void, and a silo has left.")

@@ -16,7 +16,7 @@ from ...learning.method import Total
 _LENGTH = struct.Struct(">Q")
 
 
-class Totals:
+class TotalsJournal:
     def __init__(self, folder: Path, analysis: int) -> None:
         self._file = folder / f"totals-{analysis}"
 

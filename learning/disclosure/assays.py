@@ -10,9 +10,8 @@ from functools import partial
 
 import numpy as np
 
-from ...core.arrays import Array, Arrays
 from ...core.errors import CosiloError
-from ..method import Method, Rows, Sum, Sums
+from ..method import Array, Arrays, Method, Rows, Sum, Sums
 
 MIN_CLASS = 5  # actives, and inactives, without which a silo takes no AUROC of an assay
 
@@ -22,7 +21,7 @@ class Assays:
 
     def __init__(self, method: Method, targets: list[str]) -> None:
         self.method, self.agreed, self.targets = method, method.agreed, targets
-        opening = partial(Sum, name="count", exact=False, counts=True)
+        opening = partial(Sum, name="count", exact=False, opening=True)
         self.sums = [
             opening(self._holders, "how many silos hold labels for each of the study's targets"),
             opening(self._capped, "whether a target has a small class"),

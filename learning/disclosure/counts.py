@@ -13,12 +13,20 @@ from typing import TypeVar
 import numpy as np
 import polars as pl
 
-from ...core.arrays import Array, Arrays
 from ...core.errors import CosiloError
 from ...core.settings import listed
 from ..cells.columns import exactly
-from ..method import Method, Rows, Sum, Sums, Total
-from ..method.rules import Counts, Dispensable, Evidence, Group, Pooled, Suppressed, Terms, blanked
+from ..method import Array, Arrays, Method, Rows, Sum, Sums, Total
+from ..method.rules import (
+    Counts,
+    Group,
+    Informative,
+    LeftOutIfRare,
+    Pooled,
+    Suppressed,
+    Terms,
+    blanked,
+)
 from .groups import cells_of_columns, singled_out
 
 R = TypeVar("R")
@@ -37,13 +45,15 @@ class Counting:
         self.features = method.analysis.features
         self.columns = [] if self._of(Suppressed) else method.columns()
         self.numbers = [column.name for column in self.columns if column.kind == "number"]
-        self.dispensable = [column for rule in self._of(Dispensable) for column in rule.columns]
-        self.filled = {  # numbers whose known values are summed apart from the other rows
-            name: exactly(name).is_not_null()
-            for name in self.numbers
-            if name in self.features and self.features[name].missing in ("impute", "level")
+        self.optional = [column for rule in self._of(LeftOutIfRare) for column in rule.columns]
+        self.filled = {  # columns whose known values are summed apart from the other rows
+            column.name: exactly(column.name).is_not_null()
+            for column in self.columns
+            for feature in [self.features.get(column.name)]
+            if not column.required and (feature is None or column.kind == "number")
+            if column not in self.optional or (feature and feature.missing)
         }
-        opening = partial(Sum, name="count", exact=exact, counts=True)
+        opening = partial(Sum, name="count", exact=exact, opening=True)
         flags = "how many silos hold rows, groups and values, and whether few rows have changed"
         sizes = "the number of rows used, dropped, and in each level and outcome class"
         self.sums = [opening(self._flags, flags), opening(self._sizes, sizes)]
@@ -63,7 +73,7 @@ class Counting:
     def _evident(self, rows: Rows) -> tuple[Rows, list[bool]]:
         """The rows that count, and for each kind of evidence whether the silo lacks it."""
         idle = []
-        for rule in self._of(Evidence):
+        for rule in self._of(Informative):
             train, test = rule.among(rows.train, rows), rule.among(rows.test, rows)
             idle.append(train.is_empty())
             train = train if rule.drops else rows.train
@@ -74,7 +84,7 @@ class Counting:
     def _flags(self, shown: Arrays, rows: Rows) -> Arrays:
         (counted, idle), train, cap = self._evident(rows), rows.train, self.agreed.min_cell
         others = ((exactly(name) != 0) & (exactly(name) != 1) for name in self.numbers)
-        known = np.array([train[column.name].count() for column in self.dispensable])
+        known = np.array([train[column.name].count() for column in self.optional])
         flags = {
             "without_rows": train.is_empty(),
             "without_test": counted.test.is_empty(),
@@ -90,7 +100,7 @@ class Counting:
 
     def _sizes(self, shown: Arrays, rows: Rows) -> Arrays:
         (rows, _), (cells, others) = self._evident(rows), self._groups(shown["two_valued"])
-        train = blanked(rows.train, self.dispensable, shown["usable"])
+        train = blanked(rows.train, self.optional, shown["usable"])
         counts = {
             "rows": np.array([train.height, rows.dropped], np.int64),
             "cells": _tally(train, (group.rows for group in (*cells.values(), *others))),
@@ -115,7 +125,7 @@ class Counting:
                 f"A sum could have {too_few} that hold rows for this study. Add silos, leave out "
                 "those with no rows, or widen the filter."
             )
-        for rule, idle in zip(self._of(Evidence), flags["idle"], strict=True):
+        for rule, idle in zip(self._of(Informative), flags["idle"], strict=True):
             if idle > spare:
                 raise CosiloError(f"A sum could have {too_few} with {rule.what}. {rule.remedy}")
         for name, without in zip(self.filled, flags["without_values"], strict=True):
@@ -145,7 +155,7 @@ class Counting:
                 "have changed."
             )
         usable = (flags["with_values"] >= agreed.min_silos) & (flags["known"] >= agreed.min_cell)
-        if self.dispensable and not usable.any():
+        if self.optional and not usable.any():
             raise CosiloError(
                 f"No feature has values in {agreed.min_silos} silos (min_silos) and "
                 f"{agreed.min_cell} rows (min_cell). Add silos, or choose features that they share."

@@ -5,8 +5,7 @@ Complements are chosen by position and never by size, which would itself bound t
 
 import numpy as np
 
-from ...core.arrays import Array
-from ..method import Agreement
+from ..method import Agreement, Array
 
 
 def _nearest(chosen: Array, candidates: Array) -> int | None:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from ...core.arrays import Array, Arrays
-from ..method import Outcome
+from ..method import Array, Arrays, Outcome
 from ..method.outcome import Curves, Line
 
 # The public grid on which binary scores are counted: log odds from -10 to 10.

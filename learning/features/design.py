@@ -8,10 +8,9 @@ from itertools import product
 import numpy as np
 import polars as pl
 
-from ...core.arrays import Array, Arrays
 from ...core.errors import CosiloError
 from ..cells.columns import MISSING_LEVEL, Column, without_text
-from ..method import Method
+from ..method import Array, Arrays, Method
 from ..method.rules import blanked
 
 MAX_INTERACTION_TERMS = 2000

@@ -41,6 +41,8 @@ class Abreast:
         self._places = {sum: place for sums in parts.values() for place, sum in enumerate(sums)}
         self.sums: list[Sum] = []
         for alike in zip(*parts.values(), strict=True):
+            if any(sum.release or sum.times != alike[0].times for sum in alike):
+                raise CosiloError("Sums that run abreast must be alike, and without noise.")
             measure = partial(_measure, dict(zip(parts, alike, strict=True)))
             self.sums.append(replace(alike[0], measure=measure, progress=Sum.progress))
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from functools import cached_property
 from typing import ClassVar, Generic, cast, get_args
 
 import polars as pl
@@ -32,6 +33,7 @@ class Method(ABC, Generic[Own]):
     has_private_form: ClassVar[bool] = False
     fits: ClassVar[bool] = False  # whether a study's [training] is meant for it
     default_missing: ClassVar[str] = "drop"  # anything else keeps rows with missing features
+    why_unused = "means nothing to this kind. Remove it, or move it to the analysis that it is for."
 
     # The engine sets these before `run`.
     counts = Counts()
@@ -53,7 +55,7 @@ class Method(ABC, Generic[Own]):
         self.parts: list[Method] = []  # methods within this one, whose columns and rules hold too
 
     def with_parts(self) -> "list[Method]":
-        return [self, *self.parts]
+        return [self, *(method for part in self.parts for method in part.with_parts())]
 
     def outcomes(self) -> list[Column]:
         """The columns besides the features: target, time, event and the like."""
@@ -86,12 +88,9 @@ class Method(ABC, Generic[Own]):
         """What the disclosure checks must know besides its columns."""
         return []
 
-    def settings(self) -> tuple[Collection[str], str]:
-        """The keys of `[training]` that it reads, and what to say of any other that is set."""
-        return (), (
-            f"means nothing to kind {self.options.kind!r}. Remove it, or move it to the "
-            "[analyses.NAME.training] of the analysis that it is for."
-        )
+    def settings(self) -> Collection[str]:
+        """The keys of `[training]` that it reads. Setting another is an error: `why_unused`."""
+        return ()
 
     def versions(self) -> dict[str, str]:
         """At a silo: libraries whose version must be the same in all silos."""
@@ -100,6 +99,11 @@ class Method(ABC, Generic[Own]):
     @abstractmethod
     def sums(self) -> list[Sum]:
         """Every sum that `run` may ask for, in order: what silos approve, price and keep to."""
+
+    @cached_property
+    def listed(self) -> list[Sum]:
+        """`sums`, which builds any parts and so is asked once."""
+        return self.sums()
 
     @abstractmethod
     def run(self) -> Sums[Outcome | Fit]:

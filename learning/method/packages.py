@@ -20,7 +20,7 @@ class PackageOptions(Options):
     def _names_something_public(cls, package: str) -> str:
         module, _, name = package.partition(":")
         if not all(part.isidentifier() and part[0] != "_" for part in [*module.split("."), name]):
-            raise ValueError('write "module:name", with no name that starts with "_"')
+            raise ValueError('write "module:function" or "module:Class", with no leading "_"')
         return package
 
     def code(self) -> str:

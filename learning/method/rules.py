@@ -41,7 +41,7 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Informative:
     """Only some rows add anything to a sum, and a silo without them is no cover for the others."""
 
     what: str
@@ -51,7 +51,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Dispensable:
+class LeftOutIfRare:
     """Features that are left out, and not refused, if few silos or rows have a value."""
 
     columns: Sequence[Column]
@@ -62,7 +62,7 @@ class Suppressed:
     """The method's columns are cleared cell by cell in later sums, which hide the small ones."""
 
 
-Rule = Group | Pooled | Terms | Evidence | Dispensable | Suppressed
+Rule = Group | Pooled | Terms | Informative | LeftOutIfRare | Suppressed
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Counts:
     dropped: int = 0
     # By column, the training rows of each level (text) and of the values 0 and 1 (integers).
     cells: Mapping[tuple[str, str | int], int] = field(default_factory=dict)
-    usable: Array = field(default_factory=lambda: np.zeros(0, bool))  # of `Dispensable` columns
+    usable: Array = field(default_factory=lambda: np.zeros(0, bool))  # of `LeftOutIfRare` columns
     silos_without_test: int = 0
     holds_test: bool = True  # whether any silo holds rows out
     test_allowed: bool = True

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ...core.arrays import NO_ARRAYS, Array, Arrays
+from ...core.errors import CosiloError
 from ...privacy.accounting import Release
 from .rows import Rows
 
@@ -52,7 +53,7 @@ class Sum:
     per_round: int = 0  # if it trains the model, how many times make one round of the run
     exact: bool = True  # needs every silo, whatever the quorum
     sample: float | None = None  # the share of the silos that is asked each time
-    counts: bool = False  # one of the opening counts, so a silo that misses it sits the run out
+    opening: bool = False  # one of the opening counts, so a silo that misses it sits the run out
     release: Release | None = None  # its privacy cost, each time
     # A round's metrics, from its last total and what was shown for it, or a loop's new state.
     progress: Callable[[Arrays, Total], dict[str, float]] = lambda shown, total: {}
@@ -62,7 +63,10 @@ class Sum:
 
     def contribute(self, shown: Arrays, rows: Rows) -> Arrays:
         with np.errstate(all="ignore"):  # the sum reports what is not finite
-            return {name: np.asarray(value) for name, value in self.measure(shown, rows).items()}
+            given = self.measure(shown, rows)
+        if not isinstance(given, Mapping):
+            raise CosiloError(f"The sum of {self.reveals} must give a dictionary of arrays.")
+        return {name: np.asarray(value) for name, value in given.items()}
 
     def costs(self, times: int) -> list[Release]:
         if self.release is None or times == 0:

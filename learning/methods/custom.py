@@ -28,8 +28,13 @@ class CustomOptions(PackageOptions):
 class Custom(Method[CustomOptions]):
     """Stands for the package's class until a method is built, so parsing imports nothing."""
 
+    fits = True
+
     def __new__(cls, analysis: AnalysisSettings, agreed: Agreement) -> Method:  # type: ignore[misc]
         options = cast(CustomOptions, analysis.model)
         if not (isinstance(found := options.load(), type) and issubclass(found, Method)):
             raise CosiloError(f"{options.package} is not a subclass of Method. Correct package.")
-        return found(analysis, agreed)
+        method = found(analysis, agreed)
+        if analysis.privacy is None:
+            _ = method.listed  # its parts, which a stored model needs too
+        return method

@@ -3,11 +3,10 @@
 import numpy as np
 import polars as pl
 
-from ...core.arrays import Array
 from ...core.errors import CosiloError
 from ...core.settings import suggestion
 from ..cells.columns import exactly
-from ..method import Method
+from ..method import Array, Method
 
 
 class Bounds:

@@ -8,9 +8,8 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 
-from ...core.arrays import Array, Arrays
 from ..cells.columns import UNIT, exactly
-from ..method import Rows
+from ..method import Array, Arrays, Rows
 
 _BLOCK_ROWS = 4096
 

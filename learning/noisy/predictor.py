@@ -77,6 +77,10 @@ class PrivatePredictor(Predictor[Own]):
     """Goes before a kind's own class among the bases, and replaces its sums."""
 
     has_private_form = True
+    why_unused = (
+        "has no use under [privacy], where each step is one noisy sum over all rows of all silos, "
+        "and only the last model is scored. Remove it."
+    )
     also_reads: ClassVar[tuple[str, ...]] = ()  # further keys of [training]
     rescales: ClassVar[bool] = False  # whether a warm start's terms are scaled by today's rows
     design: Design
@@ -97,11 +101,8 @@ class PrivatePredictor(Predictor[Own]):
                 f"A private run has no metric {self.metric!r}; {suggestion(self.metric, known)}"
             )
 
-    def settings(self) -> tuple[Collection[str], str]:
-        return ("strategy", "rounds", "warm_start", "metric", *self.also_reads), (
-            "has no use under [privacy], where each step is one noisy sum over all rows of all "
-            "silos, and only the last model is scored. Remove it."
-        )
+    def settings(self) -> Collection[str]:
+        return "strategy", "rounds", "warm_start", "metric", *self.also_reads
 
     def actual(self, frame: pl.DataFrame) -> Array:
         """The target: 0 or 1, a class's position, or a number within its bounds."""

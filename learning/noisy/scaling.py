@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ...core.arrays import Array, Arrays
 from ..features.design import Design
-from ..method import Method, Rows, Sum, Sums
+from ..method import Array, Arrays, Method, Rows, Sum, Sums
 from .bounds import Bounds
 from .patients import clipped_sum, in_blocks, row_weights
 from .sums import NoisySum

@@ -10,9 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...core.arrays import Array, Arrays
 from ...core.errors import CosiloError
-from ..method import Loop, Rows, Total
+from ..method import Array, Arrays, Loop, Rows, Total
 from ..training.learner import Learner
 from ..training.strategies import strategy_for
 from .sums import NoisySum

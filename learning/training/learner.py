@@ -5,8 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from ...core.arrays import Arrays
-from ..method import Own, Predictor, Rows
+from ..method import Arrays, Own, Predictor, Rows
 from ..method.study import Training
 from .trainer import Trainer
 
@@ -29,16 +28,15 @@ class Learner(Predictor[Own]):
     """Its methods get the state of the rounds: the model, and `rows`, which counts all silos'."""
 
     defaults = Defaults()
+    why_unused = "has no use in this strategy. Remove it, or choose a strategy that reads it."
 
     @property
     def strategy(self) -> str:
         return self.training.strategy or self.defaults.strategy
 
-    def settings(self) -> tuple[Collection[str], str]:
+    def settings(self) -> Collection[str]:
         unused = {key for key, strategies in _ONLY_FOR.items() if self.strategy not in strategies}
-        uses = "; ".join(f"{key} is for {', '.join(users)}" for key, users in _ONLY_FOR.items())
-        why = f"has no use in strategy {self.strategy!r} ({uses}). Remove it, or change strategy."
-        return Training.model_fields.keys() - unused, why
+        return Training.model_fields.keys() - unused
 
     def initial(self, state: Arrays) -> Arrays:
         """At the coordinator: the first `weights` and any buffers, if the rounds are given none."""

@@ -7,8 +7,7 @@ is the weighted mean of every silo's c_i, whether or not that silo is in the rou
 
 import numpy as np
 
-from ...core.arrays import Array, Arrays
-from ..method import Rows
+from ..method import Array, Arrays, Rows
 from .fedavg import FedAvg
 from .trainer import Update
 

@@ -8,12 +8,11 @@ import polars as pl
 from pydantic import Field
 from typing_extensions import TypeVar
 
-from ...core.arrays import Array, Arrays
 from ...core.errors import CosiloError
 from ..cells.columns import Column, Level
 from ..evaluation import scores
-from ..method import Agreement, AnalysisSettings, Options, Outcome, Predictor
-from ..method.rules import Dispensable, Rule
+from ..method import Agreement, AnalysisSettings, Array, Arrays, Options, Outcome, Predictor
+from ..method.rules import LeftOutIfRare, Rule
 
 MAX_CLASSES = 100
 _UNSEEN = 30.0  # how far a class that no training row has lies below the likeliest, in log odds
@@ -88,7 +87,7 @@ class Supervised(Predictor[Target]):
         return [Column(self.target, "number", outcome=True)]
 
     def rules(self) -> list[Rule]:
-        return [Dispensable(self.features())]
+        return [LeftOutIfRare(self.features())]
 
     def counted(self) -> Arrays:
         """The warm start's model, if any, with what the counts say of features and classes."""

@@ -49,9 +49,9 @@ class Snapshot:
             }
         )
 
-    def note(self, counts: bool, tested: bool) -> None:
+    def note(self, opening: bool, tested: bool) -> None:
         """Before a sum: remember the rows that it draws on."""
-        parts = ["counted"] if counts else ["counted", "train", *["test"] * tested]
+        parts = ["counted"] if opening else ["counted", "train", *["test"] * tested]
         for part in self._unsaved.keys() & parts:
             file, hashes = self._unsaved.pop(part)
             write_atomically(file, pack({"hashes": np.sort(hashes)}, {"format": 1}))

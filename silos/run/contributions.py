@@ -104,7 +104,7 @@ class SiloRun:
         self._pay(sum, step)
         name = self.plan.names[step.position.analysis]
         if name in self._snapshots and step.position.phase:  # the first sum holds only flags
-            self._snapshots[name].note(sum.counts, step.tested)
+            self._snapshots[name].note(sum.opening, step.tested)
         rows = self.rows[name].in_sum(step.position.step, step.tested, self._locals.load(kept))
         given = sum.contribute(step.shown, rows)
         self._locals.save(step.position, rows.local, kept)

@@ -25,7 +25,7 @@ from cosilo.learning.plan import Plan
 from cosilo.learning.predict import predict
 from cosilo.privacy import noise
 from cosilo.silos.agent import Agent
-from cosilo.silos.records.keys import row_key
+from cosilo.silos.records import keys
 from cosilo.silos.tables.rows import load_rows
 
 FEATURES = {"age": "number", "arm": ["a", "b", "c"]}
@@ -104,13 +104,14 @@ async def masked_fit(hub, study, run):
 def test_through_the_masks_and_resumed_after_every_sum(kind, private, enrolment, monkeypatch):
     study, method = study_of(kind, private)
     monkeypatch.setattr(noise, "standard_normal", np.zeros)  # so that runs can be compared
+    monkeypatch.setattr(keys, "row_key", lambda config: bytes(32))
     package, silos = study.model.code(), []
     policy = f"[policy]\nmin_rows = 0\npackages = {[package] if package else []}"
     for name, frame in zip(SIZES, tables(method), strict=True):
         membership = member(enrolment, name, extra=policy, frame=frame)
         config = membership.config
         serve_in_thread(membership, Agent(config, lambda _: None, rehearsal=True))
-        silos.append(load_rows(config, study, {"s": method}, row_key(config))["s"])
+        silos.append(load_rows(config, study, {"s": method}, bytes(32))["s"])
     masked, _ = control(enrolment, lambda hub: masked_fit(hub, study, "whole"))
     plain = fit_here(method, silos)[0]
     assert masked.outcome.rows == plain.outcome.rows

@@ -12,6 +12,8 @@ from cosilo.learning.driver import Driver, Procedure, fit_here
 from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.study import AnalysisSettings, Options
 from cosilo.learning.method.sums import Total
+from cosilo.learning.model import Model
+from cosilo.learning.predict import predict
 from cosilo.plugin import Abreast, Method, Outcome, Sum, logistic
 
 PEOPLE = [people(seed) for seed in range(3)]
@@ -33,7 +35,7 @@ def test_a_method_with_no_check_of_its_own_is_refused_on_one_event(column):
 def run(kind, silos=SITES):
     features = {"age": "number", "dose": "number", "died": "number"}
     method = kind(AnalysisSettings(features=features, model=Options(kind="own")), Agreement(3, 3))
-    method = Procedure(method).method
+    Procedure(method)
     return fit_here(method, rows_of(method, silos))[0].outcome
 
 
@@ -129,3 +131,58 @@ def test_a_replay_keeps_the_stored_state_though_its_arithmetic_differs():
     assert driver.state is last.state and driver.step == last.step
     with pytest.raises(CosiloError, match="cannot be resumed here"):
         Driver(Procedure(method)).replay(zip(phases[:2], nudged, strict=False), 9, 0, {})
+
+
+@pytest.mark.parametrize(("arm", "message"), [([1], "Arm 1, with an outcome"), ([0, 1], "of 'y'")])
+def test_a_few_known_values_are_refused(arm, message):
+    lost = pl.col("treated").is_in(arm) & (pl.col("seen").cum_sum().over("treated") > 1)
+    frames = [frame.with_columns(y=pl.when(~lost).then(1.0)) for frame in PEOPLE]
+    frames[1:] = [
+        f.with_columns(y=pl.when(~pl.col("treated").is_in(arm)).then("y")) for f in frames[1:]
+    ]
+    with pytest.raises(CosiloError, match=message):
+        fit(STUDY, frames)
+
+
+def test_a_total_is_journalled_as_it_was_told():
+    class Meddling(Method):
+        def sums(self):
+            self.own = Sum(lambda shown, rows: {"x": 2.0}, "")
+            return [self.own]
+
+        def run(self):
+            total = yield from self.own()
+            total["x"] = total["x"] / 3
+            return Outcome(metrics={"x": total["x"]})
+
+    method = Meddling(AnalysisSettings(model=Options(kind="own")), Agreement(3, 3))
+    result, sums = recorded(method, rows_of(method, SITES))
+    driver = Driver(Procedure(method))
+    told = [driver.advance(Total(made.total, 3)) for made in sums]
+    assert (told[-1]["x"], result.outcome.metrics["x"]) == (6, 2)
+
+
+def test_a_stored_model_of_a_method_with_parts_predicts(tmp_path, monkeypatch):
+    (tmp_path / "wrapping.py").write_text(
+        "from cosilo.plugin import Predictor, logistic\n"
+        "import polars as pl\n"
+        "class Wrap(Predictor):\n"
+        "    score = metrics = None\n"
+        "    def sums(self):\n"
+        "        self.part = logistic(self, 'died')\n"
+        "        return self.part.sums\n"
+        "    def run(self):\n"
+        "        return self.part.run()\n"
+        "    def predict(self, model, frame):\n"
+        "        return pl.DataFrame({'prediction': self.part.predict(model, frame)})\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    found = []
+    for keys in (
+        'kind = "custom"\npackage = "wrapping:Wrap"',
+        'kind = "logistic"\ntarget = "died"',
+    ):
+        method, result, _ = fit(f"{FEATURES}[model]\n{keys}", SITES)
+        stored = Model.from_bytes(Model(method.analysis, result.model).to_bytes())
+        found.append(predict(stored, SITES[0].drop("died")))
+    assert found[0].equals(found[1])

@@ -21,7 +21,8 @@ def method_of(toml, silos=3, **terms):
     study = Study.model_validate({"name": "test", "table": "t"} | tomllib.loads(toml))
     (analysis,) = study.parts().values()
     agreed = Agreement(**{"silos": silos, "quorum": silos} | terms)
-    return Procedure(method_for(analysis, agreed)).method
+    Procedure(method_for(analysis, agreed))  # as reading the study's file does
+    return method_for(analysis, agreed)
 
 
 def typed(method, frame, unit=None, first=0):

@@ -33,7 +33,7 @@ class Swings(Method):
         return [Column("age", "number")]
 
     def settings(self):
-        return ["sample"], "is unused"
+        return ["sample"]
 
     def sums(self):
         self.swing = Swing(self.training.sample)

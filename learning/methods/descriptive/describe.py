@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 from pydantic import Field
 
-from ....core.arrays import Array
 from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...cells.columns import MISSING_LEVEL, Column, without_text
 from ...disclosure.crosstab import Crosstab, Tally, levels_of
 from ...disclosure.suppression import suppressed
-from ...method import Agreement, AnalysisSettings, Method, Options, Outcome, Sum, Sums
+from ...method import Agreement, AnalysisSettings, Array, Method, Options, Outcome, Sum, Sums
 from ...method.outcome import Cell, Table
 from ...method.rules import Rule, Suppressed
 from . import quartiles

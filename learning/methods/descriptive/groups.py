@@ -3,11 +3,10 @@
 import numpy as np
 import polars as pl
 
-from ....core.arrays import Array
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
 from ...cells.columns import MISSING_LEVEL, exactly
-from ...method import AnalysisSettings
+from ...method import AnalysisSettings, Array
 
 OVERALL = "overall"
 MAX_GROUPS = 50

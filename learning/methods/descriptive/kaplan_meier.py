@@ -10,12 +10,11 @@ from itertools import pairwise
 import numpy as np
 from pydantic import Field, field_validator
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ...cells.columns import Column, exactly
 from ...features.follow_up import FollowUpOptions
 from ...features.moments import Moments
-from ...method import Agreement, AnalysisSettings, Method, Outcome, Rows, Sum, Sums
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Method, Outcome, Rows, Sum, Sums
 from ...method.outcome import Cell, Curves, Line, Table
 from ...method.rules import Group, Pooled, Rule
 from .groups import Groups

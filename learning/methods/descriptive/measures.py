@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....core.arrays import Array, Arrays
 from ...cells.columns import Column
 from ...disclosure.crosstab import Tally
 from ...features.moments import Moments
-from ...method import Abreast, Method, Rows, Sum, Sums
+from ...method import Abreast, Array, Arrays, Method, Rows, Sum, Sums
 from . import quartiles
 from .groups import Groups
 

@@ -11,9 +11,8 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from ....core.arrays import Array, Arrays
 from ...cells.columns import MISSING_LEVEL
-from ...method import Agreement, AnalysisSettings, Outcome, Rows, Sum, Sums
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Outcome, Rows, Sum, Sums
 from ...method.outcome import Cell, Table
 from ...noisy.bounds import Bounds
 from ...noisy.patients import finite, row_weights

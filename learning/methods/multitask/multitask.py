@@ -24,7 +24,7 @@ from ...method import (
     seen_at_silo,
 )
 from ...method.outcome import Curves, ForestPlot, Line, Table
-from ...method.rules import Evidence, Rule, Suppressed
+from ...method.rules import Informative, Rule, Suppressed
 from ...training.learner import Defaults, Learner
 from ...training.strategies import strategy_for
 from .fingerprints import MAX_SMILES, Sparse, fingerprints, rdkit
@@ -73,7 +73,10 @@ class Multitask(Learner[MultitaskOptions]):
             "Name the assays in [model] targets, or as `private` in each silo's file, and check "
             "any [where] filter."
         )
-        return [Suppressed(), Evidence("a labelled molecule", remedy, self._labelled, drops=True)]
+        return [
+            Suppressed(),
+            Informative("a labelled molecule", remedy, self._labelled, drops=True),
+        ]
 
     def _labelled(self, frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
         self.molecules(frame)  # an unreadable SMILES ends the run before any sum
@@ -262,6 +265,6 @@ def _assay(name: str, *, may_be_absent: bool) -> Column:
 
 
 def _exact_auroc(logits: Array, labels: Array) -> float:
-    values, ranks = np.unique(logits, return_inverse=True)
+    values, ranks = np.unique(logits.round(4), return_inverse=True)  # equal molecules must tie
     cells = ranks + len(values) * labels.astype(np.int64)
     return scores.auroc(np.bincount(cells, minlength=2 * len(values)).reshape(2, -1)) or 0.0

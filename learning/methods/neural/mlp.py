@@ -5,9 +5,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
-from ...method import Agreement, AnalysisSettings, Rows
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Rows
 from ...training.supervised import TargetOptions
 from ...training.trainer import Problem, shortened
 from .neural import CHUNK, LONGEST_GRADIENT, Neural

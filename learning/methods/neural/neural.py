@@ -5,11 +5,10 @@ from abc import abstractmethod
 import numpy as np
 import polars as pl
 
-from ....core.arrays import Array, Arrays
 from ...evaluation.exact import Evaluation
 from ...features.design import Design
 from ...features.scaling import SCALING, Scaling, scaling_key
-from ...method import Agreement, AnalysisSettings, Fit, Rows, Sum, Sums
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Rows, Sum, Sums
 from ...training.learner import Defaults, Learner
 from ...training.strategies import strategy_for
 from ...training.supervised import Supervised, Target

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import Field
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
-from ...method import Rows
+from ...method import Array, Arrays, Rows
 from ...method.packages import PackageOptions
 from ...training.supervised import TargetOptions
 from ...training.trainer import LocalSteps, Problem, Update, shortened

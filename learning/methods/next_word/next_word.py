@@ -19,7 +19,7 @@ from ...evaluation.scores import silo_mean, silo_score
 from ...features.frame_cache import FrameCache
 from ...method import Agreement, AnalysisSettings, Fit, Options, Outcome, Rows, Sum, Sums
 from ...method.outcome import Curves, Line
-from ...method.rules import Evidence, Rule
+from ...method.rules import Informative, Rule
 from ...training.learner import Defaults, Learner
 from ...training.strategies import strategy_for
 from ...training.trainer import Problem
@@ -90,7 +90,7 @@ class NextWord(Learner[NextWordOptions]):
         def pairs(frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
             return frame.filter(folded(frame[self.options.target]).str.count_matches(WORD) >= 2)
 
-        return [Evidence("a row of two or more words", "Add silos, or widen the filter.", pairs)]
+        return [Informative("a row of two or more words", "Add silos, or widen the filter.", pairs)]
 
     def sums(self) -> list[Sum]:
         self.rounds, self.evaluation = strategy_for(self), Evaluation(self)

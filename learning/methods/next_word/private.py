@@ -5,9 +5,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ....core.arrays import Arrays
 from ....core.errors import CosiloError
-from ...method import Agreement, AnalysisSettings, Fit, Outcome, Rows, Sum, Sums
+from ...method import Agreement, AnalysisSettings, Arrays, Fit, Outcome, Rows, Sum, Sums
 from ...method.outcome import ForestPlot
 from ...noisy.silo_level import SiloFit, clipped
 from ...noisy.sums import NoisySum
@@ -22,6 +21,7 @@ _MOST_NOISE = 0.1  # in each weight by the end of a run, about the size of a fir
 
 class PrivateNextWord(NextWord):
     has_private_form = True
+    why_unused = "has no use in this strategy, or in private rounds, which are unscored. Remove it."
     defaults = Defaults("fedavg", 10, local_epochs=2, batch_size=64, learning_rate=0.5)
     default_metric = "accuracy_silo_mean"
 
@@ -37,10 +37,8 @@ class PrivateNextWord(NextWord):
             raise CosiloError("Kind 'next_word' reads no numbers. Remove [privacy] bounds.")
         self.names = ["accuracy", "personal_accuracy"] if self.options.personal else ["accuracy"]
 
-    def settings(self) -> tuple[Collection[str], str]:
-        keys, why = super().settings()
-        why += " Private rounds are not scored, so they cannot stop early."
-        return {*keys} - {"stop_at", "patience"}, why
+    def settings(self) -> Collection[str]:
+        return {*super().settings()} - {"stop_at", "patience"}
 
     def sums(self) -> list[Sum]:
         self.fit = fit = SiloFit(self, _FIT_SHARE, _CLIP)

@@ -10,13 +10,12 @@ and no event time leaves any of them.
 import numpy as np
 import polars as pl
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...cells.columns import UNIT, Column
 from ...evaluation.scores import silo_mean, silo_score
-from ...method import Rows
-from ...method.rules import Evidence, Rule
+from ...method import Array, Arrays, Rows
+from ...method.rules import Informative, Rule
 from .objective import NullModel
 from .options import CoxOptions
 from .regression import Regression
@@ -36,7 +35,7 @@ class Cox(Regression[CoxOptions]):
 
     def rules(self) -> list[Rule]:
         what = "an event while another patient is at risk"
-        evidence = Evidence(what, "Check the outcome's coding, or add silos.", self._informative)
+        evidence = Informative(what, "Check the outcome's coding, or add silos.", self._informative)
         return [*super().rules(), evidence]
 
     def _informative(self, frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:

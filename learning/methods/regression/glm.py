@@ -7,11 +7,10 @@ import numpy as np
 import polars as pl
 from typing_extensions import TypeVar
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError, DataError
 from ...cells.columns import UNIT, Column
 from ...evaluation.scores import binary_sums, curves_of, metrics_of, regression_sums
-from ...method import Rows
+from ...method import Array, Arrays, Rows
 from .families import Binomial, Family, Gaussian, Independent, PoissonFamily
 from .likelihood import Likelihood
 from .objective import NullModel

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....core.arrays import Array, Arrays
-from ...method import Outcome
+from ...method import Array, Arrays, Outcome
 from ...method.outcome import ForestPlot, Table
 
 INTERCEPT = "Intercept"

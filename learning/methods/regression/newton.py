@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ....core.settings import listed
-from ...method import Rows, Sum, Sums, Total
+from ...method import Array, Arrays, Rows, Sum, Sums, Total
 from .likelihood import Likelihood, symmetric, upper
 from .objective import Objective, Solution, bfgs
 

@@ -14,9 +14,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ....core.arrays import Array, Arrays
 from ...features.scaling import scaling_key
-from ...method import Rows, Sums
+from ...method import Array, Arrays, Rows, Sums
 from ...noisy.bounds import Bounds
 from ...noisy.patients import finite, in_blocks, norms, row_weights
 from ...noisy.predictor import NoisyFit

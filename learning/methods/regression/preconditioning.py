@@ -11,10 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ....core.settings import listed
-from ...method import Loop, Rows, Sum, Sums, Total
+from ...method import Array, Arrays, Loop, Rows, Sum, Sums, Total
 from ...training.learner import Learner
 from ...training.stopping import stopped
 from ...training.strategies import strategy_for

@@ -5,9 +5,8 @@ import math
 import numpy as np
 import polars as pl
 
-from ....core.arrays import Array
 from ....core.errors import CosiloError
-from ...method import Agreement, AnalysisSettings, Fit, Sums
+from ...method import Agreement, AnalysisSettings, Array, Fit, Sums
 from ...noisy.predictor import NoisyFit, PrivatePredictor
 from ...noisy.scaling import Spread
 from .glm import Glm, Linear, Linked, Logistic, Poisson

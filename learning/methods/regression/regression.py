@@ -13,13 +13,12 @@ import numpy as np
 import polars as pl
 from typing_extensions import TypeVar
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ....core.settings import listed, suggestion
 from ...evaluation.exact import Evaluation
 from ...features.design import Design
 from ...features.scaling import SCALING, Scaling, scaling_key
-from ...method import Agreement, AnalysisSettings, Fit, Rows, Sum, Sums
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Rows, Sum, Sums
 from ...method.rules import Rule, Terms
 from ...training.learner import Defaults, Learner
 from .inference import INTERCEPT, coefficient_outcome, own_units
@@ -40,6 +39,7 @@ Regressed = TypeVar("Regressed", bound=RegressionOptions, default=RegressionOpti
 class Regression(Learner[Regressed]):
     defaults = Defaults(strategy="newton")
     model_arrays = (*SCALING, "weights")
+    why_unused = 'is for gradient steps of another strategy, such as "fedavg". Remove it.'
     ratio: ClassVar[str | None] = None  # what the exponential of a coefficient is called
     has_dispersion: ClassVar[bool] = False  # its target is scaled, and its loss is a mean square
     stratified: ClassVar[bool] = False
@@ -73,10 +73,8 @@ class Regression(Learner[Regressed]):
                 "errors. Remove one of them."
             )
 
-    def settings(self) -> tuple[Collection[str], str]:
-        why = 'is for gradient steps, not the exact fit. Remove it, or set strategy = "fedavg".'
-        keys = "strategy", "rounds", "warm_start", "metric"
-        return (keys, why) if self.exact else super().settings()
+    def settings(self) -> Collection[str]:
+        return ("strategy", "rounds", "warm_start", "metric") if self.exact else super().settings()
 
     def rules(self) -> list[Rule]:
         return [Terms(self.columns(), self.design.interactions)]
@@ -122,7 +120,7 @@ class Regression(Learner[Regressed]):
         return np.concatenate([np.zeros(int(self.intercept)), terms])
 
     def fit_sums(self) -> list[Sum]:
-        summed = partial(Sum, name="count", exact=self.exact, counts=True)
+        summed = partial(Sum, name="count", exact=self.exact, opening=True)
         self.summed = summed(lambda _, rows: {"sums": self.totals(rows.train)}, "the outcome's sum")
         target = self.outcomes()[0].name if self.has_dispersion else None
         self.scaling = Scaling(self.design, target, exact=self.exact, scaled=self.scaled)

@@ -8,10 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ...cells.columns import UNIT
-from ...method import Rows, Sum, Sums
+from ...method import Array, Arrays, Rows, Sum, Sums
 from .likelihood import Likelihood, symmetric, upper
 
 

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ....core.settings import validate
 from ...cells.columns import Feature
-from ...method import AnalysisSettings, Fit, Method, Sums
+from ...method import AnalysisSettings, Array, Arrays, Fit, Method, Sums
 from ...method.interface import method_for
 from .regression import Regression
 

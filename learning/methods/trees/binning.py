@@ -5,8 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ....core.arrays import Array, Arrays
-from ...method import Abreast, Method, Rows, Sum, Sums
+from ...method import Abreast, Array, Arrays, Method, Rows, Sum, Sums
 
 SORTED = "sorted features"  # in a silo's memo
 

@@ -5,13 +5,12 @@ from collections.abc import Collection
 import numpy as np
 import polars as pl
 
-from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ...cells.columns import without_text
 from ...evaluation.exact import Evaluation
 from ...features.moments import Moments
 from ...features.scaling import SCALING, target_scaling
-from ...method import Agreement, AnalysisSettings, Fit, Outcome, Rows, Sum, Sums
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
 from ...method.outcome import ForestPlot, Table
 from ...training.supervised import Supervised
 from .binning import Quantiles
@@ -27,6 +26,7 @@ _PLOTTED = 30
 
 class Trees(Supervised[TreeOptions]):
     default_missing = "keep"
+    why_unused = "has no meaning for trees. Remove it."
     model_arrays = (*SCALING, *GROWN, "edges", "edge_counts", "baseline", "importance", "classes")
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
@@ -57,9 +57,8 @@ class Trees(Supervised[TreeOptions]):
                 "Lower bins or leaves, or use fewer features."
             )
 
-    def settings(self) -> tuple[Collection[str], str]:
-        keys = ("rounds", "learning_rate", "warm_start", "metric", "stop_at", "patience")
-        return keys, "has no meaning for trees. Remove it."
+    def settings(self) -> Collection[str]:
+        return "rounds", "learning_rate", "warm_start", "metric", "stop_at", "patience"
 
     def sums(self) -> list[Sum]:
         self.moments = Moments(

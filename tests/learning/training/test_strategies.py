@@ -165,5 +165,5 @@ def test_a_step_keeps_float32_and_leaves_the_state_alone(strategy):
 
 @pytest.mark.parametrize("training", [{"mu": 1}, {"momentum": 0.5, "strategy": "scaffold"}])
 def test_another_strategys_setting_is_refused(training):
-    with pytest.raises(CosiloError, match="has no use in strategy"):
+    with pytest.raises(CosiloError, match="has no use in this strategy"):
         Procedure(Toy(**training))

@@ -152,7 +152,7 @@ def test_a_custom_model_requires_its_package_from_where_it_came(tmp_path, monkey
         "from cosilo.plugin import Predictor\n"
         "from cosilo.learning.cells.columns import exactly\n"
         "class Twice(Predictor):\n"
-        "    sums = run = score = metrics = None\n"
+        "    sums = run = score = metrics = list\n"
         "    def predict(self, model, frame):\n"
         "        return frame.select(prediction=2 * exactly('x'))\n"
     )

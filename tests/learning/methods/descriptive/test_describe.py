@@ -154,7 +154,7 @@ def test_linear_programming_cannot_narrow_down_a_small_cell(seed):
     [
         ('by = "arn"', "did you mean 'arm'"),
         ('by = "age"', "must list at most 50 levels"),
-        ("[training]\nrounds = 3", "rounds means nothing to kind 'describe'"),
+        ("[training]\nrounds = 3", "rounds means nothing to this kind"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(more, message):
