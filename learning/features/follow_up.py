@@ -19,6 +19,6 @@ class FollowUpOptions(Options):
 
     def columns(self) -> list[Column]:
         return [
-            Column(self.time, "number", outcome=True),
+            Column(self.time, "number", minimum=0, outcome=True),
             Column(self.event, "binary", positive=self.positive, outcome=True),
         ]
