@@ -8,6 +8,13 @@ from ..method.outcome import Curves, Line
 # The public grid on which binary scores are counted: log odds from -10 to 10.
 BINS = 400
 _EDGE = 10.0
+_CLASSIFIED = ("loss", "accuracy", "accuracy_silo_mean")
+# By task, what `metrics_of` gives.
+METRICS = {
+    "binary": (*_CLASSIFIED, "auroc"),
+    "multiclass": _CLASSIFIED,
+    "regression": ("loss", "rmse", "mae", "r2"),
+}
 _LOWER_IS_BETTER = ("loss", "rmse", "mae", "deviance", "perplexity")
 
 

@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from ...core.arrays import NO_ARRAYS, Arrays, nested
 from ...core.errors import CosiloError
+from ...core.settings import suggestion
 from ..cells.columns import ROW, Column, exactly
 from . import study
 from .agreement import ALONE, Agreement
@@ -116,7 +117,8 @@ class Predictor(Method[Own]):
     fits = True
     requirements: ClassVar[tuple[str, ...]] = ()  # packages that `predict` needs beyond the core
     model_arrays: ClassVar[tuple[str, ...]] = ("weights",)  # their names, up to any dot
-    default_metric: str  # for promotion and early stopping, without "test_"
+    default_metric: str  # for promotion and `stop_at`, without "test_"
+    metric_names: tuple[str, ...] = ()  # all that `metrics` can give; if listed, no other is taken
 
     # The champion and its arrays, when there is one to be scored on the same held-out rows.
     champion: "tuple[Predictor, Arrays] | None" = None
@@ -125,6 +127,17 @@ class Predictor(Method[Own]):
     def metric(self) -> str:
         chosen = self.training.metric or self.default_metric
         return chosen.removeprefix("test_").removeprefix("train_")
+
+    @cached_property
+    def listed(self) -> list[Sum]:
+        """The metric is checked here, so that a stored model predicts whatever its study named."""
+        sums, known = self.sums(), self.metric_names
+        if known and self.metric not in known:
+            raise CosiloError(
+                f"[training] metric: this model gives no {self.metric!r}; "
+                f"{suggestion(self.metric, known)}"
+            )
+        return sums
 
     @property
     def compared_metric(self) -> str:

@@ -60,6 +60,7 @@ class Supervised(Predictor[Target]):
                 raise CosiloError("Under [privacy] the classes are public; list them as classes.")
             self.classes = tuple(str(code) for code in range(MAX_CLASSES))
         self.default_metric = {"binary": "auroc", "regression": "rmse"}.get(self.task, "loss")
+        self.metric_names = scores.METRICS[self.task]
         if not self.features():
             raise CosiloError(f"Kind {options.kind!r} needs a feature; add one to [features].")
 

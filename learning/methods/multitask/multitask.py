@@ -53,6 +53,7 @@ class Multitask(Learner[MultitaskOptions]):
             raise CosiloError("Kind 'multitask' reads only the molecule. Remove [features].")
         options = self.options
         self.targets = list(options.targets)
+        self.metric_names = ("auroc_silo_mean", *(("auroc", "loss") if self.targets else ()))
         self.network = AssayNetwork(options.bits, options.hidden, len(self.targets))
         self.molecules = FrameCache(self._molecules)
 

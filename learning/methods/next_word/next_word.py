@@ -68,6 +68,7 @@ class NextWord(Learner[NextWordOptions]):
 
     defaults = Defaults("fedadam", 60, batch_size=128, learning_rate=0.5, server_learning_rate=0.03)
     default_metric = "accuracy"
+    metric_names = ("loss", "perplexity", "accuracy", "accuracy_silo_mean", "top3_accuracy")
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)

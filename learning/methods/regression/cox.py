@@ -24,6 +24,7 @@ from .risk_sets import RiskSets, Stratum, latest_first
 
 class Cox(Regression[CoxOptions]):
     default_metric = "c_index"
+    metric_names = ("loss", "c_index", "c_index_silo_mean")
     ratio = "hazard_ratio"
     stratified = True
 

@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from ....core.errors import CosiloError, DataError
 from ...cells.columns import UNIT, Column
-from ...evaluation.scores import binary_sums, curves_of, metrics_of, regression_sums
+from ...evaluation.scores import METRICS, binary_sums, curves_of, metrics_of, regression_sums
 from ...method import Array, Arrays, Rows
 from .families import Binomial, Family, Gaussian, Independent, PoissonFamily
 from .likelihood import Likelihood
@@ -73,6 +73,7 @@ class Glm(Regression[Linked]):
 class Linear(Glm[GlmOptions]):
     family = Gaussian()
     default_metric = "rmse"
+    metric_names = METRICS["regression"]
     has_dispersion = True
 
     def outcomes(self) -> list[Column]:
@@ -85,6 +86,7 @@ class Linear(Glm[GlmOptions]):
 class Logistic(Glm[LogisticOptions]):
     family = Binomial()
     default_metric = "auroc"
+    metric_names = METRICS["binary"]
     ratio = "odds_ratio"
 
     def outcomes(self) -> list[Column]:
@@ -106,6 +108,7 @@ class Logistic(Glm[LogisticOptions]):
 class Poisson(Glm[PoissonOptions]):
     family = PoissonFamily()
     default_metric = "deviance"
+    metric_names = (*METRICS["regression"], "deviance")
     ratio = "rate_ratio"
 
     def outcomes(self) -> list[Column]:
