@@ -20,8 +20,8 @@ class PrivateGlm(PrivatePredictor[Linked], Glm[Linked]):
     rescales = True
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
-        for key, needed in {"robust": False, "standardize": True, "intercept": True}.items():
-            if getattr(analysis.model, key) != needed:
+        for key, refused in {"robust": True, "standardize": False, "intercept": False}.items():
+            if getattr(analysis.model, key) is refused:
                 raise CosiloError(f"A private fit cannot change {key}; remove it from [model].")
         super().__init__(analysis, agreed)
 
