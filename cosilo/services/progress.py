@@ -17,6 +17,7 @@ def _scores(event: RoundEnded) -> str:
     for name in _SHOWN:
         if key := next((k for k in (f"test_{name}", f"train_{name}", name) if k in metrics), None):
             shown.append(f"{key} {metrics[key]:.4g}")
+    shown += (f"{key} {metrics[key]:.4g}" for key in ("validation_loss",) if key in metrics)
     return "  ".join(shown)
 
 

@@ -90,8 +90,7 @@ class Coordinator:
 
     def _ended(self, round: RoundEnded) -> None:
         if round.number is not None:
-            self._log(round.analysis, round.number - 1, round.scores)
-            self._log(round.analysis, round.number, round.facts)
+            self._log(round.analysis, round.number, round.scores | round.facts)
         if self.run.resumes or self.run.reason:
             self.run.resumes, self.run.reason = 0, ""
             self.run.save(self._home)

@@ -73,6 +73,5 @@ class Events:
             with suppress(ValidationError):
                 match EVENT.validate_json(line):
                     case RoundEnded(number=int(number)) as ended if ended.analysis == analysis:
-                        rounds.setdefault(number - 1, {}).update(ended.scores)
-                        rounds.setdefault(number, {}).update(ended.facts)
+                        rounds[number] = ended.scores | ended.facts
         return {number: metrics for number, metrics in sorted(rounds.items()) if metrics}
