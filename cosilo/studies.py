@@ -15,6 +15,8 @@ def load_study(file: Path) -> Study:
     given = read_toml(file)
     model = given.get("model")
     if isinstance(model, dict) and isinstance(model.get("words_file"), str):
+        if "words" in model:
+            raise CosiloError(f"{file}: model has both words and words_file. Remove one.")
         # Silos approve the words themselves, not the name of a file that they cannot see.
         model["words"] = read_text(file.parent / model.pop("words_file")).split()
     study = validate(Study, given, str(file))

@@ -55,12 +55,17 @@ class NextWordOptions(Options):
     @classmethod
     def _whole_words(cls, given: tuple[str, ...]) -> tuple[str, ...]:
         words = folded(pl.Series(given, dtype=pl.String)).unique(maintain_order=True)
-        if len(others := words.filter(~words.str.contains(f"^{WORD}$"))):
+        # Public lists count "1st", "u.s" and emoji as words. No text is ever cut into those.
+        is_word = words.str.contains(f"^{WORD}$")
+        others = words.filter(~is_word)
+        if is_word.sum() < max(len(others), SUGGESTIONS) and len(others):
             raise ValueError(
-                f"{others[0][:40]!r} is not a word of letters and inner apostrophes, so it would "
-                f"never be learnt; remove such entries ({len(others)} in all)"
+                f"{others[0][:40]!r} is not a word of letters and inner apostrophes, and too few "
+                "entries are; list the words alone"
             )
-        return tuple(words)
+        for phrase in others.filter(others.str.contains(r"\s")):
+            raise ValueError(f"{phrase[:40]!r} is not a word; list each word apart, without spaces")
+        return tuple(words.filter(is_word))
 
 
 class NextWord(Learner[NextWordOptions]):

@@ -165,6 +165,13 @@ def test_settings_that_do_not_apply_are_refused(more, message):
         next_word(more)
 
 
+def test_a_public_list_may_hold_numbers_abbreviations_and_signs():
+    words = ["the", "1", "don't", "u.s", "of", "1st", "café", "\N{DEGREE SIGN}", "a"]
+    assert next_word(words=words).options.words == ("the", "don't", "of", "café", "a")
+    with pytest.raises(ValidationError, match="'the,120' is not a word"):
+        next_word(words=["the,120", "of,80", "a,70"])
+
+
 def test_the_list_is_folded_like_the_text_and_holds_only_words():
     assert next_word(words=["I", "The", "the", "a"]).options.words == ("i", "the", "a")
     with pytest.raises(ValidationError, match="'new york' is not a word"):
