@@ -15,11 +15,13 @@ TRUTHS = {"true": Decimal(1), "false": Decimal(0), "yes": Decimal(1), "no": Deci
 Key = str | Decimal
 
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,3})?")
+# A non-breaking space, and the full-width letters and digits of East Asian keyboards.
+_PLAIN = {0xA0: 0x20} | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
 def fold(text: str) -> str:
-    return unicodedata.normalize("NFC", text.strip(SPACES)).casefold().replace("\xa0", " ")
+    return unicodedata.normalize("NFC", text.strip(SPACES)).translate(_PLAIN).casefold()
 
 
 def key(text: str, decimal: str = ".") -> Key:
@@ -29,6 +31,11 @@ def key(text: str, decimal: str = ".") -> Key:
     if not _NUMBER.fullmatch(number) or (_GROUPED.fullmatch(number) and decimal not in number):
         return folded
     return Decimal(number.replace(",", "."))
+
+
+def is_word(text: str) -> bool:
+    """Whether it is neither missing nor a number."""
+    return isinstance(key(text), str) and fold(text) not in MISSING_FOLDED
 
 
 def loose_key(text: str, decimal: str = ".") -> Key:

@@ -22,7 +22,7 @@ from ...core.errors import DataError
 from ...learning.cells.numerals import MarkEvidence
 from ...learning.cells.spelling import SPACES
 from .dialect import Shape, not_text, open_text, shape_of
-from .layout import LINE, data_rows, filled
+from .layout import EDGE_ROWS, LINE, data_rows, filled
 from .request import Raw, TableRequest
 
 BLOCK = 1 << 23  # characters
@@ -47,16 +47,16 @@ def read_delimited(file: Path, request: TableRequest) -> Raw:
             mark, numeric = ".", set()
         reader = _Reader(file, request, shape, sorted({0, *selected.values()}), mark == ",")
         try:
-            body = reader.body(numeric)
+            body, edges = reader.body(numeric)
         except _NotPlainError:
-            body = reader.body(set())
+            body, edges = reader.body(set())
     except (UnicodeError, csv.Error):
         raise not_text(file, request) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(
             "The table's compressed file is damaged. Export it again.", f"{file}: {error}."
         ) from None
-    body = data_rows(body, shape.header, request, lambda line: f"{file}, line {line}")
+    body = data_rows(body, shape.header, edges, request, lambda line: f"{file}, line {line}")
     lines = body[LINE]
     return Raw(
         shape.header,
@@ -88,8 +88,10 @@ class _Reader:
     positions: list[int]
     decimal_comma: bool
 
-    def body(self, numeric: set[int]) -> pl.DataFrame:
+    def body(self, numeric: set[int]) -> tuple[pl.DataFrame, dict[int, list[str]]]:
+        """The needed columns, and whole rows at both ends by their line."""
         frames = [self._parse_records([], numeric)]
+        edges: dict[int, list[str]] = {}
         footer = self.request.source.footer_rows or 0
         with open_text(self.file, self.request) as stream:
             deque(islice(stream, self.shape.above), 0)
@@ -102,9 +104,21 @@ class _Reader:
                 if frame is None:
                     records = list(self._records(text, line, footer if is_last else 0))
                     frame = self._parse_records(records, numeric)
+                    edges.update(records[:EDGE_ROWS] + records[-EDGE_ROWS:])
+                elif is_last or not edges:
+                    edges.update(self._edges(text, line, count))
                 frames.append(frame)
                 line += count
-        return pl.concat(frames, rechunk=False)
+        return pl.concat(frames, rechunk=False), edges
+
+    def _edges(self, text: str, start: int, count: int) -> Iterator[_Record]:
+        """The first and last records of a regular block of `count` lines."""
+        size = min(EDGE_ROWS, count)
+        top, bottom = text.split("\n", size)[:size], text.rsplit("\n", size + 1)[-size - 1 : -1]
+        for line, lines in ((start, top), (start + count - size, bottom)):
+            for number, cells in enumerate(csv.reader(lines, delimiter=self.shape.separator), line):
+                if len(cells) == self.shape.width:
+                    yield number, cells
 
     def _is_regular(self, block: bytes, count: int) -> bool:
         """Whether each line is one record, of the header's width."""

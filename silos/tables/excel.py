@@ -1,5 +1,6 @@
 """Excel and OpenDocument workbooks."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import fastexcel
@@ -9,16 +10,18 @@ from ...core.errors import DataError
 from ...core.settings import suggestion
 from ...learning.cells.numerals import unmistakable
 from ...learning.cells.spelling import SPACES, as_text, positions
-from .layout import LINE, TOP_ROWS, data_rows, filled, find_header, matches, no_header
+from .layout import EDGE_ROWS, LINE, TOP_ROWS, data_rows, filled, find_header, matches, no_header
 from .request import Raw, TableRequest
+from .spreadsheets.doubts import Doubt, Doubts, cell_name
+from .spreadsheets.workbook import DAMAGE, open_workbook
 
 _ERRORS = {"NA": "#N/A", "Div0": "#DIV/0!"}
 
 
 def read_excel(file: Path, request: TableRequest) -> Raw:
     try:
-        return _read(fastexcel.read_excel(file), file, request)
-    except (fastexcel.FastExcelError, pl.exceptions.PolarsError) as error:
+        return _read(*open_workbook(file.read_bytes()), file, request)
+    except (*DAMAGE, pl.exceptions.PolarsError) as error:
         raise DataError(
             "The table is not an Excel workbook, is damaged, or has a password. "
             "Save it again as .xlsx.",
@@ -26,10 +29,13 @@ def read_excel(file: Path, request: TableRequest) -> Raw:
         ) from None
 
 
-def _top(book: fastexcel.ExcelReader, name: str, request: TableRequest) -> dict[int, list[str]]:
+def _load(book: fastexcel.ExcelReader, name: str, kind: fastexcel.DType) -> fastexcel.ExcelSheet:
+    return book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind)
+
+
+def _top(sheet: fastexcel.ExcelSheet, request: TableRequest) -> dict[int, list[str]]:
     """The first rows that could be the header, by their number."""
     first = request.source.header_row or 1
-    sheet = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
     if sheet.visible != "visible" and request.source.sheet is None:
         return {}
     rows = sheet.to_polars().slice(first - 1, TOP_ROWS).fill_null("").iter_rows()
@@ -38,8 +44,8 @@ def _top(book: fastexcel.ExcelReader, name: str, request: TableRequest) -> dict[
 
 def _header(
     book: fastexcel.ExcelReader, file: Path, request: TableRequest
-) -> tuple[str, int, list[str]]:
-    """The sheet, and its header's row and cells."""
+) -> tuple[fastexcel.ExcelSheet, int, list[str]]:
+    """The sheet as text, and its header's row and cells."""
     source, names = request.source, book.sheet_names
     if source.sheet is not None:
         names = [names[at] for at in positions(source.sheet, names)]
@@ -50,9 +56,9 @@ def _header(
             )
     expected, found = request.expected(), []
     for name in names:
-        if top := _top(book, name, request):
+        if top := _top(sheet := _load(book, name, "string"), request):
             row = list(top)[0 if source.header_row else find_header(list(top.values()), expected)]
-            found.append((name, row, top[row]))
+            found.append((sheet, row, top[row]))
     if not found:
         raise no_header(str(file))
     tables = [sheet for sheet in found if matches(sheet[2], expected)]
@@ -61,40 +67,65 @@ def _header(
         raise DataError(
             "The workbook has several sheets that could be the table. "
             "Set `sheet` in the silo's file.",
-            f"{file} has: {', '.join(name for name, _, _ in tables)}.",
+            f"{file} has: {', '.join(sheet.name for sheet, _, _ in tables)}.",
         )
     return tables[0]
 
 
-def _read(book: fastexcel.ExcelReader, file: Path, request: TableRequest) -> Raw:
-    name, above, header = _header(book, file, request)
-    where = f"{file}, sheet {name!r}"
+def _read(
+    book: fastexcel.ExcelReader,
+    doubts_in: Callable[[str], Doubts],
+    file: Path,
+    request: TableRequest,
+) -> Raw:
+    sheet, above, header = _header(book, file, request)
+    where = f"{file}, sheet {sheet.name!r}"
     selected = request.select(header, where)
     first = next(at for at, cell in enumerate(header) if cell.strip(SPACES))
-
-    def load(kind: fastexcel.DType) -> fastexcel.ExcelSheet:
-        return book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind)
+    left = sheet.available_columns()[0].absolute_index
+    doubts = doubts_in(sheet.name).rows
 
     # As text, numbers lose digits; as numbers, text that looks like one is converted too.
     # Only real numbers and flags convert to flags, which tells the two apart.
-    sheet = load("string")
-    texts, numbers, flags = (
-        sheet.to_polars(),
-        load("float").to_polars(),
-        load("boolean").to_polars(),
-    )
-    texts = _with_errors(texts, sheet)
-    rows = _data_rows(texts, above, filled(header), request)
-    numeric = {at for name, at in selected.items() if name in request.numbers}
-    columns = [
-        _column(
-            *(frame.to_series(at).gather(rows) for frame in (texts, numbers, flags)),
-            is_numeric=at in numeric or request.source.decimal_mark == ",",
-        ).alias(str(at))
-        for at in sorted({0, first, *selected.values()})
-    ]
+    texts = _with_errors(sheet.to_polars(), sheet)
+    numbers = _load(book, sheet.name, "float").to_polars()
+    flags = _load(book, sheet.name, "boolean").to_polars()
+    formulas = [row for at in selected.values() for row in doubts[Doubt.UNCALCULATED, left + at]]
+    rows = _data_rows(texts, formulas, above, filled(header), request)
+
+    def having(doubt: Doubt, at: int) -> pl.Series:
+        return rows.is_in(doubts[doubt, left + at])
+
+    def refuse(name: str, doubt: Doubt, among: pl.Series) -> None:
+        if among.any():
+            cell = cell_name(rows.filter(among)[0], left + selected[name])
+            raise DataError(
+                f"{request.label(name)} has {doubt.value}",
+                f"{where}, cell {cell}, column {name!r}.",
+            )
+
+    for name, at in selected.items():
+        for doubt in (Doubt.UNCALCULATED, Doubt.FAILED, Doubt.MERGED):
+            refuse(name, doubt, having(doubt, at))
+    rows = rows.filter(rows < texts.height)
+    numeric = {at: name for name, at in selected.items() if name in request.numbers}
+    scaled, columns = request.settings("scale", header, where), []
+    for at in sorted({0, first, *selected.values()}):
+        text, number, flag = (frame.to_series(at).gather(rows) for frame in (texts, numbers, flags))
+        is_number = flag.is_not_null() & ~text.is_in(["true", "false"])
+        is_numeric = at in numeric or request.source.decimal_mark == ","
+        column = _column(text, number, is_number, is_numeric=is_numeric)
+        percentages = having(Doubt.PERCENT, at) & is_number
+        if percentages.any() and not (at in scaled and percentages.equals(is_number)):
+            if at in numeric:
+                refuse(numeric[at], Doubt.PERCENT, percentages)
+            shown = as_text((number * 100).round(10)) + "%"
+            column = shown.zip_with(percentages, as_text(column))
+        columns.append(column.alias(str(at)))
     body = pl.DataFrame([*columns, (rows + 1).alias(LINE)])
-    body = data_rows(body, header, request, lambda row: f"{where}, row {row}")
+    ends = pl.concat([rows.head(EDGE_ROWS), rows.tail(EDGE_ROWS)])
+    edges = dict(zip(ends + 1, map(list, texts[ends].fill_null("").iter_rows()), strict=True))
+    body = data_rows(body, header, edges, request, lambda row: f"{where}, row {row}")
     lines = body[LINE]
     found = {name: body[str(at)] for name, at in selected.items()}
     return Raw(header, found, body.height, lambda row: f"{where}, row {lines[row]}")
@@ -114,9 +145,13 @@ def _with_errors(texts: pl.DataFrame, sheet: fastexcel.ExcelSheet) -> pl.DataFra
     )
 
 
-def _data_rows(texts: pl.DataFrame, above: int, width: int, request: TableRequest) -> pl.Series:
+def _data_rows(
+    texts: pl.DataFrame, formulas: list[int], above: int, width: int, request: TableRequest
+) -> pl.Series:
+    """`formulas` are rows that count though they may look empty."""
     has_cells = pl.any_horizontal(pl.all().fill_null("").str.strip_chars(SPACES) != "")
     rows = texts.select(has_cells).to_series().arg_true().cast(pl.Int64)
+    rows = rows.append(pl.Series(formulas, dtype=pl.Int64)).unique().sort()
     rows = rows.filter(rows >= above)
     rows = rows.head(max(0, len(rows) - (request.source.footer_rows or 0)))
     if len(rows) and (request.to_predict or width == 1):
@@ -125,9 +160,8 @@ def _data_rows(texts: pl.DataFrame, above: int, width: int, request: TableReques
 
 
 def _column(
-    text: pl.Series, numbers: pl.Series, flags: pl.Series, *, is_numeric: bool
+    text: pl.Series, numbers: pl.Series, is_number: pl.Series, *, is_numeric: bool
 ) -> pl.Series:
-    is_number = flags.is_not_null() & ~text.is_in(["true", "false"])
     if (is_number | text.is_null()).all():
         return numbers
     written = unmistakable(as_text(numbers)) if is_numeric else as_text(numbers)

@@ -1,22 +1,22 @@
-"""Tables laid out for people: a title above, the header repeated, totals or notes below."""
+"""Tables laid out for people: a title above, the header repeated, units, totals or notes below."""
 
-import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import polars as pl
 
 from ...core.errors import DataError
-from ...learning.cells.numerals import read_numerals, tidy
-from ...learning.cells.spelling import MISSING_FOLDED, SPACES, fold, key
+from ...learning.cells.spelling import SPACES, fold, is_word, key
 from .request import TableRequest
+from .summaries import summaries
 
 LINE = "line"  # beside it, a body's columns are named by their position
 TOP_ROWS = 60
+EDGE_ROWS = 60  # at each end of a table, which are looked at whole
 
-_SUMMARY = re.compile(
-    r"((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|summa|somme|gesamt|insgesamt|"
-    r"gesamtergebnis|mean|average|mittelwert|moyenne)( ?[:(=].{0,20})?"
+_UNIT = re.compile(
+    r"[(\[].+[)\]]|\S*[^\W\d]\S*/[^\W\d]\S*|%|°.?|[kmµμnc]?[glm]|mmhg|bpm|[$€£]|usd|eur|"
+    r"(year|yr|month|week|day|hour|minute|second|unit)s?|min|jahre|tage"
 )
 
 
@@ -49,9 +49,16 @@ def no_header(where: str) -> DataError:
 
 
 def data_rows(
-    body: pl.DataFrame, header: list[str], request: TableRequest, place: Callable[[int], str]
+    body: pl.DataFrame,
+    header: list[str],
+    edges: Mapping[int, list[str]],
+    request: TableRequest,
+    place: Callable[[int], str],
 ) -> pl.DataFrame:
-    """Without repeats of the header. `body` has the first column, needed or not."""
+    """Without repeats of the header.
+
+    `body` has the first column, needed or not. `edges` has whole rows at both ends, by their line.
+    """
     cells = body.drop(LINE)
     if cells.width > 1 and all(kind == pl.String for kind in cells.dtypes):
         repeated = pl.all_horizontal(
@@ -60,80 +67,50 @@ def data_rows(
         )
         if cells.select(repeated.any()).item():
             body = body.filter(~repeated)
-    if request.source.footer_rows is None and body.height > 1:
-        _refuse_summaries(body, place)
+    if body.height < 2:
+        return body
+    lines, missing = body[LINE], set(map(fold, request.source.missing))
+    left = next(at for at, name in enumerate(header) if name.strip(SPACES))
+
+    def whole(rows: range) -> dict[int, list[str]]:
+        return {row: edges[lines[row]][left:] for row in rows if lines[row] in edges}
+
+    top = whole(range(body.height)[:EDGE_ROWS])
+    numeric = {at - left for at in request.numeric(header, place(lines[0]))}
+    if 0 in top and _is_units(list(top.values()), numeric, missing):
+        raise DataError(
+            "The table has what looks like a row of units or descriptions under its header. "
+            "Delete that row.",
+            f"{place(lines[0])}: {_shown(top[0])}.",
+        )
+    if request.source.footer_rows != 0:
+        last = whole(range(body.height)[-EDGE_ROWS:])
+        for row in summaries(body.drop(LINE), lines, last, missing):
+            raise DataError(
+                "The table has what looks like a row of totals, of other statistics such as a "
+                "mean, or a note. Delete it, or set `footer_rows` in the silo's file to the number "
+                "of such rows at the end (0 if it is a row like the others).",
+                f"{place(lines[row])}: {_shown(last.get(row) or body.drop(LINE).row(row))}.",
+            )
     return body
 
 
-def _refuse_summaries(body: pl.DataFrame, place: Callable[[int], str]) -> None:
-    """A total read as a patient would spoil the fit, and leaving it out would be a guess."""
-    cells, last = body.drop(LINE), body.height - 1
-    suspects = [row for row in range(max(1, last - 2), last + 1) if _has_label(cells, row)]
-    if _last_is_sum(cells) or _last_is_note(body):
-        suspects.append(last)
-    suspects = _subtotals(cells) + [row for row in suspects if not _is_like_others(cells, row)]
-    if suspects:
-        shown = ", ".join(repr(cell)[:80] for cell in cells.row(suspects[0])[:5])
-        raise DataError(
-            "The table has what looks like a row of totals or a note. Delete it, or set "
-            "`footer_rows` in the silo's file to the number of such rows at the end (0 if it is "
-            "a row like the others).",
-            f"{place(body[LINE][suspects[0]])}: {shown}.",
-        )
+def _shown(row: Sequence[object]) -> str:
+    return ", ".join(repr(cell)[:80] for cell in row[:5])
 
 
-def _words(cells: pl.DataFrame, row: int) -> dict[str, str]:
-    """The row's cells that are neither missing nor numbers."""
-    return {
-        name: cell
-        for name, cell in cells.row(row, named=True).items()
-        if isinstance(cell, str) and isinstance(key(cell), str) and fold(cell) not in MISSING_FOLDED
-    }
-
-
-def _is_like_others(cells: pl.DataFrame, row: int) -> bool:
-    """Whether it shares a word with a row above: "total" is also a kind of gastrectomy."""
-    return any((cells[name].head(row) == word).any() for name, word in _words(cells, row).items())
-
-
-def _has_label(cells: pl.DataFrame, row: int) -> bool:
-    first = next((cell for cell in cells.row(row) if cell not in (None, "")), None)
-    return isinstance(first, str) and bool(_SUMMARY.fullmatch(fold(first)))
-
-
-def _subtotals(cells: pl.DataFrame) -> list[int]:
-    """Rows headed "Subtotal" or the like, anywhere in a first column of identifiers or dates."""
-    first = cells.to_series()
-    if first.dtype != pl.String or 2 * first.head(100).str.contains("^[0-9]").sum() < min(
-        100, len(first)
-    ):
-        return []
-    rows: list[int] = (
-        first.str.contains(r"(?i)^(grand |sub-?)?total\b| total$").arg_true().to_list()
-    )
-    return rows
-
-
-def _last_is_note(body: pl.DataFrame) -> bool:
-    first, *rest = body.drop(LINE).row(-1)
-    if not rest or any(cell not in (None, "") for cell in rest) or " " not in str(first).strip():
+def _is_units(rows: list[list[str]], numeric: set[int], missing: set[str]) -> bool:
+    """Whether the first row has no number, and has units or several words above numbers."""
+    first, *below = rows
+    if not all(isinstance(key(cell), str) for cell in first):
         return False
-    is_set_apart = body[LINE][-1] > body[LINE][-2] + 1
-    return is_set_apart or not body.to_series().head(-1).tail(50).str.contains(r"\S \S").any()
-
-
-def _last_is_sum(cells: pl.DataFrame) -> bool:
-    evidence = 0
-    for column in cells:
-        if column.dtype == pl.String:
-            if isinstance(key(column[-1] or ""), str):
-                continue
-            column, _ = read_numerals(tidy(column), None, False, frozenset)
-        if column[-1] is None:
-            continue
-        above = column.head(-1)
-        if not math.isclose(column[-1], above.sum(), rel_tol=1e-4):
-            return False
-        if (above.abs() < abs(column[-1]) * 0.9).all():
-            evidence += max(0, int((above != 0).sum()) - 2)
-    return evidence >= 5  # among a few small counts, one may well be the sum of the others
+    words = {
+        at: fold(cell)
+        for at, cell in enumerate(first)
+        if is_word(cell)
+        and fold(cell) not in missing
+        and 2 * sum(not isinstance(key(row[at]), str) for row in below) > len(below)
+        and all(row[at] != cell for row in below)
+    }
+    is_described = len(set(words.values())) > 1 and not numeric.isdisjoint(words)
+    return is_described or any(map(_UNIT.fullmatch, words.values()))

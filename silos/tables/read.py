@@ -5,12 +5,44 @@ from pathlib import Path
 
 from ...core.errors import DataError
 from ...learning.cells.reader import Cells, Notation
-from ..source import format_of
+from ..source import Format, format_of
 from .delimited import read_delimited
-from .parquet import read_parquet
+from .layout import no_header
 from .request import Raw, TableRequest
 
 _OTHER_FORMATS = (".zip", ".bz2", ".xz", ".zst", ".7z", ".sav", ".dta", ".sas7bdat", ".xpt", ".rds")
+_SIGNATURES: dict[bytes, Format] = {
+    b"PK\x03\x04": "excel",
+    b"\xd0\xcf\x11\xe0": "excel",
+    b"PAR1\x15": "parquet",
+}
+_CONTENTS = {
+    "text": "plain text. Give it a name that ends in .csv",
+    "excel": "a workbook or another archive. Save it as .xlsx or .csv",
+    "parquet": "Parquet. Give it a name that ends in .parquet",
+}
+
+
+def _check_name(file: Path) -> None:
+    """Many systems export text or a web page under the name of a workbook."""
+    with file.open("rb") as stream:
+        start = stream.read(512)
+    if not start:
+        raise no_header(str(file))
+    found = next((kind for sign, kind in _SIGNATURES.items() if start.startswith(sign)), "text")
+    if found == "text" and start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        content = "a web page or XML. Open it in Excel, and save it as .xlsx"
+    else:
+        content = _CONTENTS[found]
+    is_binary = found == "text" and (
+        b"\0\0" in start or start.startswith(b"PAR1")
+    )  # damaged, as its own reader will say
+    if found != format_of(file) and not is_binary:
+        raise DataError(
+            f"The table's file is not what its name says: it holds {content}, and correct `path` "
+            "in the silo's file.",
+            f"{file} is not a {file.suffix} file.",
+        )
 
 
 def read_file(file: Path, request: TableRequest) -> Raw:
@@ -21,10 +53,11 @@ def read_file(file: Path, request: TableRequest) -> Raw:
             f"{file} is a {file.suffix} file.",
         )
     try:
-        if file.is_dir():
-            return read_parquet(file, request)
-        file.open("rb").close()  # so that every format reports an absent file alike
-        if format_of(file) == "parquet":
+        if not file.is_dir():
+            _check_name(file)
+        if file.is_dir() or format_of(file) == "parquet":
+            from .parquet import read_parquet
+
             return read_parquet(file, request)
         if format_of(file) == "excel":
             from .excel import read_excel

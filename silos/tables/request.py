@@ -8,7 +8,8 @@ import polars as pl
 from ...core.errors import DataError
 from ...core.settings import suggestion
 from ...learning.cells.faults import find_column
-from ...learning.cells.spelling import fold, positions
+from ...learning.cells.numerals import unmistakable
+from ...learning.cells.spelling import as_text, fold, positions
 from ..source import Source
 
 
@@ -23,6 +24,22 @@ class Raw:
     likely_decimal: str = "."
 
 
+def joined(parts: list[pl.Series]) -> pl.Series:
+    """One column from its pieces, which may have been stored with different types."""
+    kinds = {part.dtype for part in parts if part.null_count() < len(part)} or {parts[0].dtype}
+    if len(kinds) == 1:
+        return pl.concat([part.cast(*kinds) for part in parts], rechunk=False)
+    if all(kind.is_numeric() for kind in kinds):
+        frames = [part.to_frame("cells") for part in parts]
+        return pl.concat(frames, how="vertical_relaxed").to_series()
+    return pl.concat(
+        [
+            unmistakable(as_text(part)) if part.dtype.is_numeric() else as_text(part)
+            for part in parts
+        ]
+    )
+
+
 @dataclass(frozen=True)
 class TableRequest:
     source: Source
@@ -32,6 +49,9 @@ class TableRequest:
     labels: Mapping[str, str] = field(default_factory=dict)  # for names that are not public
     private: Collection[str] = ()  # those that may be a column which the silo keeps private
     to_predict: bool = False  # empty rows count, and the silo's file may name absent columns
+
+    def label(self, name: str) -> str:
+        return self.labels.get(name) or f"Column {name!r}"
 
     def expected(self) -> set[str]:
         """Folded names by which to know the header."""
@@ -90,7 +110,7 @@ class TableRequest:
             elif name not in self.optional:
                 hint = suggestion(name, renamed)[:1000]
                 raise DataError(
-                    f"{label or f'Column {name!r}'} is not in the table. Correct its name, or "
+                    f"{self.label(name)} is not in the table. Correct its name, or "
                     "map the site's name to it with `rename` in the silo's file.",
                     f"{where} has no column {name!r}; {hint}"
                     if position is None

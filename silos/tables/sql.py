@@ -1,8 +1,9 @@
 """A query of the silo's own, run read-only on PostgreSQL or SQLite."""
 
 import os
+import re
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
@@ -12,16 +13,16 @@ import polars as pl
 
 from ...core.errors import DataError
 from ...learning.cells.numerals import unmistakable
-from ...learning.cells.spelling import as_text
-from .request import Raw, TableRequest
+from .request import Raw, TableRequest, joined
 
 _BATCH = 20_000
-_READING = {
-    sqlite3.SQLITE_SELECT,
-    sqlite3.SQLITE_READ,
-    sqlite3.SQLITE_FUNCTION,
-    sqlite3.SQLITE_RECURSIVE,
-}
+_DENIED = (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_TRANSACTION)
+_END = re.compile(r";(\s|;|--[^\n']*+|/\*[^'*]*\*/)*+\Z")
+# PostgreSQL's own text for these types depends on its settings, and Python has no infinite date.
+_AS_ISO = "regexp_replace(replace(to_json({}) #>> '{{}}', 'T', ' '), ' 00:00:00$', '')"
+_AS_TEXT = dict.fromkeys(("date", "timestamp", "timestamptz"), _AS_ISO) | dict.fromkeys(
+    ("interval", "time", "timetz"), "{}::text"
+)
 _NO_CONNECTION = (
     "The table's database cannot be opened. Check `database` and `password_env` in the silo's "
     "file, and that the database is there."
@@ -47,19 +48,60 @@ def read_queries(folder: Path, request: TableRequest) -> list[Raw]:
 
 
 def _from_sqlite(file: Path, queries: dict[str, str], request: TableRequest) -> list[Raw]:
-    fault = _NO_CONNECTION
+    fault, log = _NO_CONNECTION, Path(f"{file.resolve()}-wal")
     try:
-        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, timeout=30)) as database:
-            database.execute("BEGIN")
-            database.execute("SELECT count(*) FROM sqlite_master").fetchall()
+        before = _versions(file, log)
+        database, is_locked = _connect(file, log)
+        with closing(database):
             # A read-only connection could still write another file, with ATTACH or VACUUM INTO.
             database.set_authorizer(
-                lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY
+                lambda action, *_: sqlite3.SQLITE_DENY if action in _DENIED else sqlite3.SQLITE_OK
             )
-            fault = _FAILED
-            return [_fetch(database.execute(query), key, request) for key, query in queries.items()]
-    except sqlite3.Error as error:
+            database.text_factory = bytearray  # so that only the needed columns are decoded
+            fault, tables = _FAILED, []
+            for key, query in queries.items():
+                cursor = database.execute(query)
+                header, selected = _select(cursor, key, request)
+                tables.append(_fetch(cursor, header, selected, key, request))
+    except (sqlite3.Error, UnicodeError) as error:
         raise DataError(fault, f"{file}: {error}.") from None
+    if not is_locked and _versions(file, log) != before:
+        raise DataError(
+            "The table's database changed while it was read. Run the study again, or let the silo "
+            "write in the database's folder, where SQLite keeps its locks.",
+            f"{file} changed.",
+        )
+    return tables
+
+
+def _connect(file: Path, log: Path) -> tuple[sqlite3.Connection, bool]:
+    """A connection in a transaction, and whether that keeps it from seeing a writer's changes."""
+
+    def begin(options: str, locking: str) -> sqlite3.Connection:
+        database = sqlite3.connect(f"{file.as_uri()}?mode=ro{options}", uri=True, timeout=30)
+        try:
+            database.executescript(
+                f"PRAGMA locking_mode = {locking}; PRAGMA query_only = ON; "
+                "BEGIN; SELECT count(*) FROM sqlite_master"
+            )
+        except sqlite3.Error:
+            database.close()
+            raise
+        return database
+
+    try:
+        return begin("", "NORMAL"), True
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorname not in ("SQLITE_READONLY_DIRECTORY", "SQLITE_CANTOPEN"):
+            raise
+    # In WAL mode even a reader makes files beside the database, unless it does without locks
+    # (sqlite.org/wal.html, sections 5 and 8). `immutable` would overlook the rows in a log.
+    return begin("&vfs=unix-none" if log.exists() else "&immutable=1", "EXCLUSIVE"), False
+
+
+def _versions(*files: Path) -> list[tuple[int, int]]:
+    found = [file.stat() for file in files if os.access(file, os.F_OK)]
+    return [(status.st_mtime_ns, status.st_size) for status in found]
 
 
 def _from_postgres(url: str, queries: dict[str, str], request: TableRequest) -> list[Raw]:
@@ -85,25 +127,47 @@ def _from_postgres(url: str, queries: dict[str, str], request: TableRequest) -> 
             for key, query in queries.items():
                 # A named cursor streams, and takes nothing but one SELECT.
                 with database.cursor(key) as cursor:
-                    tables.append(_fetch(cursor.execute(query.encode()), key, request))
+                    header, selected = _select(cursor.execute(query.encode()), key, request)
+                    kinds = [column.type_display for column in cursor.description or ()]
+                    cursor.execute(_narrowed(query, kinds, selected.values()).encode())
+                    positions = {name: at for at, name in enumerate(selected)}
+                    tables.append(_fetch(cursor, header, positions, key, request))
     except (psycopg.Error, UnicodeError) as error:
         raise DataError(fault, f"{url}: {error}") from None
     return tables
 
 
-def _fetch(cursor: _Cursor, key: str, request: TableRequest) -> Raw:
+def _narrowed(query: str, kinds: list[str], positions: Iterable[int]) -> str:
+    """The query with only these of its columns, so that the server never sends the others."""
+    needed = [_AS_TEXT.get(kinds[at].partition("(")[0], "{}").format(f"c{at}") for at in positions]
+    names = ", ".join(f"c{at}" for at in range(len(kinds)))
+    return f"SELECT {', '.join(needed) or 1} FROM (\n{_END.sub('', query)}\n) AS rows ({names})"
+
+
+def _select(cursor: _Cursor, key: str, request: TableRequest) -> tuple[list[str], dict[str, int]]:
     header = [column[0] for column in cursor.description or ()]
     if not header:
         raise DataError(_FAILED, f"`{key}` gives no columns.")
-    selected = request.select(header, f"The result of `{key}`")
-    batches: dict[str, list[pl.Series]] = {name: [] for name in selected}
+    return header, request.select(header, f"The result of `{key}`")
+
+
+def _fetch(
+    cursor: _Cursor, header: list[str], selected: dict[str, int], key: str, request: TableRequest
+) -> Raw:
+    batches = {name: [_series((), name in request.numbers)] for name in selected}
     height = 0
     while rows := cursor.fetchmany(_BATCH):
         height += len(rows)
         cells = list(zip(*rows, strict=True))
         for name, at in selected.items():
-            batches[name].append(_series(cells[at], name in request.numbers))
-    columns = {name: _joined(parts, name in request.numbers) for name, parts in batches.items()}
+            try:
+                batches[name].append(_series(cells[at], name in request.numbers))
+            except UnicodeError as error:
+                raise DataError(
+                    f"{request.label(name)} has text that is not UTF-8. Store it again as UTF-8.",
+                    f"The result of `{key}`, column {name!r}: {error}.",
+                ) from None
+    columns = {name: joined(parts) for name, parts in batches.items()}
     return Raw(header, columns, height, lambda row: f"The result of `{key}`, row {row + 1}")
 
 
@@ -124,12 +188,8 @@ def _series(cells: Sequence[Any], is_numeric: bool) -> pl.Series:
 def _text(cell: object) -> str:
     if isinstance(cell, str):
         return cell
+    if isinstance(cell, bytearray):
+        return cell.decode()
     if isinstance(cell, bool):
         return str(cell).lower()
     return str(cell).removesuffix(".0").removesuffix(" 00:00:00")
-
-
-def _joined(parts: list[pl.Series], is_numeric: bool) -> pl.Series:
-    if len({part.dtype for part in parts}) > 1:
-        parts = [part if part.dtype == pl.String else unmistakable(as_text(part)) for part in parts]
-    return pl.concat(parts) if parts else pl.Series(dtype=pl.Float64 if is_numeric else pl.String)

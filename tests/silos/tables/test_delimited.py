@@ -32,6 +32,7 @@ SAME = {
     "padded title": "age;;;;\n;;;;\n" + SEMICOLONS,
     "hint": "sep=;\n" + SEMICOLONS,
     "spaces": CLEAN.replace(",", " , "),
+    "full-width letters": CLEAN.replace(",m,", ",\uff4d,"),
     "capitals": CLEAN.upper(),
     "repeated header": CLEAN.replace("\n2,", f"\n\ufeff{HEADER}\n2,"),
     "separator after each row": HEADER + "\n" + BODY.replace("\n", ",\n"),

@@ -1,6 +1,10 @@
 import gzip
+import os
+import shutil
 import sqlite3
-from contextlib import closing
+import tempfile
+from contextlib import closing, contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -16,7 +20,9 @@ from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import fit_here
 from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
+from cosilo.silos.tables.request import TableRequest
 from cosilo.silos.tables.rows import inspect_table
+from cosilo.silos.tables.sql import read_queries
 
 STUDY = "holdout = 0.25\n" + LOGISTIC
 
@@ -129,6 +135,52 @@ def test_sqlite_is_only_read_and_may_mix_types(site):
     assert (rows.train["x"].to_list(), rows.test["x"].to_list()) == ([1.234, 2.5], [7])
     site.fault(None, keys.replace("t.db", "absent.db"), name=None)
     assert not (site.folder / "absent.db").exists()
+
+
+@pytest.mark.parametrize("end", ["", ";", "; -- all", " -- all"])
+def test_postgres_settings_and_unused_columns_do_not_matter(site, database, end):
+    options = "?options=-cDateStyle%3DGerman%20-cIntervalStyle%3Diso_8601"
+    keys = database.replace('/postgres"', f'/postgres{options}"') + (
+        "query = \"SELECT now(), interval '1 day', 'infinity'::timestamp, ARRAY[now()], "
+        "'24:00'::time, '0044-03-15 BC'::date, x::timestamp(0), y FROM (VALUES "
+        f"('2026-01-02', 1), ('infinity', 2)) AS v (x, y) ORDER BY y DESC{end}\""
+    )
+    assert site.train(None, keys, linear('["2026-01-02", "infinity"]'), None) == [(1, 2), (0, 1)]
+
+
+def test_sqlite_table_functions_and_text_that_is_not_utf8(site):
+    sqlite3.connect(site.folder / "t.db").close()
+    query = "SELECT value AS x, key AS y, CAST(x'fc' AS TEXT) AS name FROM json_each('[5, 7]')"
+    keys = f'database = "t.db"\nquery = "{query}"\n'
+    assert site.train(None, keys, linear(), None) == [(5, 0), (7, 1)]
+    assert "not UTF-8" in str(site.fault(None, keys + 'unit = "name"', linear(), None))
+
+
+@contextmanager
+def unable_to_write(folder):
+    user = os.geteuid()
+    folder.chmod(0o555)
+    os.seteuid(user or 65534)  # root may write anywhere
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+        folder.chmod(0o755)
+
+
+@pytest.mark.parametrize("files", [[""], ["", "-wal"], ["", "-wal", "-shm"]])
+def test_sqlite_in_wal_mode_in_a_folder_that_cannot_be_written(site, files):
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        with closing(sqlite3.connect(site.folder / "t.db")) as lite:
+            lite.executescript("PRAGMA journal_mode = WAL; CREATE TABLE p AS SELECT 1 x, 2 y")
+            lite.executescript("PRAGMA wal_checkpoint; INSERT INTO p VALUES (3, 4)")
+            for ending in files:
+                shutil.copy(site.folder / f"t.db{ending}", name)
+        config = site.config(None, f'database = "{name}/t.db"\nquery = "SELECT * FROM p"', None)
+        request = TableRequest(config.tables["t"], ["x"], ["x"])
+        with unable_to_write(Path(name)):
+            (table,) = read_queries(Path(name), request)
+    assert table.columns["x"].to_list() == ([1, 3] if "-wal" in files else [1])
 
 
 def workbook(site, **sheets):

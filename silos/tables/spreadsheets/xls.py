@@ -1,0 +1,22 @@
+"""Workbooks of Excel 97 to 2003."""
+
+import io
+
+import xlrd
+
+from .doubts import Doubt, Doubts, is_percentage
+
+
+def doubts_in(content: bytes, sheet: str) -> Doubts:
+    book = xlrd.open_workbook(
+        file_contents=content, formatting_info=True, on_demand=True, logfile=io.StringIO()
+    )
+    cells, doubts = book.sheet_by_name(sheet), Doubts()
+    for top, bottom, left, right in cells.merged_cells:
+        doubts.add(Doubt.MERGED, range(top + 1, bottom), range(left, right))
+    formats = {key for key, at in book.format_map.items() if is_percentage(at.format_str or "")}
+    styles = {at.xf_index for at in book.xf_list if at.format_key in formats and not at.is_style}
+    for column in range(cells.ncols if styles else 0):
+        rows = [row for row in range(cells.nrows) if cells.cell_xf_index(row, column) in styles]
+        doubts.add(Doubt.PERCENT, rows, [column])
+    return doubts
