@@ -1,6 +1,5 @@
 """Excel and OpenDocument workbooks."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import fastexcel
@@ -12,25 +11,21 @@ from ...learning.cells.numerals import unmistakable
 from ...learning.cells.spelling import SPACES, as_text, positions
 from .layout import EDGE_ROWS, LINE, TOP_ROWS, data_rows, filled, find_header, matches, no_header
 from .request import Raw, TableRequest
-from .spreadsheets.doubts import Doubt, Doubts, cell_name
-from .spreadsheets.workbook import DAMAGE, open_workbook
+from .spreadsheets.doubts import Doubt, column_name
+from .spreadsheets.workbook import DAMAGE, Workbook
 
 _ERRORS = {"NA": "#N/A", "Div0": "#DIV/0!"}
 
 
 def read_excel(file: Path, request: TableRequest) -> Raw:
     try:
-        return _read(*open_workbook(file.read_bytes()), file, request)
+        return _read(Workbook(file.read_bytes()), file, request)
     except (*DAMAGE, pl.exceptions.PolarsError) as error:
         raise DataError(
             "The table is not an Excel workbook, is damaged, or has a password. "
             "Save it again as .xlsx.",
             f"{file}: {error}",
         ) from None
-
-
-def _load(book: fastexcel.ExcelReader, name: str, kind: fastexcel.DType) -> fastexcel.ExcelSheet:
-    return book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind)
 
 
 def _top(sheet: fastexcel.ExcelSheet, request: TableRequest) -> dict[int, list[str]]:
@@ -43,7 +38,7 @@ def _top(sheet: fastexcel.ExcelSheet, request: TableRequest) -> dict[int, list[s
 
 
 def _header(
-    book: fastexcel.ExcelReader, file: Path, request: TableRequest
+    book: Workbook, file: Path, request: TableRequest
 ) -> tuple[fastexcel.ExcelSheet, int, list[str]]:
     """The sheet as text, and its header's row and cells."""
     source, names = request.source, book.sheet_names
@@ -56,7 +51,7 @@ def _header(
             )
     expected, found = request.expected(), []
     for name in names:
-        if top := _top(sheet := _load(book, name, "string"), request):
+        if top := _top(sheet := book.load(name, "string"), request):
             row = list(top)[0 if source.header_row else find_header(list(top.values()), expected)]
             found.append((sheet, row, top[row]))
     if not found:
@@ -72,24 +67,19 @@ def _header(
     return tables[0]
 
 
-def _read(
-    book: fastexcel.ExcelReader,
-    doubts_in: Callable[[str], Doubts],
-    file: Path,
-    request: TableRequest,
-) -> Raw:
+def _read(book: Workbook, file: Path, request: TableRequest) -> Raw:
     sheet, above, header = _header(book, file, request)
     where = f"{file}, sheet {sheet.name!r}"
     selected = request.select(header, where)
     first = next(at for at, cell in enumerate(header) if cell.strip(SPACES))
     left = sheet.available_columns()[0].absolute_index
-    doubts = doubts_in(sheet.name).rows
+    doubts = book.doubts(sheet.name, [left + at for at in selected.values()]).rows
 
     # As text, numbers lose digits; as numbers, text that looks like one is converted too.
     # Only real numbers and flags convert to flags, which tells the two apart.
     texts = _with_errors(sheet.to_polars(), sheet)
-    numbers = _load(book, sheet.name, "float").to_polars()
-    flags = _load(book, sheet.name, "boolean").to_polars()
+    numbers = book.load(sheet.name, "float").to_polars()
+    flags = book.load(sheet.name, "boolean").to_polars()
     formulas = [row for at in selected.values() for row in doubts[Doubt.UNCALCULATED, left + at]]
     rows = _data_rows(texts, formulas, above, filled(header), request)
 
@@ -98,7 +88,7 @@ def _read(
 
     def refuse(name: str, doubt: Doubt, among: pl.Series) -> None:
         if among.any():
-            cell = cell_name(rows.filter(among)[0], left + selected[name])
+            cell = f"{column_name(left + selected[name])}{rows.filter(among)[0] + 1}"
             raise DataError(
                 f"{request.label(name)} has {doubt.value}",
                 f"{where}, cell {cell}, column {name!r}.",

@@ -38,9 +38,9 @@ def is_percentage(number_format: str) -> bool:
     return "%" in re.sub(r'"[^"]*"|[\\_*].|\[[^]]*]', "", number_format)
 
 
-def cell_name(row: int, column: int) -> str:
+def column_name(column: int) -> str:
     letters, column = "", column + 1
     while column:
         column, letter = divmod(column - 1, 26)
         letters = chr(ord("A") + letter) + letters
-    return f"{letters}{row + 1}"
+    return letters

@@ -2,8 +2,7 @@
 
 import io
 import zlib
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Collection
 from xml.etree.ElementTree import ParseError
 from xml.parsers.expat import ExpatError
 from zipfile import BadZipFile, ZipFile
@@ -21,14 +20,25 @@ DAMAGE = (
 )
 
 
-def open_workbook(content: bytes) -> tuple[fastexcel.ExcelReader, Callable[[str], Doubts]]:
-    """The reader of values, and what gives a sheet's doubts by its name."""
-    if not content.startswith(b"PK"):
-        return fastexcel.read_excel(content), partial(xls.doubts_in, content)
-    archive = ZipFile(io.BytesIO(content))
-    if xlsx.WORKBOOK in archive.namelist():
-        content = xlsx.with_errors_as_text(archive) or content
-        return fastexcel.read_excel(content), partial(xlsx.doubts_in, archive)
-    if ods.CONTENT in archive.namelist():
-        return fastexcel.read_excel(content), partial(ods.doubts_in, archive)
-    return fastexcel.read_excel(content), partial(xlsb.doubts_in, archive)
+class Workbook:
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self._archive = archive = ZipFile(io.BytesIO(content)) if content[:2] == b"PK" else None
+        if archive and xlsx.WORKBOOK in archive.namelist():
+            content = xlsx.with_errors_as_text(archive) or content
+        self._values = fastexcel.read_excel(content)
+        self.sheet_names = self._values.sheet_names
+
+    def load(self, sheet: str, kind: fastexcel.DType) -> fastexcel.ExcelSheet:
+        """From the first row, and from the first column that has a value."""
+        return self._values.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=kind)
+
+    def doubts(self, sheet: str, needed: Collection[int]) -> Doubts:
+        """Those in the needed columns, at least."""
+        if self._archive is None:
+            return xls.doubts_in(self._content, sheet)
+        if xlsx.WORKBOOK in self._archive.namelist():
+            return xlsx.doubts_in(self._archive, sheet, needed)
+        if ods.CONTENT in self._archive.namelist():
+            return ods.doubts_in(self._archive, sheet)
+        return xlsb.doubts_in(self._archive, sheet)

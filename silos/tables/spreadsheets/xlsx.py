@@ -2,20 +2,20 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from xml.etree import ElementTree
 from xml.parsers import expat
 from zipfile import ZipFile
 
-from .doubts import Doubt, Doubts, is_percentage
+from .doubts import Doubt, Doubts, column_name, is_percentage
 
 WORKBOOK = "xl/workbook.xml"
 BUILT_IN_FORMATS = {"9": "0%", "10": "0.00%"}  # those that are percentages
 
 _ERROR_TYPE = re.compile(rb"""t=["']e["'](?=[^<>]*>)""")
 _MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z0-9:]+)""")
-_FORMULA = re.compile(rb"f(?<=[<:]f)[\s>/]")
+_UNUSUAL = re.compile(rb"""<c(?! r=")[\s>/]|<f [^>]*array""")
 
 
 def with_errors_as_text(archive: ZipFile) -> bytes | None:
@@ -30,7 +30,7 @@ def with_errors_as_text(archive: ZipFile) -> bytes | None:
     return buffer.getvalue()
 
 
-def doubts_in(archive: ZipFile, sheet: str) -> Doubts:
+def doubts_in(archive: ZipFile, sheet: str, needed: Collection[int]) -> Doubts:
     book = ElementTree.fromstring(archive.read(WORKBOOK))
     xml, doubts = archive.read(_part_of(sheet, book, archive)), Doubts()
     for merged in _MERGED.findall(xml):
@@ -39,9 +39,18 @@ def doubts_in(archive: ZipFile, sheet: str) -> Doubts:
     # A program that cannot calculate, such as XlsxWriter, stores 0 and asks Excel to do it.
     is_stale = any(at.get("fullCalcOnLoad") in ("1", "true") for at in book.iterfind("{*}calcPr"))
     percentages = set(_percentage_styles(archive))
-    if percentages or _FORMULA.search(xml):
+    if _may_have_doubts(xml, needed, percentages):
         _Walk(doubts, percentages, is_stale).through(xml)
     return doubts
+
+
+def _may_have_doubts(xml: bytes, columns: Collection[int], percentages: set[str]) -> bool:
+    """A search that spares most sheets the walk, which takes as long as reading their values."""
+    letters, styles = "|".join(map(column_name, columns)), "|".join(percentages)
+    suspect = rf'<c r="(?:{letters})[0-9][^>]*(?: s="(?:{styles})"|>\s*<f)'
+    if b'<c r="' not in xml or "0" in percentages:
+        return True
+    return bool(_UNUSUAL.search(xml) or re.search(suspect.encode(), xml))
 
 
 def _part_of(sheet: str, book: ElementTree.Element, archive: ZipFile) -> str:

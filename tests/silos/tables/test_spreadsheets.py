@@ -101,6 +101,14 @@ def test_a_percentage_beside_plain_numbers_is_a_fault(site, shown):
         assert "percentage" in fault(site, keys) and "cell C3" in fault(site, keys)
 
 
+def test_cells_that_do_not_state_their_place(site):
+    replace = [(f' r="{column}3"', "") for column in "DE"]
+    xlsx(
+        site, lambda sheet, book: sheet.write("D3", 1, book.add_format({"num_format": 9})), replace
+    )
+    assert "cell D3" in fault(site)
+
+
 def test_a_column_of_percentages_needs_a_scale_or_levels(site):
     xlsx(site, showing("0%", 0.25, 0.5, 0.07))
     assert "percentage" in fault(site)
