@@ -74,11 +74,15 @@ def shape_of(file: Path, request: TableRequest) -> Shape:
         width = widths.most_common(1)[0][0] if widths else len(header)
         if width > len(header) and any(filled(row[len(header) :]) for row in below):
             width = len(header)
-        agreeing = 1 + widths[width] if width > 1 else 0
+        # In one column of prose, the first line with a semicolon is no header under a title.
+        is_chance = at > 0 and 2 * widths[width] < len(below)
+        agreeing = 1 + widths[width] if width > 1 and not is_chance else 0
         # A separator that only the data has, such as a decimal comma, finds no header of words.
         is_words = not re.search(r"(^|\0)[+-]?[0-9]+(\0|$)", "\0".join(header))
         rank = (matches(header, expected), is_words or 2 * agreeing > len(rows) > end, agreeing)
-        shapes.append((rank, Shape(separator, header[:width], skipped + end, width, below)))
+        shapes.append(
+            ((*rank, -end), Shape(separator, header[:width], skipped + end, width, below))
+        )
     if not shapes:
         raise no_header(str(file))
     return max(shapes, key=lambda ranked: ranked[0])[1]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from table_sites import linear
 
 from cosilo.silos.tables import delimited
+from cosilo.silos.tables.rows import inspect_table
 
 CLEAN = "id,age,sex,y,note\n1,61.5,m,1,a\n2,45,f,0,b\n3,1070.25,f,1,\n"
 ROWS = [(61.5, 0, 1.0), (45.0, 1, 0.0), (1070.25, 1, 1.0)]
@@ -124,6 +125,11 @@ def test_a_file_without_a_header_or_rows(site):
     assert "empty" in str(site.fault(""))
     assert site.train(HEADER) == []
     assert "cannot be opened" in str(site.fault(None, name="absent.csv"))
+
+
+def test_one_column_of_prose_needs_no_study_to_be_read(site):
+    table = 'text\nsee you\nlate; sorry\n"yes, soon"\non my way\nhome | work\nok then\n'
+    assert inspect_table(site.config(table), "t") == (["text"], 6)
 
 
 def test_header_row_and_separator_can_be_stated(site):
