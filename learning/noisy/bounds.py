@@ -1,11 +1,13 @@
 """The study's public limits on numeric columns."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 
 from ...core.errors import CosiloError
 from ...core.settings import suggestion
-from ..cells.columns import exactly
+from ..cells.columns import Column, exactly
 from ..method import Array, Method
 
 
@@ -29,8 +31,13 @@ class Bounds:
             )
         self.limits = {name: privacy.bounds[name] for name in numbers}
 
-    def applied(self, frame: pl.DataFrame) -> pl.DataFrame:
-        return frame.with_columns(exactly(name).clip(*self.limits[name]) for name in self.limits)
+    def applied(self, frame: pl.DataFrame, only: Sequence[Column] | None = None) -> pl.DataFrame:
+        names = [
+            column.name
+            for column in (self.columns if only is None else only)
+            if column.name in self.limits
+        ]
+        return frame.with_columns(exactly(name).clip(*self.limits[name]) for name in names)
 
     def made_up(self, size: int = 2048) -> pl.DataFrame:
         """Rows that span every column's range, from which the range of any term can be read."""

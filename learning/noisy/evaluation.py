@@ -9,30 +9,35 @@ import polars as pl
 from ...core.arrays import Arrays, nested, under
 from ...privacy.accounting import Reads
 from ..cells.columns import ROW, exactly
-from ..evaluation import scores
 from ..method import Fit, Outcome, Predictor, Rows, Sum, Sums
+from . import auroc
+from .intervals import Estimate, rounded_up, stated
 from .patients import held_out
 from .scaling import Patients
-from .scorecard import SUMS, Scorecard, Scored
+from .scorecard import LOSSES, SUMS, Scorecard, Scored, metrics
 from .sums import Noisy, NoisySum
 
 _SURE = 3.5  # standard deviations of noise, beyond which a count is taken not to be zero
-_COMPARE = 0.5  # of the cost to a held-out patient
-_METRICS = ("loss", "accuracy", "accuracy_silo_mean", "auroc", "rmse", "mae", "deviance")
+_COMPARE, _LOCATE = 0.4, 0.08  # of the cost to a held-out patient
+# The blocks that a metric is read from, where that is not the one of its own name.
+_BLOCKS = {
+    "auroc": ["ranks"],
+    "accuracy_silo_mean": ["silo_excess", "silo_cover"],
+    "rmse": ["squares"],
+    "r2": ["squares", "gain", "offset"],
+}
+_LOSS = {"regression": "squares", "poisson": "deviance"}
 
 
-def _metrics(known: Arrays) -> dict[str, float]:
-    metrics = {name: float(known[name]) for name in _METRICS if name in known}
-    if "rmse" in metrics:
-        squared = metrics["rmse"] ** 2
-        metrics["loss"] = metrics["deviance"] / 2 if "deviance" in metrics else squared
-        if known["variance"] > known["error.variance"]:
-            metrics["r2"] = 1 - squared / float(known["variance"])
-    return metrics
+def _shows(noisy: Noisy, block: str) -> bool:
+    return block in noisy.sums and bool(noisy.sums[block] > _SURE * noisy.errors[block])
 
 
-def _holds_out(known: Arrays) -> bool:
-    return bool(known["rows"] > _SURE * known["error.rows"])
+def _side(side: str, noisy: Noisy) -> Noisy:
+    """One model's blocks in the comparison, with the count of the rows that both scored."""
+    names = {name.removeprefix(f"{side}."): name for name in noisy.sums}
+    sums = {block: noisy.sums[name] for block, name in names.items()}
+    return Noisy(sums, {block: noisy.errors[name] for block, name in names.items()})
 
 
 class NoisyEvaluation:
@@ -51,19 +56,26 @@ class NoisyEvaluation:
         scored: Callable[[tuple[Predictor, Arrays], pl.DataFrame, pl.DataFrame], Scored],
     ) -> None:
         self.method, self.task, self.limits, self.scored = method, task, limits, scored
-        compared = 0 if method.champion is None else _COMPARE
-        self.test = self._sum("test", 1 - compared, "evaluate")
+        metric = _LOSS.get(task, "loss") if method.metric == "loss" else method.metric
+        self.blocks, comparing = _BLOCKS.get(metric, [metric]), method.champion is not None
+        locate = _LOCATE * (comparing and metric == "auroc")
+        self.test = self._sum("test", 1 - _COMPARE * comparing - locate, "evaluate")
         self.train = self._sum("train", share, "evaluate-training")
         self.sums = [self.test, self.train]
-        if compared:
-            reveals = "the same on the held-out rows for the best earlier model"
-            both = Sum(self._both, reveals, name="compare")
-            blocks = {"rows": 0.3, "new": 1, "old": 1}
-            self.sums.append(NoisySum(method, compared, both, blocks, "test"))
-        measured = {name for blocks in SUMS[task] for name in blocks} & set(_METRICS)
-        self.block = method.metric if method.metric in measured else "rmse"  # that is compared
-        if task == "poisson" and method.metric == "loss":
-            self.block = "deviance"
+        if locate:
+            reveals = "the best earlier model's scores on the held-out rows, counted in bins"
+            ranks = Sum(self._ranks, reveals, name="compare", times=2)
+            self.locate = NoisySum(method, locate, ranks, {"ranks": 1}, "test")
+            self.sums.append(self.locate)
+        if comparing:
+            both = Sum(self._both, "both models' errors and counts on those rows", name="compare")
+            # A loss is compared row by row, so that a few large errors that both share cancel.
+            self.paired = self.blocks[0] in LOSSES
+            own = dict.fromkeys(self.blocks, 1 / len(self.blocks))
+            rival = {"difference": 1.0} if self.paired else {f"old.{b}": w for b, w in own.items()}
+            blocks = {"rows": 0.3} | {f"new.{b}": w for b, w in own.items()} | rival
+            self.compare = NoisySum(method, _COMPARE, both, blocks, "test")
+            self.sums.append(self.compare)
 
     def _sum(self, split: Reads, share: float, name: str) -> NoisySum:
         def blocks(shown: Arrays) -> dict[str, float]:
@@ -72,89 +84,123 @@ class NoisyEvaluation:
         def measure(shown: Arrays, rows: Rows) -> Arrays:
             frame = rows.train if split == "train" else held_out(rows)
             scored = self.scored((self.method, under("model", shown)), frame, frame)
-            card, known = self._card(made), under("known", shown)
-            return {block: card.measure(block, known, scored) for block in blocks(shown)}
+            card = self._card(made, under("known", shown))
+            return {block: card.measure(block, scored) for block in blocks(shown)}
 
-        sum = Sum(measure, "the final model's clipped errors and counts", name=name)
+        sum = Sum(measure, "the final model's errors and scores, counted in bins", name=name)
         made = NoisySum(self.method, share, replace(sum, times=len(SUMS[self.task])), blocks, split)
         return made
 
-    def _card(self, sum: NoisySum) -> Scorecard:
-        return Scorecard(self.task, self.limits, 1.2 * sum.error, self.method.agreed.silos)
+    def _card(self, sum: NoisySum, known: Arrays) -> Scorecard:
+        return Scorecard(known, self.limits, 2 * sum.error, self.method.agreed.silos)
+
+    def _beside(self, shown: Arrays, rows: Rows) -> tuple[Scored, Scored]:
+        """The new model and the champion, on the held-out rows that both can score."""
+        own, champion = (self.method, under("model", shown)), self.method.champion
+        frame = held_out(rows)
+        if rows.champion is None or champion is None:
+            return (none := self.scored(own, frame.clear(), frame.clear())), none
+        frame = frame.filter(exactly(ROW).is_in(rows.champion[ROW].implode())).sort(ROW)
+        theirs = rows.champion.filter(exactly(ROW).is_in(frame[ROW].implode())).sort(ROW)
+        return self.scored(own, frame, frame), self.scored(champion, theirs, frame)
+
+    def _ranks(self, shown: Arrays, rows: Rows) -> Arrays:
+        card = self._card(self.locate, under("old", shown))
+        return {"ranks": card.measure("ranks", self._beside(shown, rows)[1])}
 
     def _both(self, shown: Arrays, rows: Rows) -> Arrays:
-        own, champion = (self.method, under("model", shown)), self.method.champion
-        card, known, frame = self._card(self.sums[-1]), under("known", shown), held_out(rows)
-        if rows.champion is None or champion is None:
-            new = old = self.scored(own, frame.clear(), frame.clear())
-        else:
-            frame = frame.filter(exactly(ROW).is_in(rows.champion[ROW].implode())).sort(ROW)
-            theirs = rows.champion.filter(exactly(ROW).is_in(frame[ROW].implode())).sort(ROW)
-            new, old = self.scored(own, frame, frame), self.scored(champion, theirs, frame)
-        return {
-            "rows": card.measure("rows", known, new),
-            "new": card.measure(self.block, known, new),
-            "old": card.measure(self.block, known, old),
-        }
+        scored, sums = dict(zip(("new", "old"), self._beside(shown, rows), strict=True)), {}
+        for side in ("new",) if self.paired else scored:
+            card = self._card(self.compare, under(side, shown))
+            sums |= {f"{side}.{block}": card.measure(block, scored[side]) for block in self.blocks}
+        if self.paired:
+            new, old = (card.values(self.blocks[0], each) for each in scored.values())
+            magnitudes = card.magnitudes(self.blocks[0])
+            sums["difference"] = magnitudes.measure(old - new, scored["new"].weights)
+        return sums | {"rows": card.measure("rows", scored["new"])}
 
-    def _read(self, sum: NoisySum, known: Arrays, noisy: Noisy) -> Arrays:
-        """What is known after these blocks, of which each may use those before it."""
-        for block, error in noisy.errors.items():
-            value, noise = self._card(sum).read(block, known, noisy.sums[block], error)
-            known = known | {block: np.array(value), f"error.{block}": np.array(noise)}
-        return known | ({"counts": noisy.sums["auroc"]} if "auroc" in noisy.errors else {})
-
-    def _scores(self, sum: NoisySum, model: Arrays, known: Arrays) -> Sums[Arrays]:
+    def _scores(self, sum: NoisySum, model: Arrays, known: Arrays) -> Sums[tuple[Scorecard, Noisy]]:
+        """The last of each block, and the card that reads them."""
+        found = Noisy({}, {})
         for part in range(sum.times):
+            if "ranks" in found.sums:
+                edges = auroc.refined(known["edges"], found.sums["ranks"], found.errors["ranks"])
+                known = known | {"edges": edges}
             shown = nested("model", model) | nested("known", known) | {"part": np.array(part)}
-            known = self._read(sum, known, (yield from sum.estimate(shown)))
-            if sum is self.test and not _holds_out(known):
+            sums, errors = yield from sum.estimate(shown)
+            found = Noisy(found.sums | sums, found.errors | errors)
+            if sum is self.test and not _shows(found, "rows"):
                 break
-        return known
+            if "accuracy" in sums:
+                means = self._card(sum, known).means(found)
+                known = known | {name: np.array(means[name].value) for name in ("rows", "accuracy")}
+        return self._card(sum, known), found
 
-    def _compared(self, model: Arrays, known: Arrays) -> Sums[tuple[float, float, float] | None]:
-        """The study's metric for the new model and for the champion, and the noise in each."""
-        method, sum, block, compared = self.method, self.sums[-1], self.block, []
+    def _compared(
+        self, model: Arrays, known: Arrays, evaluated: dict[str, Estimate]
+    ) -> Sums[tuple[Estimate, Estimate] | None]:
+        """The study's metric for the new model and for the champion."""
+        method, theirs, shown = self.method, known, nested("model", model) | nested("new", known)
         if method.champion is None or method.champion[0].outcomes()[:1] != method.outcomes()[:1]:
             return None
-        sums, errors = yield from sum.estimate(nested("model", model) | nested("known", known))
-        if sums["rows"] <= _SURE * errors["rows"]:
+        if method.metric == "auroc":
+            theirs = known | {"edges": auroc.FIRST_EDGES}
+            for _ in range(self.locate.times):
+                sums, errors = yield from self.locate.estimate(shown | nested("old", theirs))
+                edges = auroc.refined(theirs["edges"], sums["ranks"], errors["ranks"])
+                theirs = known | {"edges": edges}
+        noisy = yield from self.compare.estimate(shown | nested("old", theirs))
+        if not _shows(noisy, "rows"):
             return None
-        # The evaluation's count is the better one, if the champion scored as many rows.
-        fewer = known["rows"] - sums["rows"] > _SURE * errors["rows"]
-        for side in ("new", "old"):
-            blocks = ({"rows": errors["rows"]} if fewer else {}) | {block: errors[side]}
-            found = self._read(sum, known, Noisy(sums | {block: sums[side]}, blocks))
-            if (score := _metrics(found).get(method.metric)) is None:
-                return None
-            compared.append(score)
-        noise = float(found[f"error.{block}"])
-        if method.metric != block:  # a function of the block: see how far that moves it
-            moved = _metrics(found | {block: found[block] + noise})
-            noise = abs(moved[method.metric] - compared[1])
-        return compared[0], compared[1], noise
-
-    def run(self, model: Arrays, patients: Patients, target: Arrays) -> Sums[Fit]:
-        """`target` holds a numeric target's `center` and `scale`."""
-        split, known, compared = "test", (yield from self._scores(self.test, model, target)), None
-        if _holds_out(known):
-            compared = yield from self._compared(model, known)
+        card = self._card(self.compare, known)
+        new = card.means(_side("new", noisy))
+        if self.paired:
+            block, rows = self.blocks[0], new["rows"]
+            more = card.signed_mean(
+                block, noisy.sums["difference"], noisy.errors["difference"], rows
+            )
+            if evaluated["rows"].value <= rows.high:  # the same rows, measured with less noise
+                new = evaluated
+            old = new | {block: new[block].plus(more).within(0, np.inf)}
+            if method.metric == "r2":
+                old["gain"] = new["gain"].plus(Estimate(-more.value, -more.high, -more.low))
         else:
-            split, known = "train", (yield from self._scores(self.train, model, target))
-        metrics = {f"{split}_{name}": value for name, value in _metrics(known).items()}
-        noise = [f"rows ±{patients.error:.0f}"]
-        noise += [f"{name} ±{known[f'error.{name}']:.2g}" for name in _METRICS if name in known]
+            old = self._card(self.compare, theirs).means(_side("old", noisy))
+        first, second = (metrics(means).get(method.metric) for means in (new, old))
+        return (first, second) if first and second else None
+
+    def run(self, model: Arrays, patients: Patients, known: Arrays) -> Sums[Fit]:
+        """`known` is what a `Scorecard` needs to know of a numeric target."""
+        known = known | ({"edges": auroc.FIRST_EDGES} if self.task == "binary" else {})
+        split, (card, noisy) = "test", (yield from self._scores(self.test, model, known))
+        if not _shows(noisy, "rows"):
+            split, (card, noisy) = "train", (yield from self._scores(self.train, model, known))
+        means, compared, notes = card.means(noisy), None, []
+        if split == "test":
+            compared = yield from self._compared(model, card.known, means)
+        else:
+            notes.append(
+                "Metrics are on the training rows: too few held-out patients, if any, show through noise."
+            )
         if compared:
-            noise.append(f"each score in the comparison with the champion ±{compared[2]:.2g}")
-        notes = [
-            "Every figure here counts a patient once, however many rows they have, and has noise "
-            f"(one standard deviation): {', '.join(noise)}."
-        ]
-        if split == "train":
-            notes.append("Metrics are on the training rows: the noisy count shows none held out.")
-        plots = {}
-        if "counts" in known:  # the other curves would need the public grid of an exact run
-            curves = scores.curves_of({"counts": np.maximum(known["counts"], 0)}).plots
-            plots = {name: plot for name, plot in curves.items() if name == "roc"}
-        outcome = Outcome(round(patients.estimate), metrics=metrics, plots=plots, notes=notes)
-        return Fit(outcome, model, compared[:2] if compared else None)
+            margin = rounded_up(max(score.margin for score in compared))
+            notes.append(f"In the comparison with the champion, each score is within {margin}.")
+        if _shows(noisy, "outside"):
+            notes.append(
+                f"About {float(noisy.sums['outside']):.0f} of the scored patients have a target "
+                "outside its bounds. They count in full, but the intervals cannot allow for a few "
+                "that lie far beyond the others. Widen the bounds."
+            )
+        elif "reach" in known:
+            notes.append(
+                "Noise hides a few patients, so the intervals allow for errors of up to "
+                f"{rounded_up(float(known['reach']))} among them, as the target's bounds do."
+            )
+        if "gain" in means and "r2" not in metrics(means):
+            notes.append("r2 is left out: noise hides the variance of the target.")
+        notes.append("Every figure counts a patient once, however many rows they have.")
+        plots = {"roc": auroc.roc(noisy.sums["ranks"])} if "ranks" in noisy.sums else {}
+        rows = Estimate.around(patients.estimate, patients.error)
+        outcome = Outcome(round(rows.value)) | stated(metrics(means), split, {"rows": rows})
+        outcome |= Outcome(plots={**plots}, notes=notes)
+        return Fit(outcome, model, (compared[0].value, compared[1].value) if compared else None)

@@ -10,28 +10,23 @@ import polars as pl
 
 from ...core.arrays import NO_ARRAYS, Array, Arrays
 from ...core.errors import CosiloError
-from ...core.settings import suggestion
 from ..features.design import Design
 from ..features.scaling import target_scaling
 from ..method import Agreement, AnalysisSettings, Fit, Loop, Own, Predictor, Rows, Sum, Sums, Total
 from .bounds import Bounds
+from .calibration import ClassCalibration, MeanCalibration
 from .evaluation import NoisyEvaluation
 from .patients import finite, row_weights
 from .scaling import NoisyCount, NoisyImpute, NoisyScale, Spread
 from .scorecard import Scored
 from .sums import Noisy, NoisySum
+from .tail import NoisyTail
 
 # Shares of the cost to a training patient. The fit gets the rest.
-_COUNT, _IMPUTE, _SCALE, _TRAINING_SCORE = 0.015, 0.04, 0.12, 0.05
+_COUNT, _IMPUTE, _SCALE, _TAIL, _TRAINING_SCORE = 0.015, 0.04, 0.12, 0.06, 0.05
+_CALIBRATE_MEAN, _CALIBRATE_CLASSES = 0.16, 0.08
 
-_CLASSIFIED = ("loss", "accuracy", "accuracy_silo_mean")
-_NUMERIC = ("loss", "rmse", "mae", "r2")
-METRICS = {
-    "binary": (*_CLASSIFIED, "auroc"),
-    "multiclass": _CLASSIFIED,
-    "regression": _NUMERIC,
-    "poisson": (*_NUMERIC, "deviance"),
-}
+_BOUNDED = {"bounded": np.array(True)}
 
 
 class NoisyFit(Loop):
@@ -85,7 +80,7 @@ class PrivatePredictor(Predictor[Own]):
     rescales: ClassVar[bool] = False  # whether a warm start's terms are scaled by today's rows
     design: Design
     target: str
-    task: str  # a key of METRICS
+    task: str  # a key of the scorecard's SUMS
     classes: tuple[str, ...] = ()
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
@@ -96,21 +91,29 @@ class PrivatePredictor(Predictor[Own]):
                 f'{self.options.kind!r}. Remove strategy, or set it to "fedavg".'
             )
         self.bounds = Bounds(self)
-        if self.metric not in (known := METRICS[self.task]):
-            raise CosiloError(
-                f"A private run has no metric {self.metric!r}; {suggestion(self.metric, known)}"
-            )
 
     def settings(self) -> Collection[str]:
         return "strategy", "rounds", "warm_start", "metric", *self.also_reads
 
     def actual(self, frame: pl.DataFrame) -> Array:
-        """The target: 0 or 1, a class's position, or a number within its bounds."""
-        return self.bounds.applied(frame)[self.target].to_numpy()
+        """The target: 0 or 1, a class's position, or a number."""
+        return frame[self.target].to_numpy()
 
     def outcome_columns(self, frame: pl.DataFrame) -> list[Array]:
         """Values whose center and scale the fit needs, the target first."""
         return [self.actual(frame)]
+
+    def model(self, state: Arrays) -> Arrays:
+        return super().model(state) | {name: state[name] for name in _BOUNDED if name in state}
+
+    def as_trained(self, model: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
+        """With features held to their bounds, unless the model was stored without that mark."""
+        bounded = _BOUNDED.keys() <= model.keys()
+        return self.bounds.applied(frame, self.design.columns) if bounded else frame
+
+    @abstractmethod
+    def shifted(self, model: Arrays, shift: Array) -> Arrays:
+        """With this added to each of its outputs, before any link."""
 
     def _scored(
         self, model: tuple[Predictor, Arrays], inputs: pl.DataFrame, frame: pl.DataFrame
@@ -121,30 +124,59 @@ class PrivatePredictor(Predictor[Own]):
             predicted = np.column_stack(chances)
         else:
             predicted = predictions["prediction"].to_numpy()
+        if self.task == "binary":
+            predicted = np.column_stack([1 - predicted, predicted])
         return Scored(finite(predicted), self.actual(frame), row_weights(frame))
+
+    def _trained_on(self, model: Arrays, rows: Rows) -> Scored:
+        return self._scored((self, model), rows.train, rows.train)
 
     @abstractmethod
     def descent(self, share: float) -> NoisyFit: ...
 
     def sums(self) -> list[Sum]:
-        design, bounds, left = self.design, self.bounds, 1 - _COUNT - _SCALE - _TRAINING_SCORE
+        design, bounds, task = self.design, self.bounds, self.task
+        self._limits = limits = bounds.limits.get(self.target, (0.0, 1.0))
         self._count = NoisyCount(self, _COUNT)
         self._impute = [NoisyImpute(self, _IMPUTE, design, bounds)] if design.imputed else []
         self._scale = NoisyScale(self, _SCALE, design, bounds, self.outcome_columns)
-        limits = bounds.limits.get(self.target, (0.0, 1.0))
-        self._evaluation = NoisyEvaluation(self, _TRAINING_SCORE, self.task, limits, self._scored)
-        self._fit = self.descent(left - _IMPUTE * len(self._impute))
-        return [self._count, *self._impute, self._scale, self._fit.sum, *self._evaluation.sums]
+        self._tail = [NoisyTail(self, _TAIL, self.target, limits)] * (self.target in bounds.limits)
+        calibrate = _CALIBRATE_MEAN if self._tail else _CALIBRATE_CLASSES
+        left = 1 - _COUNT - _SCALE - calibrate - _TRAINING_SCORE
+        self._fit = self.descent(left - _IMPUTE * len(self._impute) - _TAIL * len(self._tail))
+        parts = self, calibrate, self._trained_on, self.shifted
+        self._calibration = (
+            MeanCalibration(*parts, limits, multiplies=task == "poisson")
+            if self._tail
+            else ClassCalibration(*parts, binary=task == "binary")
+        )
+        self._evaluation = NoisyEvaluation(self, _TRAINING_SCORE, task, limits, self._scored)
+        before = self._count, *self._impute, self._scale, *self._tail
+        return [*before, self._fit.sum, self._calibration, *self._evaluation.sums]
+
+    def _reaches(self, model: Arrays, center: float) -> Arrays:
+        """How far the bounds let a prediction lie from its target, and from the center."""
+        (low, high), predicted = self._limits, self.predict(model, self.bounds.made_up())
+        lowest, highest = np.clip(
+            np.quantile(finite(predicted["prediction"].to_numpy()), [0, 1]), low, high
+        )
+        reach, span = max(high - lowest, highest - low), max(highest - center, center - lowest)
+        return {"reach": np.array(reach), "span": np.array(span)}
 
     def run(self) -> Sums[Fit]:
         model, patients = NO_ARRAYS if self.rescales else self.start, (yield from self._count.run())
         for impute in self._impute if "fill" not in model else ():
             model = model | {"fill": (yield from impute.run())}
         spread = yield from self._scale.run(model.get("fill", np.zeros(0)), patients.divisor)
-        scaling, target = spread.terms, {}
-        if self.task in ("regression", "poisson"):
-            target = {"center": spread.centers[0], "scale": spread.deviations[0]}
+        for tail in self._tail:
+            spread = yield from tail.run(spread)
+        scaling, known = spread.terms, {}
+        if self._tail:
+            known = {"center": spread.centers[0], "scale": spread.deviations[0]}
         if self.task == "regression":
             scaling = scaling | target_scaling(spread.centers[0], spread.deviations[0])
-        model = yield from self._fit.run(scaling | model, patients.divisor, spread)
-        return (yield from self._evaluation.run(model, patients, target))
+        model = (yield from self._fit.run(scaling | model, patients.divisor, spread)) | _BOUNDED
+        model = yield from self._calibration.run(model, patients.divisor, known)
+        if self._tail:
+            known |= self._reaches(model, spread.centers[0])
+        return (yield from self._evaluation.run(model, patients, known))

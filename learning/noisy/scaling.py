@@ -10,6 +10,7 @@ import polars as pl
 from ..features.design import Design
 from ..method import Array, Arrays, Method, Rows, Sum, Sums
 from .bounds import Bounds
+from .magnitudes import Counted
 from .patients import clipped_sum, in_blocks, row_weights
 from .sums import NoisySum
 
@@ -80,6 +81,14 @@ class Spread(NamedTuple):
     centers: Array  # of the outcomes
     deviations: Array
     radius: float  # the usual norm of a row's scaled terms
+    tail: Counted | None = None  # of a numeric target, about its center
+
+    def residual_bound(self, least: float, noise: float) -> float:
+        """`least`, or more where clipping there would cut off much of a skewed target.
+
+        `noise` is that of one sum with all of the fit's cost.
+        """
+        return self.tail.bound(least, noise * self.radius) if self.tail else least
 
 
 class NoisyScale(NoisySum):

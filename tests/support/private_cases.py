@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 from federation import method_of, typed
+from sklearn import metrics
 
 from cosilo.learning.cells.columns import ROW, UNIT
 from cosilo.learning.method.rows import Rows
@@ -50,8 +51,8 @@ def numbered(frame, first):
     return frame.with_columns(pl.col(ROW, UNIT) + first)
 
 
-def silos_of(method, size, held_out=0):
-    frames = [typed(method, people(size + held_out, i)) for i in range(method.agreed.silos)]
+def silos_of(method, size, held_out=0, source=people):
+    frames = [typed(method, source(size + held_out, i)) for i in range(method.agreed.silos)]
     return [Rows(f"silo{i}", frame[:size], frame[size:]) for i, frame in enumerate(frames)]
 
 
@@ -71,3 +72,49 @@ def with_patient(rows, patient, *splits):
 
 def method(kind, epsilon=1.0, more="", **terms):
     return method_of(study(kind, epsilon, more), **terms)
+
+
+def true_metrics(made, model, frame):
+    """By scikit-learn, from the model's predictions."""
+    predicted, actual = made.predict(model, frame), frame[made.target].to_numpy()
+    first = predicted["prediction"].to_numpy()
+    if made.task == "binary":
+        return {
+            "auroc": metrics.roc_auc_score(actual, first),
+            "accuracy": metrics.accuracy_score(actual, first > 0.5),
+            "loss": metrics.log_loss(actual, first, labels=[0, 1]),
+        }
+    if made.task == "multiclass":
+        chances = predicted.drop("prediction").to_numpy()
+        return {
+            "accuracy": metrics.accuracy_score(actual, chances.argmax(axis=1)),
+            "loss": metrics.log_loss(actual, chances),
+        }
+    found = {
+        "loss": metrics.mean_squared_error(actual, first),
+        "rmse": metrics.root_mean_squared_error(actual, first),
+        "mae": metrics.mean_absolute_error(actual, first),
+        "r2": metrics.r2_score(actual, first),
+    }
+    if made.task == "poisson":
+        deviance = metrics.mean_poisson_deviance(actual, first)
+        found |= {"deviance": deviance, "loss": deviance / 2}
+    return found
+
+
+def skewed(size, seed):
+    """Costs and visits with long tails, a rare death and a rare band."""
+    rng, frame = np.random.default_rng([seed, 1]), people(size, seed)
+    risk = (frame["age"].to_numpy() - 60) / 24 + frame["smoker"].to_numpy() / 2
+    bands = np.column_stack([0 * risk, risk, 2 * risk - 4]) + rng.gumbel(size=(size, 3))
+    return frame.with_columns(
+        cost=np.exp(4 + risk + 1.3 * rng.normal(size=size)).clip(0, 50_000),
+        visits=rng.poisson(frame["days"] / 200 * np.exp(risk) * rng.gamma(0.3, 3, size)) * 1.0,
+        died=(rng.logistic(size=size) < 2 * risk - 5) * 1.0,
+        band=np.array(["x", "y", "z"])[bands.argmax(axis=1)],
+    )
+
+
+def skewed_method(kind, epsilon, more="", most=50_000, **given):
+    toml = study(kind, epsilon, more, **given).replace("[-50, 150]", f"[0, {most}]")
+    return method_of(toml.replace("[0, 60]", "[0, 500]"))

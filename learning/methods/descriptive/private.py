@@ -1,12 +1,11 @@
 """Table 1 with differential privacy for each patient.
 
-All figures of a numeric feature are read from one noisy histogram. A value divides its weight
-between the two nearest points of a public grid, which keeps the mean: Wand, "Fast Computation of
-Multivariate Kernel Estimators" (JCGS 1994) calls this linear binning.
+All figures of a numeric feature are read from one noisy histogram on a public grid.
 """
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -15,7 +14,9 @@ from ...cells.columns import MISSING_LEVEL
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Outcome, Rows, Sum, Sums
 from ...method.outcome import Cell, Table
 from ...noisy.bounds import Bounds
-from ...noisy.patients import finite, row_weights
+from ...noisy.histogram import STANDS_OUT, linear_binning, thinning_out
+from ...noisy.intervals import COVERS, rounded_up
+from ...noisy.patients import row_weights
 from ...noisy.scaling import NoisyCount
 from ...noisy.sums import Noisy, NoisySum
 from .describe import MEASURES, Describe
@@ -26,28 +27,41 @@ _SURE = 3.0  # standard deviations of noise, beyond which a cell is taken not to
 _COARSE = 13  # points of the grid on which the values are first looked for
 
 
+class Window(NamedTuple):
+    start: float
+    stop: float
+    piled: bool  # whether the values pile up at its start
+
+
 def _binned(frame: pl.DataFrame, name: str, points: Array, groups: Array, size: int) -> Array:
-    """Patients at each point, and last those who lack the value, for each of `size` groups."""
-    values, weights = frame[name].cast(pl.Float64).to_numpy(), row_weights(frame)
-    known, cells = ~np.isnan(values), (len(points) + 1) * size
-    places = np.interp(values, points, np.arange(len(points)))
-    places = np.where(known, np.clip(finite(places), 0, len(points) - 1), len(points))
-    lower, upper = np.floor(places).astype(np.int64), np.ceil(places).astype(np.int64)
-    counts = np.bincount(upper * size + groups, weights * (places - lower), cells)
-    counts += np.bincount(lower * size + groups, weights * (1 - places + lower), cells)
-    return counts.reshape(-1, size)
+    values = frame[name].cast(pl.Float64).to_numpy()
+    return linear_binning(values, points, row_weights(frame), groups, size)
+
+
+def _side(distances: Array, counts: Array, error: float) -> Array:
+    """The counts on one side of the middle, outwards, with the noise taken out of the far ones.
+
+    Far from the values a cell holds only noise, and would weigh heavily on the mean. But a long
+    tail is thin in every cell, so cells are read together, in bands that double in width.
+    """
+    _, bands = np.unique(np.ceil(np.log2(distances / distances[-1])), return_inverse=True)
+    totals, errors = np.bincount(bands, counts), error * np.sqrt(np.bincount(bands))
+    seen = [*np.flatnonzero(totals > _SURE * errors), *bands[counts > STANDS_OUT * error]]
+    tail = thinning_out(totals, errors, max(seen, default=0))
+    shares = distances**-3.0 / np.bincount(bands, distances**-3.0)[bands]
+    return np.asarray(
+        tail.gains[bands] * counts + shares * (tail.counts - tail.gains * totals)[bands]
+    )
 
 
 def _measures(points: Array, counts: Array, error: float) -> list[float | None]:
     """The mean, standard deviation and quartiles, if the counts stand out from their noise."""
-    held = np.flatnonzero(counts > _SURE * error)
-    if not len(held):
-        return [None] * len(MEASURES)
-    # Far from the values a cell holds only noise, and would weigh heavily on the deviation.
-    if counts[held].sum() > counts.sum() / 2:
-        near = np.convolve(counts > _SURE * error, np.ones(3))[1:-1] > 0
-        counts = np.where(near, counts, 0)
-    if counts.sum() <= _SURE * error:
+    held = np.cumsum(np.where(counts > _SURE * error, counts, 0))
+    middle, counts = int(np.searchsorted(held, held[-1] / 2)), counts.copy()
+    for side in (np.arange(middle + 1, len(points)), np.arange(middle)[::-1]):
+        if len(side):
+            counts[side] = _side(np.abs(points[side] - points[middle]), counts[side], error)
+    if not held[-1] or counts.sum() <= STANDS_OUT * error:
         return [None] * len(MEASURES)
     shares, gaps = counts / counts.sum(), np.gradient(points)
     mean = float(np.clip(shares @ points, points[0], points[-1]))
@@ -91,24 +105,32 @@ class PrivateDescribe(Describe):
             sums[str(i)] = _binned(frame, column.name, at, groups, size)
         return sums
 
-    def _windows(self) -> Sums[Arrays]:
+    def _windows(self) -> Sums[dict[str, Window]]:
         """For each number, the part of its bounds where nearly all values lie."""
-        windows = np.array(list(self.bounds.limits.values()))
+        windows, piled = np.array(list(self.bounds.limits.values())), {}
         for _ in range(self.locate.times if len(windows) else 0):
             sums, errors = yield from self.locate.estimate({"windows": windows.copy()})
             for i, window in enumerate(windows):
                 held = np.flatnonzero(sums[str(i)] > _SURE * errors[str(i)])
+                piled[i] = bool(sums[str(i)][0] > sums[str(i)].sum() / 3)
                 # Few patients in the cells that stand out would mean that most hide in the others.
                 if len(held) and sums[str(i)][held].sum() > sums[str(i)].sum() / 2:
                     ends = np.clip([held[0] - 1, held[-1] + 1], 0, _COARSE - 1)
                     window[:] = np.linspace(window[0], window[1], _COARSE)[ends]
-        return dict(zip(self.bounds.limits, windows, strict=True))
+        return {name: Window(*windows[i], piled[i]) for i, name in enumerate(self.bounds.limits)}
 
-    def _points(self, name: str, window: Array, signal: float) -> Array:
-        (low, high), (start, stop) = self.bounds.limits[name], window
+    def _points(self, name: str, window: Window, signal: float) -> Array:
+        (low, high), (start, stop, piled) = self.bounds.limits[name], window
         inner, step = np.linspace(start, stop, int(np.clip(signal**0.5, 9, 401)), retstep=True)
         tail = step * 2.0 ** np.arange(1, 20)
-        points = self.analysis.features[name].grid or [*(start - tail), *inner, *(stop + tail)]
+        # The quartiles of costs and the like all lie within the first step.
+        first = start + step * 2.0 ** (np.arange(-12 * piled, 3 * piled) / 2 + 0.25)
+        points = self.analysis.features[name].grid or [
+            *(start - tail),
+            *first,
+            *inner,
+            *(stop + tail),
+        ]
         return np.unique(np.clip([low, *points, high], low, high))
 
     def _figures(
@@ -158,7 +180,7 @@ class PrivateDescribe(Describe):
         worst = max(noisy.errors.values())
         note = (
             "Every figure here has noise, and counts a patient once however many rows they have. "
-            f"A group's count is off by about {worst:.2g} or less (one standard deviation), so "
+            f"A group's count is off by at most {rounded_up(COVERS * worst)}, 19 times in 20, so "
             "counts need not add up. Means, deviations and quartiles are read from a noisy "
             "histogram, and are empty where noise swamps it."
         )

@@ -21,8 +21,12 @@ from ...noisy.sums import Noisy
 from .mlp import Mlp, MlpOptions
 from .neural import CHUNK
 
-_LARGEST = 100.0  # of a weight or a label: with it, no network's gradient can overflow
+_LARGEST, _FARTHEST = (
+    100.0,
+    1e6,
+)  # of a weight and a label: with them, no network's gradient can overflow
 _RATE = 0.15
+_GRADIENT = 5.0  # about the norm of a row's gradient, over its error
 
 
 class PrivateMlp(PrivatePredictor[MlpOptions], Mlp):
@@ -46,6 +50,14 @@ class PrivateMlp(PrivatePredictor[MlpOptions], Mlp):
         shares = clip / np.maximum(np.sqrt(squares), clip)
         return network.summed(activations, [delta * shares[:, None] for delta in deltas])
 
+    def outputs(self, model: Arrays, frame: pl.DataFrame) -> Array:
+        return super().outputs(model, self.as_trained(model, frame))
+
+    def shifted(self, model: Arrays, shift: Array) -> Arrays:
+        weights = model["weights"].copy()
+        self.network(model).layers(weights)[-1][-1] += shift
+        return model | {"weights": weights}
+
     def descent(self, share: float) -> NoisyFit:
         return NoisyBackprop(self, share)
 
@@ -61,19 +73,24 @@ class NoisyBackprop(NoisyFit):
 
     def run(self, model: Arrays, patients: float, spread: Spread) -> Sums[Arrays]:
         first = NO_ARRAYS if "weights" in model else self.method.initial(model)
-        return self(model | first | {"rows": np.array(patients)})
+        # Clipping biases against a rare class or a long tail, so it widens as the noise allows.
+        whole = self.sum.error / math.sqrt(self.sum.times)
+        clip = float(np.clip((patients / whole / 30) ** 0.4, 1, 15))
+        if self.method.task == "regression":
+            unit = float(model["target_scale"]) / _GRADIENT  # the error that gives a gradient of 1
+            clip = spread.residual_bound(clip * unit, whole) / unit
+        return self(model | first | {"rows": np.array(patients), "clip": np.array(clip)})
 
     def clip(self, state: Arrays) -> float:
-        """Clipping biases against a rare class, so the default widens as the noise allows."""
-        signal = float(state["rows"]) * math.sqrt(self.sum.times) / self.sum.error
-        return self.given_clip or float(np.clip(finite(np.power(signal / 30, 0.4)), 1, 15))
+        return self.given_clip or float(np.clip(finite(state["clip"]), 1, 1e6))
 
     def _batches(self, state: Arrays, rows: Rows) -> list[tuple[float, Array, Array]]:
         """Inputs and labels, in groups of rows that have the same weight."""
-        frame, weights = self.method.bounds.applied(rows.train), row_weights(rows.train)
+        frame = self.method.bounds.applied(rows.train, self.method.design.columns)
+        weights = row_weights(frame)
         inputs, labels = finite(self.method.inputs(state, frame)), self.method.labels(state, frame)
         if self.method.task == "regression":
-            labels = np.clip(finite(labels), -_LARGEST, _LARGEST)
+            labels = np.clip(finite(labels), -_FARTHEST, _FARTHEST)
         return [
             (weight, inputs[chunk], labels[chunk])
             for weight in np.unique(weights)

@@ -8,6 +8,7 @@ import numpy as np
 from ....core.errors import CosiloError
 from ...method import Agreement, AnalysisSettings, Arrays, Fit, Outcome, Rows, Sum, Sums
 from ...method.outcome import ForestPlot
+from ...noisy.intervals import Estimate, stated
 from ...noisy.silo_level import SiloFit, clipped
 from ...noisy.sums import NoisySum
 from ...training.learner import Defaults
@@ -36,6 +37,7 @@ class PrivateNextWord(NextWord):
         if analysis.privacy.bounds:
             raise CosiloError("Kind 'next_word' reads no numbers. Remove [privacy] bounds.")
         self.names = ["accuracy", "personal_accuracy"] if self.options.personal else ["accuracy"]
+        self.metric_names = tuple(f"{name}_silo_mean" for name in self.names)
 
     def settings(self) -> Collection[str]:
         return {*super().settings()} - {"stop_at", "patience"}
@@ -70,11 +72,13 @@ class PrivateNextWord(NextWord):
                 "Held-out metrics are left out: too few silos hold rows out to show through noise."
             )
             return Fit(Outcome(notes=[note]), model)
-        means = np.array([sums[name] for name in self.names]) / holders
-        margin = 1.96 * math.hypot(errors["accuracy"], means.max() * errors["holders"]) / holders
-        values, low, high = ((means + shift).clip(0, 1).tolist() for shift in (0, -margin, margin))
-        metrics = {f"test_{name}_silo_mean": v for name, v in zip(self.names, values, strict=True)}
+        count = Estimate.around(holders, errors["holders"])
+        means = [
+            Estimate.around(float(sums[name]), errors[name]).over(count).within(0, 1)
+            for name in self.names
+        ]
+        values, low, high = map(list, zip(*means, strict=True))
         title = "Mean over silos, with noise"
         plot = ForestPlot(title, "Top-1 accuracy", self.names, values, low, high)
-        note = f"Accuracies carry privacy noise: 19 times in 20 it is within {margin:.3f}."
-        return Fit(Outcome(metrics=metrics, plots={"accuracy": plot}, notes=[note]), model)
+        scores = dict(zip(self.metric_names, means, strict=True))
+        return Fit(stated(scores, "test", {}) | Outcome(plots={"accuracy": plot}), model)

@@ -51,11 +51,13 @@ class NoisyDescent(NoisyFit):
         reach = spread.radius * max(1.0, (signal / 100) ** 0.25)
         spreads = max(0.5, (signal / 6) ** 0.35)  # of the target, that a residual may span
         low, high = self.bounds.limits.get(method.target, (0, 1))
-        widest = min(high - low, spreads * spread.deviations[0])
+        whole = error / math.sqrt(self.sum.times)
+        widest = spread.residual_bound(min(high - low, spreads * spread.deviations[0]), whole)
         residual = clip / reach if clip else widest / float(state.get("target_scale", 1))
         if method.has_dispersion and spreads > 2 and not clip:
             # A normal residual's mean size is 0.8 standard deviations.
-            state |= {"usual_slope": np.array(0.8 / spreads), "_widest": np.array(residual)}
+            usual = 0.8 * spread.deviations[0] / widest
+            state |= {"usual_slope": np.array(usual), "_widest": np.array(residual)}
         height = 1.7 * objective.curvature * reach**2  # the most that a row adds to the curvature
         blur = error * height * math.sqrt(2 * self.size / _CURVATURE_SHARE) / rows
         limits = [reach, residual, height if blur < 1.5 * objective.curvature else 0]
@@ -68,7 +70,9 @@ class NoisyDescent(NoisyFit):
         return blocks | {"gradient": 1 - sum(blocks.values())}
 
     def _prepared(self, state: Arrays, rows: Rows) -> tuple[Array, ...]:
-        made = self.method.likelihood(state, self.bounds.applied(rows.train))
+        made = self.method.likelihood(
+            state, self.bounds.applied(rows.train, self.method.design.columns)
+        )
         x = np.clip(finite(made.x), -1e100, 1e100)
         return x, made.y, np.broadcast_to(made.offset, len(x)), norms(x), row_weights(rows.train)
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from ....core.errors import CosiloError
-from ...method import Agreement, AnalysisSettings, Array, Fit, Sums
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Sums
 from ...noisy.predictor import NoisyFit, PrivatePredictor
 from ...noisy.scaling import Spread
 from .glm import Glm, Linear, Linked, Logistic, Poisson
@@ -31,6 +31,14 @@ class PrivateGlm(PrivatePredictor[Linked], Glm[Linked]):
 
     def descent(self, share: float) -> NoisyFit:
         return NoisyDescent(self, share, self.bounds, self.guessed)
+
+    def linear_predictor(self, model: Arrays, frame: pl.DataFrame) -> Array:
+        return super().linear_predictor(model, self.as_trained(model, frame))
+
+    def shifted(self, model: Arrays, shift: Array) -> Arrays:
+        weights = model["weights"].copy()
+        weights[:1] += shift
+        return model | {"weights": weights}
 
     def run(self) -> Sums[Fit]:
         fit = yield from super().run()

@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 from federation import method_of, rows_of
-from private_cases import people, study
+from private_cases import people, skewed, skewed_method, study
 
 from cosilo.learning.driver import fit_here
 
@@ -61,3 +61,16 @@ def test_levels_alone_need_no_bounds():
     frames = [people(1000, i) for i in range(3)]
     table = described(frames, 1, 'kind = "describe"', '[features]\nward = ["a", "b", "c"]\n')
     assert table["ward", "a", "percent"]["overall"] == pytest.approx(50, abs=3)
+
+
+def test_a_skewed_number_keeps_its_mean_and_quartiles():
+    frames, features = [skewed(1500, i) for i in range(3)], '[features]\ncost = "number"\n'
+    made, costs = (
+        skewed_method('kind = "describe"', 1, features=features),
+        pl.concat(frames)["cost"],
+    )
+    runs = [fit_here(made, rows_of(made, frames))[0].outcome.tables["table_1"] for _ in range(10)]
+    true = {"mean": costs.mean(), "q1": costs.quantile(0.25), "median": costs.median()}
+    for statistic, value in true.items():
+        found = [row["overall"] for run in runs for row in run if row["statistic"] == statistic]
+        assert np.mean(found) == pytest.approx(value, rel=0.07)

@@ -6,16 +6,19 @@ import numpy as np
 import pytest
 from federation import sums_of
 from private_cases import MODELS, method, outlier, silos_of, with_patient
-from scipy import stats
+from scipy import special, stats
 
 from cosilo.learning.driver import fit_here
+from cosilo.learning.noisy import auroc
 from cosilo.learning.noisy.guarantee import guarantee
+from cosilo.learning.noisy.histogram import linear_binning
+from cosilo.learning.noisy.scorecard import Scored
 from cosilo.privacy import noise
 from cosilo.privacy.accounting import epsilon
 
 
-def with_champion(kind, stated):
-    made = method(kind, stated)
+def with_champion(kind, stated, more=""):
+    made = method(kind, stated, more)
     silos = silos_of(made, 100, 100)
     if hasattr(made, "champion"):
         champion = method(kind, stated)
@@ -40,9 +43,12 @@ def crafted(state, rng):
         }
 
 
-@pytest.mark.parametrize("kind", MODELS)
-def test_one_patient_moves_no_block_by_more_than_one_whatever_the_state(kind):
-    made, silos = with_champion(kind, 30)
+COMPARED = [("logistic", "accuracy_silo_mean"), ("logistic", "loss"), ("linear", "r2")]
+
+
+@pytest.mark.parametrize(("kind", "metric"), [(kind, None) for kind in MODELS] + COMPARED)
+def test_one_patient_moves_no_block_by_more_than_one_whatever_the_state(kind, metric):
+    made, silos = with_champion(kind, 30, f'[training]\nmetric = "{metric}"' if metric else "")
     rng, seen = np.random.default_rng(0), set()
     for noisy, step, _, state, *_ in sums_of(made, silos):
         if step > 3:
@@ -55,7 +61,29 @@ def test_one_patient_moves_no_block_by_more_than_one_whatever_the_state(kind):
                 # A patient pays for the sums of one side only, that of training if on both.
                 limit = 1 + 1e-9 if noisy.release.reads == splits[0] else 1e-9
                 assert all(np.linalg.norm(block) <= limit for block in change.values()), noisy.name
-    assert "count" in seen and (kind == "describe" or {"fit", "evaluate", "compare"} <= seen)
+    fitted = {"fit", "calibrate", "evaluate", "compare"}
+    assert "count" in seen and (kind == "describe" or fitted <= seen)
+
+
+def test_a_grid_out_of_order_does_not_let_one_patient_move_the_others():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        grid, values = rng.permutation(np.linspace(-4, 4, 40)), np.sort(rng.normal(size=300))
+        values[0] = rng.normal(0, 3)
+        for count in (
+            lambda v, grid=grid: linear_binning(v, grid, np.ones(len(v))),
+            lambda v, grid=grid: auroc.binned(special.expit(v), v * 0, np.ones(len(v)), grid),
+        ):
+            assert np.linalg.norm(count(values) - count(values[1:])) <= 1 + 1e-9
+
+
+def test_no_chances_move_the_calibration_of_classes_by_more_than_one():
+    made, rng = method("mlp-multiclass"), np.random.default_rng(0)
+    (noisy,) = [each for each in made.sums() if each.name == "calibrate"]
+    for chances in [[0.5, 0.5, 0], [1, 1, 1], [0, 1, 0], *rng.normal(0.3, 0.5, (300, 3))]:
+        row = Scored(np.array([chances], float), np.zeros(1), np.ones(1))
+        noisy.scored = lambda *_, row=row: row
+        assert max(map(np.linalg.norm, noisy.measure({}, None).values())) <= 1 + 1e-9
 
 
 @pytest.mark.parametrize("kind", MODELS)

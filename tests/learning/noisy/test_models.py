@@ -5,8 +5,7 @@ import polars as pl
 import pytest
 import statsmodels.formula.api as smf
 from federation import method_of, sums_of
-from private_cases import FEATURES, method, people, silos_of, study
-from sklearn import metrics
+from private_cases import FEATURES, method, people, silos_of, study, true_metrics
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.cells.columns import UNIT
@@ -39,28 +38,6 @@ def test_coefficients_come_near_those_of_statsmodels(kind, stated, standard_erro
         theirs = name.replace("=", "[T.") + "]" * ("=" in name)
         assert "std_error" not in found
         assert abs(found["estimate"] - pooled.params[theirs]) < standard_errors * pooled.bse[theirs]
-
-
-def true_metrics(made, model, frame):
-    predicted, actual = made.predict(model, frame), frame[made.target].to_numpy()
-    first = predicted["prediction"].to_numpy()
-    if made.task == "binary":
-        return {
-            "auroc": metrics.roc_auc_score(actual, first),
-            "accuracy": metrics.accuracy_score(actual, first > 0.5),
-            "loss": metrics.log_loss(actual, first),
-        }
-    if made.task == "multiclass":
-        chances = predicted.drop("prediction").to_numpy()
-        return {"accuracy": metrics.accuracy_score(actual, chances.argmax(axis=1))}
-    found = {
-        "rmse": metrics.root_mean_squared_error(actual, first),
-        "mae": metrics.mean_absolute_error(actual, first),
-        "r2": metrics.r2_score(actual, first),
-    }
-    if made.task == "poisson":
-        found["deviance"] = metrics.mean_poisson_deviance(actual, first)
-    return found
 
 
 @pytest.mark.parametrize(
@@ -165,7 +142,7 @@ def test_fedavg_may_be_named_and_rounds_are_kept():
         (study('kind = "linear"\ntarget = "costs"'), "'costs' .did you mean 'cost'"),
         (study("logistic", more='[training]\nstrategy = "newton"'), "no differentially private"),
         (study("mlp", more="[training]\nlocal_epochs = 3"), "local_epochs has no use"),
-        (study("logistic", more='[training]\nmetric = "rmse"'), "no metric 'rmse'"),
+        (study("logistic", more='[training]\nmetric = "rmse"'), "gives no 'rmse'"),
         (study("logistic", more='protect = "silo"'), "protects each patient"),
         (study('kind = "linear"\ntarget = "cost"\nrobust = true'), "robust"),
         (study('kind = "trees"\ntarget = "died"'), "no differentially private form"),
