@@ -2,10 +2,14 @@
 
 Each cell is the mean, over several runs, of the released model's true score on the test files.
 The bounds are round physiological or physical limits, not the ranges of the data.
+
+With `--study FILE`, DATA is instead a folder of silos: NAME.csv and NAME.test.csv for each. It
+then prints how often that study's stated intervals cover the true scores, and its mean prediction.
 """
 
 import argparse
 import json
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +20,7 @@ from cosilo.learning.driver import fit_here
 from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
 from cosilo.learning.method.rows import Rows
-from cosilo.learning.method.study import AnalysisSettings
+from cosilo.learning.method.study import AnalysisSettings, Study
 
 EPSILONS = (0.1, 0.25, 0.5, 1, 2, 4, 8)
 KINDS = {"binomial": "logistic", "gaussian": "linear", "poisson": "poisson"}
@@ -39,6 +43,49 @@ SETS = {
 }  # fmt: skip
 
 
+def read(columns, file, first):
+    cells = pl.read_csv(file, infer_schema=False)
+    typed = cells.select(
+        pl.col(c.name).replace_strict(c.levels, range(len(c.levels)), return_dtype=pl.Int32)
+        if c.levels
+        else pl.col(c.name).cast(pl.Float64)
+        for c in columns
+    )
+    numbered = typed.with_row_index(ROW, first).with_columns(pl.col(ROW).alias(UNIT))
+    return numbered.drop_nulls([c.name for c in columns if c.required])
+
+
+def silo(method, folder, site):
+    train, test = read(method.columns(), folder / f"{site}.csv", 0), folder / f"{site}.test.csv"
+    return Rows(
+        site, train, read(method.columns(), test, 10**9) if test.exists() else train.clear()
+    )
+
+
+def fitted(method, silos):
+    """The released model's true metrics, and the run's result."""
+    result, _ = fit_here(method, [Rows(silo.silo, silo.train, silo.test) for silo in silos])
+    sums = [method.score(result.model, silo.test) for silo in silos]
+    return method.metrics({name: sum(each[name] for each in sums) for name in sums[0]}), result
+
+
+def coverage(study, folder, runs):
+    sites = sorted(file.name.removesuffix(".test.csv") for file in folder.glob("*.test.csv"))
+    (analysis,) = Study.model_validate(tomllib.loads(study.read_text())).parts().values()
+    method = method_for(analysis, Agreement(len(sites), len(sites)))
+    silos = [silo(method, folder, site) for site in sites]
+    scored, found, means = pl.concat([each.test for each in silos]), [], []
+    for _ in range(runs):
+        true, result = fitted(method, silos)
+        for row in result.outcome.tables["noise"]:
+            found.append(row | {"true": true[row["metric"].removeprefix("test_")]})
+        means.append(method.predict(result.model, scored)[:, -1].mean())
+    covered = pl.col("true").is_between("ci_low", "ci_high").sum().alias("covered")
+    medians = pl.col("true", "value", "ci_low", "ci_high").median()
+    print(pl.DataFrame(found).group_by("metric", maintain_order=True).agg(covered, medians))
+    print(f"Medians of {runs} runs. Mean prediction {np.mean(means):.4g}, sd {np.std(means):.2g}.")
+
+
 class Federation:
     def __init__(self, folder, kind=None):
         self.reference = about = json.loads((folder / "reference.json").read_text())
@@ -48,38 +95,17 @@ class Federation:
         self.model = {"kind": kind or KINDS[about["family"]], "target": about["target"]}
         if kind == "mlp" and about["family"] != "binomial":
             self.model["task"] = "regression"
-        self.columns = self.method(None).columns()
-        self.silos = [self.silo(folder, site) for site in about["sites"]]
+        self.silos = [silo(self.method(None), folder, site) for site in about["sites"]]
 
     def method(self, privacy):
         analysis = AnalysisSettings(features=self.features, model=self.model, privacy=privacy)
         sites = len(self.reference["sites"])
         return method_for(analysis, Agreement(sites, sites, min_cell=0))
 
-    def read(self, file, first):
-        cells = pl.read_csv(file, infer_schema=False)
-        typed = cells.select(
-            pl.col(c.name).replace_strict(c.levels, range(len(c.levels)), return_dtype=pl.Int32)
-            if c.levels
-            else pl.col(c.name).cast(pl.Float64)
-            for c in self.columns
-        )
-        numbered = typed.with_row_index(ROW, first).with_columns(pl.col(ROW).alias(UNIT))
-        return numbered.drop_nulls([c.name for c in self.columns if c.required])
-
-    def silo(self, folder, site):
-        train, test = self.read(folder / f"{site}.csv", 0), folder / f"{site}.test.csv"
-        return Rows(site, train, self.read(test, 10**9) if test.exists() else train.clear())
-
     def run(self, epsilon, trust="shared"):
-        """The released model's true metrics, and the run's outcome."""
         privacy = {"epsilon": epsilon, "delta": self.delta, "bounds": self.bounds, "trust": trust}
-        method = self.method(privacy if epsilon else None)
-        silos = [Rows(silo.silo, silo.train, silo.test) for silo in self.silos]
-        result, _ = fit_here(method, silos)
-        sums = [method.score(result.model, silo.test) for silo in silos]
-        total = {name: sum(each[name] for each in sums) for name in sums[0]}
-        return method.metrics(total), result.outcome
+        true, result = fitted(self.method(privacy if epsilon else None), self.silos)
+        return true, result.outcome
 
 
 def main():
@@ -89,7 +115,11 @@ def main():
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--kind", choices=["mlp"])
     parser.add_argument("--epsilons", type=float, nargs="+", default=EPSILONS)
+    parser.add_argument("--study", type=Path)
     given = parser.parse_args()
+    if given.study:
+        coverage(given.study, given.data, given.runs)
+        return
     print("| Set, metric | Trust |", " | ".join(f"{e:g}" for e in given.epsilons), "| No noise |")
     print("|---" * (len(given.epsilons) + 3) + "|")
     remarks = []

@@ -68,7 +68,7 @@ class ClassCalibration(NoisySum):
     ) -> None:
         reveals = "each class's count less its predicted count, and how that would change"
         sum = Sum(self._derivatives, reveals, name="calibrate", times=3)
-        super().__init__(method, share, sum, {"errors": 1, "curvature": 0.15})
+        super().__init__(method, share, sum, {"errors": 1, "curvature": 0.25})
         self.scored, self.shifted, self.binary = scored, shifted, binary
 
     def _derivatives(self, model: Arrays, rows: Rows) -> Arrays:
@@ -90,7 +90,7 @@ class ClassCalibration(NoisySum):
             residual = centring @ sums["errors"] * 2**0.5
             seen = centring @ (sums["curvature"] + sums["curvature"].T) @ centring / 4
             values, vectors = np.linalg.eigh(seen)
-            values = np.maximum(values, errors["curvature"] * (size / 2) ** 0.5)
+            values = np.maximum(values, errors["curvature"] * (size / 6) ** 0.5)
             curvature = (vectors * values) @ vectors.T
             if doubt is None:  # the rarer a class, the more clipping is apt to have cost it
                 rarity = np.log(np.maximum(patients / size / values / 2, 1))
@@ -101,6 +101,6 @@ class ClassCalibration(NoisySum):
             step = centring @ gain @ residual
             # A rare class's predicted count grows as the exponential of its shift.
             step *= np.log1p(length := np.ptp(step) + 1e-12) / length
-            doubt = doubt - gain @ curvature @ doubt + 0.1 * np.outer(step, step)
+            doubt = doubt - gain @ curvature @ doubt + 0.4 * np.outer(step, step)
             model = self.shifted(model, np.diff(step) if self.binary else step)
         return model

@@ -17,7 +17,6 @@ from .scaling import Patients
 from .scorecard import LOSSES, SUMS, Scorecard, Scored, metrics
 from .sums import Noisy, NoisySum
 
-_SURE = 3.5  # standard deviations of noise, beyond which a count is taken not to be zero
 _COMPARE, _LOCATE = 0.4, 0.08  # of the cost to a held-out patient
 # The blocks that a metric is read from, where that is not the one of its own name.
 _BLOCKS = {
@@ -27,10 +26,6 @@ _BLOCKS = {
     "r2": ["squares", "gain", "offset"],
 }
 _LOSS = {"regression": "squares", "poisson": "deviance"}
-
-
-def _shows(noisy: Noisy, block: str) -> bool:
-    return block in noisy.sums and bool(noisy.sums[block] > _SURE * noisy.errors[block])
 
 
 def _side(side: str, noisy: Noisy) -> Noisy:
@@ -109,7 +104,8 @@ class NoisyEvaluation:
         return {"ranks": card.measure("ranks", self._beside(shown, rows)[1])}
 
     def _both(self, shown: Arrays, rows: Rows) -> Arrays:
-        scored, sums = dict(zip(("new", "old"), self._beside(shown, rows), strict=True)), {}
+        scored = dict(zip(("new", "old"), self._beside(shown, rows), strict=True))
+        sums: Arrays = {}
         for side in ("new",) if self.paired else scored:
             card = self._card(self.compare, under(side, shown))
             sums |= {f"{side}.{block}": card.measure(block, scored[side]) for block in self.blocks}
@@ -129,7 +125,7 @@ class NoisyEvaluation:
             shown = nested("model", model) | nested("known", known) | {"part": np.array(part)}
             sums, errors = yield from sum.estimate(shown)
             found = Noisy(found.sums | sums, found.errors | errors)
-            if sum is self.test and not _shows(found, "rows"):
+            if sum is self.test and not found.shows("rows"):
                 break
             if "accuracy" in sums:
                 means = self._card(sum, known).means(found)
@@ -150,7 +146,7 @@ class NoisyEvaluation:
                 edges = auroc.refined(theirs["edges"], sums["ranks"], errors["ranks"])
                 theirs = known | {"edges": edges}
         noisy = yield from self.compare.estimate(shown | nested("old", theirs))
-        if not _shows(noisy, "rows"):
+        if not noisy.shows("rows"):
             return None
         card = self._card(self.compare, known)
         new = card.means(_side("new", noisy))
@@ -173,19 +169,17 @@ class NoisyEvaluation:
         """`known` is what a `Scorecard` needs to know of a numeric target."""
         known = known | ({"edges": auroc.FIRST_EDGES} if self.task == "binary" else {})
         split, (card, noisy) = "test", (yield from self._scores(self.test, model, known))
-        if not _shows(noisy, "rows"):
+        if not noisy.shows("rows"):
             split, (card, noisy) = "train", (yield from self._scores(self.train, model, known))
         means, compared, notes = card.means(noisy), None, []
         if split == "test":
             compared = yield from self._compared(model, card.known, means)
         else:
-            notes.append(
-                "Metrics are on the training rows: too few held-out patients, if any, show through noise."
-            )
+            notes.append("Metrics are on the training rows: noise hides the held-out ones, if any.")
         if compared:
             margin = rounded_up(max(score.margin for score in compared))
             notes.append(f"In the comparison with the champion, each score is within {margin}.")
-        if _shows(noisy, "outside"):
+        if noisy.shows("outside"):
             notes.append(
                 f"About {float(noisy.sums['outside']):.0f} of the scored patients have a target "
                 "outside its bounds. They count in full, but the intervals cannot allow for a few "

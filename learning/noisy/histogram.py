@@ -8,6 +8,7 @@ from ...core.arrays import Array
 from .patients import finite
 
 STANDS_OUT = 4.0  # standard deviations of noise, beyond which one of many cells is not empty
+FALL = 0.8
 _SLOWEST = 0.6  # the greatest share of a cell's patients that is left in the next
 
 
@@ -37,7 +38,7 @@ class Tail(NamedTuple):
     gains: Array  # the weight of the cell's own noisy count in its estimate
 
 
-def thinning_out(counts: Array, errors: Array, last: int, fall: float = 0.75) -> Tail:
+def thinning_out(counts: Array, errors: Array, last: int, fall: float = FALL) -> Tail:
     """Estimates for cells that each lie twice as far out as the one before.
 
     Past `last`, a noisy count taken as it is would swamp a mean, and taken as zero would bias it.

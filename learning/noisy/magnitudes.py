@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.arrays import Array
-from .histogram import STANDS_OUT, Tail, linear_binning, thinning_out
+from .histogram import FALL, STANDS_OUT, Tail, linear_binning, thinning_out
 from .intervals import Estimate
 
 _BELOW, _BEYOND = 36, 12  # points on either side of the reach
 _LIKELY = 0.1  # patients expected at a point past the reach, from which it is allowed for
 # By ratio. Squares grow so fast that a bold guess at their tail would be mostly noise.
-_FALL = {2: 0.8, 4: 0.55}
+_FALL = {2: FALL, 4: 0.55}
 # In standard deviations. The lower end is the best of several tries, and so needs more.
 _LOWER, _UPPER = 3.1, 2.0
 
@@ -50,8 +50,8 @@ class Counted(NamedTuple):
 
 @dataclass(frozen=True)
 class Magnitudes:
-    reach: float  # the most that a value is expected to be
-    usual: float  # a guess at its size, for when noise hides every patient
+    reach: float | Array  # the most that a value is expected to be
+    usual: float | Array  # a guess at its size, for when noise hides every patient
     ratio: int = 2  # of one point to the last: 4 suits squares
     whole: bool = (
         False  # whether the reach is so short that every point up to it is worth its noise
@@ -80,7 +80,7 @@ class Magnitudes:
         lasts = [max(np.flatnonzero(side), default=fallback) for side in seen]
         errors = np.full(len(self._steps), error)
         return [
-            thinning_out(side, errors, last, _FALL[self.ratio])
+            thinning_out(side, errors, int(last), _FALL[self.ratio])
             for side, last in zip(counts, lasts, strict=True)
         ]
 
@@ -93,15 +93,15 @@ class Magnitudes:
             np.concatenate([tail.variances for tail in tails]),
         )
 
-    def total(self, counts: Array, error: float) -> Estimate:
+    def total(self, counts: Array, error: float, further: int = 0) -> Estimate:
         """Of values that are never negative.
 
         The interval does not rest on how the tail thins out. Its lower end counts the smaller
         values alone, and its upper end is from the plain noisy total, which has no bias, of every
-        point up to the reach and of any further ones that the tail runs into.
+        point up to the reach and of any that the tail runs into, and `further` ones past those.
         """
         (tail,), points = self._tails(counts[:1], error), self.reach * self._steps
-        last = max([_BELOW, *np.flatnonzero(tail.counts > _LIKELY)])
+        last = max([_BELOW, *np.flatnonzero(tail.counts > _LIKELY) + further])
         points, kept = points[: last + 1], slice(last + 1)
         totals, noises = np.cumsum(counts[0, kept] * points), error * np.sqrt(np.cumsum(points**2))
         found = Estimate.around(

@@ -24,7 +24,7 @@ from .tail import NoisyTail
 
 # Shares of the cost to a training patient. The fit gets the rest.
 _COUNT, _IMPUTE, _SCALE, _TAIL, _TRAINING_SCORE = 0.015, 0.04, 0.12, 0.06, 0.05
-_CALIBRATE_MEAN, _CALIBRATE_CLASSES = 0.16, 0.08
+_CALIBRATE_MEAN, _CALIBRATE_CLASSES = 0.16, 0.1
 
 _BOUNDED = {"bounded": np.array(True)}
 

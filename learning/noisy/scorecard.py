@@ -126,9 +126,10 @@ class Scorecard:
         """Whichever these blocks allow, and `rows`."""
         sums, errors = noisy
         rows = Estimate.around(max(float(sums["rows"]), 1.0), errors["rows"])
-        means = {"rows": rows}
+        # Bounds that patients are seen to pass no longer say how far the unseen ones may lie.
+        means, further = {"rows": rows}, 2 * noisy.shows("outside")
         for block in (block for block in LOSSES if block in sums):
-            total = self.magnitudes(block).total(sums[block], errors[block])
+            total = self.magnitudes(block).total(sums[block], errors[block], further)
             means[block] = total.over(rows).within(0, np.inf)
         if "accuracy" in sums:
             centred = Estimate.around(float(sums["accuracy"]), errors["accuracy"]).over(rows)

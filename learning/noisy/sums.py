@@ -12,6 +12,8 @@ from ...privacy.accounting import Reads, Release, calibrated
 from ...privacy.noise import Noise
 from ..method import Method, Rows, Sum, Sums, Total
 
+_SURE = 3.5  # standard deviations of noise, beyond which a count is taken not to be zero
+
 Blocks = dict[str, float] | Callable[[Arrays], dict[str, float]]
 
 
@@ -20,6 +22,10 @@ class Noisy(NamedTuple):
 
     sums: Arrays
     errors: dict[str, float]
+
+    def shows(self, count: str) -> bool:
+        """Whether that block was summed, and holds more than noise."""
+        return count in self.sums and bool(self.sums[count] > _SURE * self.errors[count])
 
 
 class NoisySum(Sum):

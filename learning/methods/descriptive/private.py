@@ -117,7 +117,8 @@ class PrivateDescribe(Describe):
                 if len(held) and sums[str(i)][held].sum() > sums[str(i)].sum() / 2:
                     ends = np.clip([held[0] - 1, held[-1] + 1], 0, _COARSE - 1)
                     window[:] = np.linspace(window[0], window[1], _COARSE)[ends]
-        return {name: Window(*windows[i], piled[i]) for i, name in enumerate(self.bounds.limits)}
+        found = [Window(start, stop, piled[i]) for i, (start, stop) in enumerate(windows)]
+        return dict(zip(self.bounds.limits, found, strict=True))
 
     def _points(self, name: str, window: Window, signal: float) -> Array:
         (low, high), (start, stop, piled) = self.bounds.limits[name], window

@@ -25,6 +25,7 @@ class PrivateNextWord(NextWord):
     why_unused = "has no use in this strategy, or in private rounds, which are unscored. Remove it."
     defaults = Defaults("fedavg", 10, local_epochs=2, batch_size=64, learning_rate=0.5)
     default_metric = "accuracy_silo_mean"
+    metric_names: tuple[str, ...]  # type: ignore[assignment]  # the base's is inferred as five
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)

@@ -6,7 +6,7 @@ Private Convex Optimization via Second-Order Methods" (NeurIPS 2023).
 
 A row's gradient is its residual times its terms, and the two are bounded apart. Shortening the
 terms only reweights rows, so it brings no bias. Both bounds widen as rows and epsilon grow, and
-the fit tends to the exact one.
+the fit tends to the exact one. That on residuals also widens for a long tail.
 """
 
 import math
@@ -54,7 +54,7 @@ class NoisyDescent(NoisyFit):
         whole = error / math.sqrt(self.sum.times)
         widest = spread.residual_bound(min(high - low, spreads * spread.deviations[0]), whole)
         residual = clip / reach if clip else widest / float(state.get("target_scale", 1))
-        if method.has_dispersion and spreads > 2 and not clip:
+        if spread.tail and spreads > 2 and not clip:
             # A normal residual's mean size is 0.8 standard deviations.
             usual = 0.8 * spread.deviations[0] / widest
             state |= {"usual_slope": np.array(usual), "_widest": np.array(residual)}
@@ -113,7 +113,7 @@ class NoisyDescent(NoisyFit):
         else:
             change = gradient / (self.objective.curvature / _STRIDE + damping + penalty)
         if "slope" in sums:
-            # A linear model's residuals can be far smaller than its target, so their bound follows
+            # A model's residuals can be far smaller than its target, so their bound follows
             # them down: Andrew et al., "Differentially Private Learning with Adaptive Clipping".
             size = (sums["slope"] + errors["slope"]) / rows / state["usual_slope"]
             residual = min(state["_widest"], residual * np.clip(size, 0.25, 4) ** 0.4)

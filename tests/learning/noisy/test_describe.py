@@ -66,7 +66,7 @@ def test_levels_alone_need_no_bounds():
 def test_a_skewed_number_keeps_its_mean_and_quartiles():
     frames, features = [skewed(1500, i) for i in range(3)], '[features]\ncost = "number"\n'
     made, costs = (
-        skewed_method('kind = "describe"', 1, features=features),
+        skewed_method('kind = "describe"', 2, features=features),
         pl.concat(frames)["cost"],
     )
     runs = [fit_here(made, rows_of(made, frames))[0].outcome.tables["table_1"] for _ in range(10)]
