@@ -33,7 +33,7 @@ def test_a_skewed_target_keeps_its_mean_and_its_slope(kind, most):
 @pytest.mark.parametrize("kind", ["logistic", "mlp", "mlp-multiclass"])
 @pytest.mark.parametrize("more", ["", "clip = 0.5"])
 def test_a_rare_class_keeps_its_rate(kind, more):
-    made = skewed_method(kind, 2, more)
+    made = skewed_method(kind, 4, more)
     predicted, frame = predictions(made, 4)
     rate = (frame[made.target] == frame[made.target].max()).mean()
     assert rate < 0.02
