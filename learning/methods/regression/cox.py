@@ -14,6 +14,7 @@ from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...cells.columns import UNIT, Column
 from ...evaluation.scores import silo_mean, silo_score
+from ...features.ties import tied
 from ...method import Array, Arrays, Rows
 from ...method.rules import Informative, Rule
 from .objective import NullModel
@@ -32,7 +33,7 @@ class Cox(Regression[CoxOptions]):
         return self.options.columns()
 
     def _follow_up(self, frame: pl.DataFrame) -> tuple[Array, Array]:
-        return frame[self.options.time].to_numpy(), frame[self.options.event].to_numpy()
+        return tied(frame[self.options.time].to_numpy()), frame[self.options.event].to_numpy()
 
     def rules(self) -> list[Rule]:
         what = "an event while another patient is at risk"

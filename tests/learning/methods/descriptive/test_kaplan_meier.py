@@ -1,78 +1,239 @@
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
-from federation import fit
+from federation import fit, method_of, recorded, rows_of
 from lifelines import KaplanMeierFitter
+from lifelines.datasets import load_lung
 from lifelines.statistics import multivariate_logrank_test
+from lifelines.utils import median_survival_times
 from pooled import FEATURES, patients, sites
 
 from cosilo.core.errors import CosiloError
 
 DATA = patients()
-MONTHS = f"grid = {list(range(1, int(DATA.month.max()) + 1))}"
+STUDY = f'{FEATURES}[model]\nkind = "survival"\ntime = "time"\nevent = "event"\n'
+BY = 'by = "arm"\n'
 
 
-def survival(more="", data=DATA, time="month"):
-    toml = f'{FEATURES}[model]\nkind = "survival"\ntime = "{time}"\nevent = "event"\n{more}'
-    return fit(toml, sites(data))[2]
+def survival(data, more=BY, **terms):
+    return fit(STUDY + more, sites(data), **terms)[2]
 
 
-def test_curves_bands_and_numbers_at_risk_match_lifelines():
-    outcome = survival(f'by = "arm"\n{MONTHS}')
+def trial(time, event, arm="a"):
+    data = pd.DataFrame({"time": time, "event": event, "arm": arm}).astype({"event": float})
+    return data.assign(site=np.arange(len(data)) % 3)
+
+
+def generated(shape, size=900, seed=0):
+    rng = np.random.default_rng(seed)
+    arm = rng.integers(0, 2, size)
+    death, end = {
+        "heavy censoring": (rng.exponential(52, size), rng.exponential(14, size)),
+        "long tails": rng.lognormal([[2], [4]], 4, (2, size)),
+        "ties": (rng.geometric(0.08, size), rng.integers(0, 37, size)),
+        "days": (rng.geometric(0.005, size), rng.integers(1, 900, size)),
+        "days, none lost": (rng.geometric(0.01, size), np.full(size, 200)),
+    }[shape]
+    death = death * (1 + arm)
+    return trial(np.minimum(death, end) * 1.0, death <= end, np.array(["a", "b"])[arm])
+
+
+def lung():
+    rows = load_lung()
+    return trial(rows.time * 1.0, rows.status, rows.sex.map({1: "a", 2: "b"}))
+
+
+def curves(outcome, data):
     table = pd.DataFrame(outcome.tables["kaplan_meier"])
-    for summary, (arm, rows) in zip(outcome.tables["groups"], DATA.groupby("arm"), strict=True):
-        curve = table[table.group == f"arm={arm}"]
-        expected = KaplanMeierFitter().fit(rows.month, rows.event, timeline=curve.time)
-        band = curve[["ci_low", "ci_high"]].to_numpy()
-        assert curve.survival.to_numpy() == pytest.approx(expected.survival_function_.iloc[:, 0])
-        assert band == pytest.approx(expected.confidence_interval_.to_numpy())
-        assert curve.at_risk.tolist() == [(rows.month >= time).sum() for time in curve.time]
-        assert curve.at_risk.min() >= 5
-        assert summary["median"] == expected.median_survival_time_
+    return [(table[table.group == f"arm={arm}"], rows) for arm, rows in data.groupby("arm")]
 
 
-def test_log_rank_matches_lifelines():
-    (test,) = survival(f'by = "arm"\n{MONTHS}').tables["log_rank"]
-    expected = multivariate_logrank_test(DATA.month, DATA.arm, DATA.event)
-    assert test == pytest.approx(
-        {"chi2": expected.test_statistic, "df": 2, "p_value": expected.p_value}, rel=1e-9, abs=0
+def medians(outcome):
+    return [group["median"] for group in outcome.tables["groups"]]
+
+
+def assert_exact(outcome, data, tolerance=1e-9):
+    for summary, (curve, rows) in zip(outcome.tables["groups"], curves(outcome, data), strict=True):
+        expected = KaplanMeierFitter().fit(rows.time, rows.event)
+        both = expected.survival_function_.join(expected.confidence_interval_)
+        assert curve[["survival", "ci_low", "ci_high"]].to_numpy() == pytest.approx(
+            both.asof(curve.time.to_numpy()).to_numpy(), abs=tolerance
+        )
+        assert curve.at_risk.tolist() == [(rows.time >= t).sum() for t in curve.time]
+        so_far = [rows.event[rows.time <= t].sum() for t in curve.time]
+        assert curve.events.cumsum().tolist() == so_far
+        assert (summary["rows"], summary["events"]) == (len(rows), rows.event.sum())
+        found = [summary[key] or np.inf for key in ("median", "median_low", "median_high")]
+        band = expected.confidence_interval_[both.KM_estimate > 0].cummin()  # R has none at zero
+        ends = median_survival_times(band).iloc[0]
+        assert found == pytest.approx([expected.median_survival_time_, *ends], rel=1e-4)
+    expected = multivariate_logrank_test(data.time, data.arm, data.event)
+    freedom = expected.degrees_of_freedom
+    assert outcome.tables["log_rank"][0] == pytest.approx(
+        {"chi2": expected.test_statistic, "df": freedom, "p_value": expected.p_value},
+        rel=100 * tolerance,
     )
 
 
-def test_an_empty_level_is_left_out_of_the_test():
-    data = DATA[DATA.arm != "a"]
-    (test,) = survival(f'by = "arm"\n{MONTHS}', data).tables["log_rank"]
-    expected = multivariate_logrank_test(data.month, data.arm, data.event)
-    assert (test["chi2"], test["df"]) == (pytest.approx(expected.test_statistic), 1)
+@pytest.mark.parametrize("shape", ["heavy censoring", "long tails", "ties", "days, none lost"])
+@pytest.mark.parametrize("grid", ["", "grid = [12, 24, 36]"])
+@pytest.mark.parametrize("min_cell", [1, 5])
+def test_curves_medians_and_test_match_lifelines_whatever_is_reported(shape, grid, min_cell):
+    data = generated(shape)
+    outcome = survival(data, BY + grid, min_cell=min_cell)
+    assert_exact(outcome, data)
+    assert grid or len(outcome.tables["kaplan_meier"]) > 15
 
 
-def test_the_default_grid_is_round_and_follows_the_exact_curve():
-    outcome = survival(time="time")
-    (line,) = outcome.plots["kaplan_meier"].lines
-    expected = KaplanMeierFitter().fit(DATA.time, DATA.event).predict(line.x)
-    assert line.x[:4] == [0, 0.1, 0.2, 0.3]
-    assert np.abs(line.y - expected).max() < 0.01
-    assert "log_rank" not in outcome.tables
+def test_heavy_censoring_does_not_lift_a_coarse_grid():
+    data = generated("heavy censoring", 6000)
+    table = survival(data, "grid = [12, 24, 36]").tables["kaplan_meier"]
+    assert [row["time"] for row in table] == [12, 24, 36]
+    assert table[-1]["survival"] == pytest.approx(
+        KaplanMeierFitter().fit(data.time, data.event).predict(36)
+    )
+    assert table[-1]["at_risk"] == (data.time >= 36).sum()
 
 
-def test_follow_up_ends_with_the_grid():
-    outcome = survival('by = "arm"\ngrid = [1, 2, 3, 4, 5, 6]')
-    seen = DATA.event * (DATA.month <= 6)
-    expected = multivariate_logrank_test(DATA.month, DATA.arm, seen)
-    assert outcome.tables["log_rank"][0]["chi2"] == pytest.approx(expected.test_statistic)
-    assert "grid's last time, 6" in outcome.notes[0]
+def test_early_deaths_with_long_follow_up():
+    days = np.repeat([2, 4, 6, 8, 5000], [4, 4, 4, 4, 11])
+    time = np.concatenate([days, np.where(days < 5000, days + 40, days)])
+    data = trial(time, time < 5000, np.repeat(["a", "b"], len(days)))
+    outcome = survival(data)
+    assert_exact(outcome, data)
+    assert medians(outcome) == [8, 48]
+    (early, _), (late, _) = curves(outcome, data)
+    assert early.time[early.survival < 0.5].min() <= 10 < 40 < late.time[late.survival < 1].min()
+
+
+def test_lung_cancer_by_sex():
+    outcome = survival(lung())
+    assert medians(outcome) == [270, 426]
+    assert_exact(outcome, lung())
+
+
+def test_a_median_is_the_first_time_at_a_half_and_a_curve_at_zero_has_no_band():
+    (group,) = survival(trial(np.repeat([3, 7], 6), 1), "").tables["groups"]
+    assert (group["median"], group["median_low"], group["median_high"]) == (3, 3, None)
+
+
+def test_three_groups_and_an_empty_level():
+    assert_exact(survival(DATA), DATA)
+    assert_exact(survival(DATA[DATA.arm != "a"]), DATA[DATA.arm != "a"])
+    assert "log_rank" not in survival(DATA, "").tables
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1 / 30.4375, 86_400e3])
+def test_any_unit_of_time_and_one_absurd_time(unit):
+    data = lung()
+    data.loc[data.time.idxmax(), "time"] = 1e30
+    outcome = survival(data.assign(time=data.time * unit))
+    assert medians(outcome) == pytest.approx([270 * unit, 426 * unit], rel=1e-8, abs=0)
+    assert outcome.metrics == pytest.approx(survival(lung()).metrics)
+
+
+def test_everyone_leaves_at_time_zero():
+    (row,) = survival(trial(np.zeros(12), np.arange(12) < 6), "").tables["kaplan_meier"]
+    assert (row["time"], row["at_risk"], row["survival"]) == (0, 12, 0.5)
+
+
+@pytest.mark.parametrize("grid", ["", f"grid = {[0.1 * k for k in range(37)]}"])
+def test_rounding_errors_tie_within_and_across_silos_and_with_the_grid(grid):
+    data = generated("ties").eval("time = time / 10")
+    entry = np.random.default_rng(1).uniform(1990, 2020, len(data)) * (data.site > 0)
+    noisy = data.assign(time=(entry + data.time) - entry + 1e-16)
+    assert (noisy.time > data.time).any() and (noisy.time < data.time).any()
+    outcome = survival(noisy, BY + grid, min_cell=1)
+    assert outcome == survival(data, BY + grid, min_cell=1)
+    for row in outcome.tables["kaplan_meier"]:
+        row["time"] = round(row["time"], 9)
+    assert_exact(outcome, data)
+
+
+def test_deaths_a_rounding_error_late_come_before_that_day_s_censoring():
+    data = trial(np.repeat([1, 65.4 - 63.4, 2], [9, 6, 9]), np.arange(24) < 15)
+    table = survival(data, "grid = [1, 2]").tables["kaplan_meier"]
+    assert [row["survival"] for row in table] == pytest.approx([15 / 24, 9 / 24])
+
+
+def test_many_continuous_times_take_few_sums_of_bounded_size():
+    data, method = generated("long tails", 150_000), method_of(STUDY + BY)
+    result, sums = recorded(method, rows_of(method, sites(data)))
+    assert_exact(result.outcome, data, tolerance=1e-4)
+    assert len(sums) <= 14
+    assert max(array.nbytes for made in sums for array in made.given[0].values()) <= 2**20
+
+
+def test_a_silo_refuses_more_times_than_it_approved():
+    method = method_of(STUDY)
+    silos = rows_of(method, sites(DATA))
+    made = recorded(method, silos)[1][-1]
+    with pytest.raises(CosiloError, match="the study allows 65,536"):
+        made.sum.contribute(made.state | {"cuts": np.arange(70_000)}, silos[0])
+
+
+@pytest.mark.parametrize("shape", ["heavy censoring", "ties", "days", "days, none lost"])
+@pytest.mark.parametrize(
+    "grid",
+    ["", f"grid = {list(range(700))}", "grid = [10, 11, 30, 190]"],
+    ids=["default", "daily", "coarse"],
+)
+@pytest.mark.parametrize("seed", [1, 2])
+def test_no_step_tells_of_a_few_patients(shape, grid, seed):
+    data = generated(shape, 400, seed)
+    outcome = survival(data, BY + grid)
+    assert_exact(outcome, data)
+    lines = outcome.plots["kaplan_meier"].lines
+    for line, (curve, rows) in zip(lines, curves(outcome, data), strict=True):
+        assert (line.x[1:], line.y[1:]) == (curve.time.tolist(), curve.survival.tolist())
+        counts = [*curve.at_risk, *-np.diff([len(rows), *curve.at_risk])]
+        for start, end in pairwise([-1, *curve.time, np.inf]):
+            step = rows.event[rows.time.between(start, end, "right")]
+            lost = rows.event[rows.time.between(start, end, "left")] == 0
+            counts += [step.sum(), (step == 0).sum(), lost.sum()]
+        # Before anyone is censored, subtraction gives the deaths on the very day.
+        early = curve.assign(dead=curve.events.cumsum())
+        early = early[np.isclose(early.survival, 1 - early.dead / len(rows), 0, 1e-12)]
+        counts += (early.dead - (len(rows) - early.at_risk)).tolist()
+        assert not [count for count in counts if 0 < count < 5]
+
+
+def test_a_daily_grid_is_merged_with_a_note_unless_every_policy_allows_it():
+    data, grid = lung(), f"grid = {list(range(1, 901))}"
+    merged, whole = (survival(data, BY + grid, min_cell=least) for least in (5, 1))
+    assert "Steps are merged for 'arm=a'" in merged.notes[0]
+    assert 10 < len(merged.tables["kaplan_meier"]) < 50
+    assert len(whole.tables["kaplan_meier"]) == 1800
+    assert whole.notes == []
+    assert merged.tables["groups"] == whole.tables["groups"]
+
+
+def test_a_small_step_costs_the_earlier_time():
+    data = trial(np.repeat([5, 20, 30, 50], [9, 9, 3, 9]), np.arange(30) < 21)
+    table = survival(data, "grid = [12, 24, 36]").tables["kaplan_meier"]
+    assert [(row["time"], row["events"]) for row in table] == [(12, 9), (36, 12)]
+
+
+def test_notes_say_where_a_curve_stops_short():
+    assert "all of follow-up" in survival(lung(), BY + "grid = [365]").notes[0]
+    outcome = survival(lung(), BY + "grid = [365, 5000]", min_cell=1)
+    assert {row["time"] for row in outcome.tables["kaplan_meier"]} == {365}
+    assert "nobody is at risk" in outcome.notes[0]
+
+
+FEW = (DATA.arm == "c") & (DATA.index >= 12)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"arm": DATA.arm.mask((DATA.arm == "c") & (DATA.site > 0), "a")}, "hold rows of 'arm=c'"),
-        (
-            {"event": DATA.event * ((DATA.arm != "c") | (DATA.index < 12))},
-            "'arm=c', counting events",
-        ),
+        ({"event": DATA.event.mask(FEW, 0)}, "'arm=c', counting events"),
+        ({"event": DATA.event.mask(FEW, 1)}, "'arm=c', counting censored"),
     ],
 )
 def test_small_groups_are_refused(change, message):
     with pytest.raises(CosiloError, match=message):
-        survival('by = "arm"', DATA.assign(**change))
+        survival(DATA.assign(**change))

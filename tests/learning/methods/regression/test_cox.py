@@ -6,8 +6,9 @@ from lifelines import CoxPHFitter
 from lifelines.datasets import load_lung
 from lifelines.utils.concordance import _concordance_summary_statistics
 from pooled import FEATURES, NAMES, assert_exact, column, patients, sites, terms
+from table_sites import Site
 
-from cosilo.core.errors import CosiloError
+from cosilo.core.errors import CosiloError, DataError
 from cosilo.learning.driver import fit_here
 from cosilo.learning.methods.regression.risk_sets import RiskSets, Stratum, latest_first
 
@@ -43,6 +44,29 @@ def test_matches_lifelines():
     assert column(outcome, "hazard_ratio") == pytest.approx(expected.hazard_ratios_.to_numpy())
     assert column(outcome, "p_value") == pytest.approx(expected.summary["p"].to_numpy(), rel=1e-4)
     assert outcome.metrics["train_c_index"] == pytest.approx(expected.concordance_index_)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 0.1, 1e9])
+def test_times_that_differ_by_rounding_error_tie(unit):
+    entry = unit * np.random.default_rng(0).uniform(0, 2000, len(DATA))
+    noisy = sites(DATA.assign(month=(entry + unit * DATA.month) - entry))
+    outcome, expected = fit(study(), noisy, noisy)[2], lifelines_fit()
+    assert_exact(outcome, expected.params_, expected.standard_errors_)
+    assert outcome.metrics["test_c_index"] == pytest.approx(expected.concordance_index_)
+
+
+def test_one_absurd_time_ties_no_others():
+    data = DATA.assign(time=DATA.time.mask(DATA.time == DATA.time.max(), 1e15))
+    expected = lifelines_fit("time")
+    outcome = fit(study(time="time"), sites(data))[2]
+    assert_exact(outcome, expected.params_, expected.standard_errors_)
+
+
+@pytest.mark.parametrize("kind", ["cox", "survival"])
+def test_a_negative_time_is_refused(kind, tmp_path):
+    toml = study(features='features.x = "number"\n').replace("cox", kind)
+    with pytest.raises(DataError, match="below 0"):
+        Site(tmp_path).rows("month,event,x\n" + "4,1,2\n0,0,3\n" * 10 + "-7,1,1\n", study=toml)
 
 
 def test_ridge_is_lifelines_penalizer():

@@ -1,0 +1,22 @@
+"""The log-rank test: Klein and Moeschberger, "Survival Analysis" (2nd ed., 2003), section 7.3."""
+
+import numpy as np
+
+from ...method import Array
+from ...method.outcome import Cell
+
+
+def log_rank(events: Array, at_risk: Array) -> dict[str, Cell]:
+    """From counts by group and time. Empty where no two groups can be compared."""
+    from scipy import special
+
+    deaths, rows = events.sum(axis=0), np.maximum(at_risk.sum(axis=0), 1).astype(np.float64)
+    shares = at_risk / rows
+    excess = (events - shares * deaths).sum(axis=1)[1:]
+    weighted = shares * deaths * (rows - deaths) / np.maximum(rows - 1, 1)
+    covariance = (np.diag(weighted.sum(axis=1)) - weighted @ shares.T)[1:, 1:]
+    if not (np.abs(covariance) > 1e-12).any():
+        return {}
+    solution, _, freedom, _ = np.linalg.lstsq(covariance, excess, 1e-12)
+    chi2 = float(excess @ solution)
+    return {"chi2": chi2, "df": int(freedom), "p_value": float(special.chdtrc(freedom, chi2))}
