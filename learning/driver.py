@@ -13,6 +13,10 @@ from .disclosure.counts import Counting
 from .method import Fit, Method, Outcome, Rows, Sum, Sums, Total
 from .method.study import Training
 from .method.sums import Call, broadcast
+from .training.learner import Learner
+from .training.stopping import stops_early
+from .training.supervised import Supervised
+from .training.validation import Validation
 
 _ALWAYS_READ = ("seed", "quorum", "deadline", "all_rows")
 
@@ -26,6 +30,10 @@ class Procedure:
             if is_set and key not in (*_ALWAYS_READ, *method.settings()):
                 raise CosiloError(f"[training] {key} {method.why_unused}")
         self.method, self.sums, self._counting = method, method.listed, None
+        self._run = method.run
+        if isinstance(method, Learner | Supervised) and stops_early(method):
+            validation = Validation(method)
+            self.sums, self._run = validation.sums, validation.run
         if method.analysis.privacy is None:
             self._counting = Counting(method, exact=any(sum.exact for sum in self.sums))
             self.sums = [*self._counting.sums, *self.sums]
@@ -35,7 +43,7 @@ class Procedure:
     def run(self) -> Sums[Fit]:
         if self._counting is not None:
             yield from self._counting.run()
-        result = yield from self.method.run()
+        result = yield from self._run()
         fit = result if isinstance(result, Fit) else Fit(result)
         if not isinstance(fit.outcome, Outcome) or any(map(np.ndim, fit.outcome.metrics.values())):
             raise CosiloError("The method's `run` must return an Outcome, with numbers as metrics.")

@@ -1,27 +1,79 @@
 """Scoring a finished model, and the champion on the same held-out rows."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import numpy as np
+import polars as pl
 
 from ...core.arrays import Arrays, nested, under
-from ..method import Fit, Outcome, Predictor, Rows, Sum, Sums
+from ..cells.columns import UNIT, exactly
+from ..method import Fit, Outcome, Predictor, Rows, Sum, Sums, Total, seen_at_silo
+from .cuts import CUTS, refined
+from .steps import in_steps
+
+_PASSES = 8  # the most sums that narrow an AUROC down; two are usual, and ties take more
 
 
-def split_metrics(method: Predictor, total: Arrays) -> dict[str, float]:
-    """From the sums of `Predictor.score` under "train" and "test"."""
-    found = {s: method.metrics(sums) for s in ("train", "test") if (sums := under(s, total))}
+def split_metrics(
+    method: Predictor, total: Arrays, splits: Iterable[str] = ("train", "test")
+) -> dict[str, float]:
+    """From the sums of `Predictor.score` under the name of each split."""
+    found = {split: method.metrics(sums) for split in splits if (sums := under(split, total))}
     return {f"{split}_{name}": found[split][name] for split in found for name in found[split]}
+
+
+def metrics_here(method: Predictor, model: Arrays, frame: pl.DataFrame) -> dict[str, float]:
+    """The metrics of rows that are all at hand, as accurate as an evaluation's."""
+    for _ in range(_PASSES):
+        sums = method.score(model, frame)
+        if not is_ranked(method) or (cuts := refined(model, [sums["counts"]])) is None:
+            break
+        model = model | {CUTS: cuts}
+    return method.metrics(sums)
+
+
+def is_ranked(method: Predictor) -> bool:
+    """Whether its `score` has `counts` between cuts."""
+    return "auroc" in method.metric_names
+
+
+def _narrowed(sum: Sum, model: Arrays, splits: Iterable[str]) -> Sums[tuple[Total, Arrays]]:
+    """A sum's total once its AUROCs are accurate, and the model with the cuts of that total."""
+    total = yield from sum(model)
+    for _ in range(sum.times - 1):
+        counts = [total[name] for split in splits if (name := f"{split}.counts") in total]
+        if (cuts := refined(model, counts)) is None:
+            break
+        total = yield from sum(model := model | {CUTS: cuts})
+    return total, model
 
 
 class Evaluation:
     def __init__(self, method: Predictor, *, exact: bool = False) -> None:
-        self.method = method
-        scores = "the final model's summed errors, and its scores counted on a public grid"
-        self.score = Sum(method.final_scores, scores, name="evaluate", exact=exact)
+        self.method, passes = method, _PASSES if is_ranked(method) else 1
+        scores = "the final model's summed errors"
+        if is_ranked(method):
+            scores += ", and its scores counted between cut points that narrow where classes meet"
+        self.score = Sum(self._scores, scores, name="evaluate", times=passes, exact=exact)
         shared = "whether the best earlier model, if there is one, can score the held-out rows"
         self.share = Sum(self._shared, shared, name="compare", exact=exact)
         both = "both models' summed errors on those rows"
-        self.compare = Sum(self._both, both, name="compare", exact=exact)
+        self.compare = Sum(self._both, both, name="compare", times=passes, exact=exact)
         self.sums = [self.score, self.share, self.compare]
+
+    def _scores(self, model: Arrays, rows: Rows) -> Arrays:
+        """With `patients`: the counts behind the curves, of one row a patient and class."""
+        method, sums = self.method, self.method.final_scores(model, rows)
+        split, frame = ("test", rows.test) if rows.tested else ("train", rows.train)
+        if not is_ranked(method) or (counts := sums.get(f"{split}.counts")) is None:
+            return sums
+        if UNIT in frame and frame[UNIT].n_unique() < frame.height:
+            outcome, *others = method.outcomes()
+            keys = [UNIT] if others or len(outcome.levels) > 2 else [UNIT, outcome.name]
+            firsts = frame.filter(frame.select(map(exactly, keys)).to_struct().is_first_distinct())
+            counts = method.score(seen_at_silo(model, rows), firsts)["counts"]
+        return sums | {"patients": counts}
 
     def _shared(self, shown: Arrays, rows: Rows) -> Arrays:
         shared = 0 if rows.champion is None else rows.champion.height
@@ -35,7 +87,7 @@ class Evaluation:
     def run(self, model: Arrays) -> Sums[Fit]:
         """`model` may hold more arrays than are kept, for the silos' use."""
         method, counts = self.method, self.method.counts
-        total = yield from self.score(model)
+        total, cut = yield from _narrowed(self.score, model, ("train", "test"))
         test, metrics, notes = under("test", total), split_metrics(method, total), []
         if not test and counts.holds_test:
             notes.append(
@@ -43,7 +95,14 @@ class Evaluation:
                 "few of them are in an outcome class or have changed since the last run (min_cell)."
             )
         outcome = Outcome(counts.rows, counts.dropped, {}, metrics, notes=notes)
-        outcome |= method.score_outcome(test or under("train", total))
+        sums = test or under("train", total)
+        if "patients" in total:
+            sums |= in_steps(cut, sums["counts"], total["patients"], method.agreed.min_cell)
+        outcome |= method.score_outcome(sums)
+        if not test:
+            plots = outcome.plots.items()
+            titled = {name: replace(p, title=f"{p.title} (training rows)") for name, p in plots}
+            outcome |= Outcome(plots=titled)
         compared = (yield from self._compared(model)) if test else None
         return Fit(outcome, method.model(model), compared)
 
@@ -57,7 +116,7 @@ class Evaluation:
         few = agreed.small(lost) or agreed.small(shared)
         if unable or few or agreed.fewest() - without < agreed.min_silos:
             return None
-        total = yield from self.compare(model)
+        total, _ = yield from _narrowed(self.compare, model, ("new", "old"))
         new = method.metrics(under("new", total)).get(method.compared_metric)
         old = method.champion[0].metrics(under("old", total)).get(method.compared_metric)
         return None if new is None or old is None else (new, old)

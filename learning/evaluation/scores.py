@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from ...core.arrays import NO_ARRAYS
 from ..method import Array, Arrays, Outcome
-from ..method.outcome import Curves, Line
+from ..method.outcome import Curves, Line, Plot
+from .cuts import counted, cuts_of
 
-# The public grid on which binary scores are counted: log odds from -10 to 10.
-BINS = 400
-_EDGE = 10.0
 _CLASSIFIED = ("loss", "accuracy", "accuracy_silo_mean")
 # By task, what `metrics_of` gives.
 METRICS = {
@@ -15,6 +14,7 @@ METRICS = {
     "multiclass": _CLASSIFIED,
     "regression": ("loss", "rmse", "mae", "r2"),
 }
+_SHARES = ("auroc", "accuracy", "top3_accuracy", "c_index")
 _LOWER_IS_BETTER = ("loss", "rmse", "mae", "deviance", "perplexity")
 
 
@@ -38,13 +38,6 @@ def silo_mean(name: str, total: Array) -> dict[str, float]:
     return {f"{name}_silo_mean": float(total[0] / total[1] / 1000)} if total[1] else {}
 
 
-def score_counts(logits: Array, labels: Array) -> Array:
-    """Rows on the public grid: negatives in the first row, positives in the second."""
-    places = np.clip((np.nan_to_num(logits) + _EDGE) * (BINS / (2 * _EDGE)), 0, BINS - 1)
-    cells = places.astype(np.int64) + BINS * labels.astype(np.int64)
-    return np.bincount(cells, minlength=2 * BINS).reshape(2, BINS)
-
-
 def auroc(counts: Array) -> float | None:
     negatives, positives = counts.astype(np.float64)
     if negatives.sum() <= 0 or positives.sum() <= 0:
@@ -62,9 +55,10 @@ def _classified(losses: Array, right: Array) -> Arrays:
     }
 
 
-def binary_sums(logits: Array, labels: Array) -> Arrays:
+def binary_sums(logits: Array, labels: Array, model: Arrays = NO_ARRAYS) -> Arrays:
+    """The scores are counted between the cuts that came with `model`."""
     losses = np.logaddexp(0, logits) - labels * logits
-    counts = score_counts(logits, labels)
+    counts = counted(logits, labels, cuts_of(model))
     return _classified(losses, (logits > 0) == labels) | {"counts": counts}
 
 
@@ -105,38 +99,38 @@ def metrics_of(sums: Arrays) -> dict[str, float]:
 
 
 def curves_of(sums: Arrays) -> Outcome:
-    """ROC, precision-recall and calibration curves, from the counts on the grid."""
+    """ROC and precision-recall curves with a step for each cell of `counts`, and with `risks`
+    a calibration curve. Its groups are whole steps, so that no curve subtracts from another."""
     if "counts" not in sums or auroc(sums["counts"]) is None:
         return Outcome()
     counts = sums["counts"].astype(np.float64)
-    bins = counts.shape[1]
-    occupied = counts.sum(axis=0) > 0
-    false, true = np.cumsum(counts[:, occupied][:, ::-1], axis=1)
+    rows = counts.sum(axis=0)
+    false, true = np.cumsum(counts[:, rows > 0][:, ::-1], axis=1)
     recall = (true / true[-1]).tolist()
     roc = Line("model", [0.0, *(false / false[-1]).tolist()], [0.0, *recall])
     precision = Line("model", recall, (true / (true + false)).tolist())
-
-    rows = counts.sum(axis=0)
-    middles = sigmoid((np.arange(bins) + 0.5) * (2 * _EDGE / bins) - _EDGE)
-    tenths = np.minimum(10 * (np.cumsum(rows) - rows / 2) / rows.sum(), 9).astype(np.int64)
-    size, expected, observed = (np.bincount(tenths, w) for w in (rows, rows * middles, counts[1]))
-    used = size > 0
-    calibration = Line(
-        "tenths of the rows",
-        (expected[used] / size[used]).tolist(),
-        (observed[used] / size[used]).tolist(),
-    )
-    return Outcome(
-        plots={
-            "roc": Curves("ROC", "False positive rate", "True positive rate", [roc], diagonal=True),
-            "precision_recall": Curves("Precision and recall", "Recall", "Precision", [precision]),
-            "calibration": Curves(
-                "Calibration", "Predicted risk", "Observed rate", [calibration], diagonal=True
-            ),
-        }
-    )
+    plots: dict[str, Plot] = {
+        "roc": Curves("ROC", "False positive rate", "True positive rate", [roc], diagonal=True),
+        "precision_recall": Curves("Precision and recall", "Recall", "Precision", [precision]),
+    }
+    if "risks" in sums:
+        tenths = np.minimum(10 * (np.cumsum(rows) - rows / 2) / rows.sum(), 9).astype(np.int64)
+        groups = np.array([np.bincount(tenths, w) for w in (rows, sums["risks"], counts[1])])
+        size, expected, observed = groups[:, groups[0] > 0]
+        line = Line("tenths of the rows", (expected / size).tolist(), (observed / size).tolist())
+        plots["calibration"] = Curves(
+            "Calibration", "Predicted risk", "Observed rate", [line], diagonal=True
+        )
+    return Outcome(plots=plots)
 
 
 def gain(metric: str, new: float, old: float) -> float:
     """By how much `new` is the better score."""
     return old - new if metric.removesuffix("_silo_mean") in _LOWER_IS_BETTER else new - old
+
+
+def limits(metric: str) -> tuple[float, float]:
+    """The least and the most that a metric can be."""
+    if metric.removesuffix("_silo_mean") in _LOWER_IS_BETTER:
+        return 0, np.inf
+    return (0, 1) if metric.startswith(_SHARES) else (-np.inf, 1 if metric == "r2" else np.inf)

@@ -132,6 +132,10 @@ class Predictor(Method[Own]):
     def listed(self) -> list[Sum]:
         """The metric is checked here, so that a stored model predicts whatever its study named."""
         sums, known = self.sums(), self.metric_names
+        if (self.training.metric or "").startswith("train_"):
+            raise CosiloError(
+                "[training] metric is never taken on the training rows. Remove its 'train_'."
+            )
         if known and self.metric not in known:
             raise CosiloError(
                 f"[training] metric: this model gives no {self.metric!r}; "
@@ -181,7 +185,8 @@ class Predictor(Method[Own]):
         """At a silo: `score` of the finished model and of the champion, on the same rows."""
         assert self.champion is not None and rows.champion is not None
         same = rows.test.filter(exactly(ROW).is_in(rows.champion[ROW].implode()))
-        old = self.champion[0].score(self.champion[1], rows.champion)
+        cuts = {name: model[name] for name in model.keys() & {"cuts"}}  # both are counted on these
+        old = self.champion[0].score(self.champion[1] | cuts, rows.champion)
         return self.score(seen_at_silo(model, rows), same), old
 
     def private_columns(self, names: tuple[str, ...]) -> list[Column]:

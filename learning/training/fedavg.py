@@ -11,10 +11,12 @@ from functools import partial
 import numpy as np
 
 from ...core.arrays import Array, Arrays, nested, under
+from ..evaluation.cuts import with_cuts
 from ..method import Loop, Rows, Sum, Total, seen_at_silo
 from .learner import Learner
-from .stopping import progress_of, reviewed, stopped, with_best
+from .stopping import check_stopping, ending, held_scores, progress_of, reviewed, stopped, with_best
 from .trainer import LocalSteps, Update
+from .validation import Parted
 
 
 class FedAvg(Loop):
@@ -34,6 +36,7 @@ class FedAvg(Loop):
         rounds = Sum(self.measure, self.reveals, name="fit", per_round=1, progress=progress_of)
         times = training.rounds or defaults.rounds
         self.sum = replace(rounds, times=times, exact=False, sample=training.sample)
+        check_stopping(learner, times)
 
     def begin(self, given: Arrays) -> Arrays:
         return given if "weights" in given else given | self.learner.initial(given)
@@ -58,11 +61,19 @@ class FedAvg(Loop):
         """What a strategy adds to the contribution."""
         return {}
 
+    def scores(self, state: Arrays, rows: Rows) -> Arrays:
+        """What the state has under the name of a split replaces the model's own for those rows."""
+        learner = self.learner
+        model = seen_at_silo(learner.model(state), rows) | with_cuts(state)
+        given = nested("train", learner.training_score(model, rows))
+        given |= held_scores(rows, lambda of, frame: learner.score(model | under(of, state), frame))
+        if isinstance(rows, Parted) and (rival := under("rival", state)):
+            rival = model | rival | under("validation", state)
+            given |= nested("rival", learner.score(rival, rows.validation))
+        return given
+
     def measure(self, state: Arrays, rows: Rows) -> Arrays:
-        model = seen_at_silo(self.learner.model(state), rows)
-        given = nested("train", self.learner.training_score(model, rows))
-        if rows.tested:
-            given |= nested("test", self.learner.score(model, rows.test))
+        given = self.scores(state, rows)
         change, size, _, buffers, _ = update = self.train(state, rows)
         given |= self.extras(state, rows, update)
         change *= size
@@ -78,6 +89,10 @@ class FedAvg(Loop):
 
     def advance(self, state: Arrays, total: Total, step: int) -> Arrays:
         state = state | reviewed(self.learner, state, total, step)
+        agreed = self.learner.agreed
+        if agreed.fewest(self.training.sample) < agreed.silos:
+            # Rounds of different silos do not compare, so each scores the best model again.
+            state |= nested("rival", under("_best", state))
         size = int(total["size"])
         if size == 0:
             return state
@@ -87,10 +102,11 @@ class FedAvg(Loop):
             buffers[name] = np.asarray(mean, state[name].dtype)
         change = total["change"]
         change /= size
-        return state | buffers | self.apply(state, change, total)
+        after = state | buffers | self.apply(state, change, total)
+        return after | self.learner.carried(state, after)
 
     def finished(self, state: Arrays) -> bool:
         return stopped(state)
 
     def end(self, state: Arrays) -> Arrays:
-        return self.learner.model(with_best(state) if stopped(state) else state)
+        return self.learner.model(with_best(state)) | ending(state)

@@ -45,6 +45,10 @@ class Learner(Predictor[Own]):
     @abstractmethod
     def trainer(self, state: Arrays, rows: Rows) -> Trainer: ...
 
+    def carried(self, before: Arrays, after: Arrays) -> Arrays:
+        """At the coordinator, after a step: any buffers that must follow the new weights."""
+        return {}
+
     def learning_rate(self, state: Arrays) -> float:
         return self.training.learning_rate or self.defaults.learning_rate
 

@@ -130,6 +130,17 @@ class Supervised(Predictor[Target]):
             values = (values == positive).astype(np.float64)
         return values
 
+    def base_rates(self, state: Arrays) -> Array:
+        """The outputs of the best model that uses no feature, or zeros if no class was counted."""
+        if self.task == "regression" or not self.counts.cells:
+            return np.zeros(self.width(state))
+        cells = self.classes or (0, 1)
+        labels = self.labels(state, pl.DataFrame({self.target: range(len(cells))})).astype(np.int64)
+        rows = np.array([self.counts.cells[self.target, cell] for cell in cells])
+        sizes = np.bincount(labels[rows > 0], rows[rows > 0], max(self.width(state), 2))
+        logs = np.log(np.maximum(sizes, 0.5) / self.counts.rows)
+        return np.diff(logs) if self.task == "binary" else logs
+
     @abstractmethod
     def outputs(self, model: Arrays, frame: pl.DataFrame) -> Array:
         """A matrix with `width` columns."""
@@ -164,7 +175,7 @@ class Supervised(Predictor[Target]):
     def score_outputs(self, model: Arrays, outputs: Array, labels: Array) -> Arrays:
         outputs = outputs.astype(np.float64, copy=False)
         if self.task == "binary":
-            return scores.binary_sums(outputs[:, 0], labels)
+            return scores.binary_sums(outputs[:, 0], labels, model)
         if self.task == "multiclass":
             unseen = outputs.max(axis=1, keepdims=True) - _UNSEEN
             return scores.multiclass_sums(np.hstack([outputs, unseen]), labels)

@@ -10,6 +10,7 @@ from ....core.errors import CosiloError, DataError
 from ...cells.columns import Column, exactly
 from ...disclosure.assays import MIN_CLASS, Assays
 from ...evaluation import scores
+from ...evaluation.cuts import counted, cuts_of, with_cuts
 from ...evaluation.exact import Evaluation
 from ...features.frame_cache import FrameCache
 from ...method import (
@@ -26,7 +27,9 @@ from ...method import (
 from ...method.outcome import Curves, ForestPlot, Line, Table
 from ...method.rules import Informative, Rule, Suppressed
 from ...training.learner import Defaults, Learner
+from ...training.stopping import stops_early
 from ...training.strategies import strategy_for
+from ...training.validation import as_held_out, too_few
 from .fingerprints import MAX_SMILES, Sparse, fingerprints, rdkit
 from .network import AssayNetwork, AssayProblem
 from .options import MultitaskOptions
@@ -53,7 +56,8 @@ class Multitask(Learner[MultitaskOptions]):
             raise CosiloError("Kind 'multitask' reads only the molecule. Remove [features].")
         options = self.options
         self.targets = list(options.targets)
-        self.metric_names = ("auroc_silo_mean", *(("auroc", "loss") if self.targets else ()))
+        pooled = ("auroc", "loss") if self.targets else ()
+        self.metric_names = ("auroc_silo_mean", "loss_silo_mean", *pooled)
         self.network = AssayNetwork(options.bits, options.hidden, len(self.targets))
         self.molecules = FrameCache(self._molecules)
 
@@ -87,11 +91,23 @@ class Multitask(Learner[MultitaskOptions]):
 
     def sums(self) -> list[Sum]:
         self.clearance, self.rounds = Assays(self, self.targets), strategy_for(self)
-        self.evaluation = Evaluation(self)
-        return [*self.clearance.sums, self.rounds.sum, *self.evaluation.sums]
+        self.evaluation, self.watching = Evaluation(self), Assays(self, self.targets)
+        for sum in self.watching.sums:
+            sum.measure = as_held_out(sum.measure)
+        watching = self.watching.sums if stops_early(self) else []
+        return [*watching, *self.clearance.sums, self.rounds.sum, *self.evaluation.sums]
+
+    def _watched(self) -> Sums[Arrays]:
+        """Which scores of the validation rows may be summed."""
+        counts, cleared = self.counts, (yield from self.watching.run())
+        if not self.counts.test_allowed:
+            raise too_few(self)
+        self.counts = counts
+        return nested("validation", {name: cleared[name] for name in ("reported", "mean_reported")})
 
     def run(self) -> Sums[Fit]:
-        cleared = yield from self.clearance.run()
+        cleared = (yield from self._watched()) if stops_early(self) else {}
+        cleared |= yield from self.clearance.run()
         model = yield from self.rounds(self.start | cleared | {"rows": np.array(self.counts.rows)})
         return (yield from self.evaluation.run(model)) | Outcome(notes=self._notes(model))
 
@@ -175,25 +191,29 @@ class Multitask(Learner[MultitaskOptions]):
         return pl.DataFrame({"prediction": first} | chances).cast(pl.Float64).fill_nan(None)
 
     def score(self, model: Arrays, frame: pl.DataFrame) -> Arrays:
-        counts, loss, areas = np.zeros((len(self.targets), 2, scores.BINS), np.int64), 0.0, []
+        cuts, loss, own_scores = cuts_of(model, len(self.targets)), 0.0, []
+        counts = np.zeros((len(cuts), 2, cuts.shape[1] + 1), np.int32)
         if "local.enrolled" in model:
             shared, own = self._heads(model)
             layer = self.network.embedded(model["weights"], self.molecules(frame))
+            layer = layer.astype(np.float64)
             for assay, head in (own | self._all_heads(model)).items():
                 measured = frame[assay].is_not_null().to_numpy()
                 logits, labels = layer[measured] @ head, frame[assay].drop_nulls().to_numpy()
+                losses = np.logaddexp(0, logits) - labels * logits
                 if assay in shared and model["reported"][shared[assay]]:
-                    counts[shared[assay]] = scores.score_counts(logits, labels)
-                    loss += (np.logaddexp(0, logits) - labels * logits).sum()
+                    counts[shared[assay]] = counted(logits, labels, cuts[shared[assay]])
+                    loss += losses.sum()
                 if MIN_CLASS <= labels.sum() <= len(labels) - MIN_CLASS:
-                    areas.append(_exact_auroc(logits, labels))
-        mean = float(np.mean(areas)) if areas and model["mean_reported"] else None
-        return {"counts": counts, "loss": np.array(loss), "silo_auroc": scores.silo_score(mean)}
+                    own_scores.append((_exact_auroc(logits, labels), losses.mean()))
+        means = np.mean(own_scores, axis=0) if own_scores and model["mean_reported"] else [None] * 2
+        silo = dict(zip(("silo_auroc", "silo_loss"), map(scores.silo_score, means), strict=True))
+        return {"counts": counts, "loss": np.array(loss)} | silo
 
     def final_scores(self, model: Arrays, rows: Rows) -> Arrays:
         """First fits the silo's own heads to the final trunk, which they have not yet seen."""
         problem, rng = self.trainer(model, rows), rows.rng(self.training.seed)
-        for _ in range(_HEAD_EPOCHS if problem.names else 0):
+        for _ in range(_HEAD_EPOCHS if problem.names and rows.step == 0 else 0):
             for batch in np.array_split(
                 rng.permutation(problem.size), problem.size // _HEAD_BATCH + 1
             ):
@@ -210,7 +230,7 @@ class Multitask(Learner[MultitaskOptions]):
         champion, old = self.champion
         # Today's counts decide what may be summed, not those of the champion's run.
         cleared = {"reported": model["reported"] & old["shared"], "mean_reported": np.array(False)}
-        cleared |= nested("local", self._private(rows))
+        cleared |= nested("local", self._private(rows)) | with_cuts(model)
         return self.score(model | cleared, rows.test), champion.score(old | cleared, rows.test)
 
     @property
@@ -219,6 +239,7 @@ class Multitask(Learner[MultitaskOptions]):
 
     def metrics(self, sums: Arrays) -> dict[str, float]:
         metrics = scores.silo_mean("auroc", sums["silo_auroc"])
+        metrics |= scores.silo_mean("loss", sums["silo_loss"])
         if self.agreed.silos == 1:
             # A silo comparing two models needs all its assays, not the heads that each shares.
             return metrics | {name.removesuffix("_silo_mean"): v for name, v in metrics.items()}
@@ -231,8 +252,10 @@ class Multitask(Learner[MultitaskOptions]):
         table: Table = []
         areas: dict[str, float] = {}
         curves: list[Line] = []
-        for target, counts in zip(self.targets, sums["counts"], strict=True):
-            if (area := scores.auroc(counts)) is not None:
+        found = zip(self.targets, sums["counts"], sums.get("auroc", ()), strict=True)
+        for target, counts, area in found:
+            if scores.auroc(counts) is not None:
+                area = float(area)
                 areas[target] = area
                 labels, active = int(counts.sum()), int(counts[1].sum())
                 table.append({"assay": target, "labels": labels, "active": active, "auroc": area})
@@ -266,6 +289,6 @@ def _assay(name: str, *, may_be_absent: bool) -> Column:
 
 
 def _exact_auroc(logits: Array, labels: Array) -> float:
-    values, ranks = np.unique(logits.round(4), return_inverse=True)  # equal molecules must tie
+    values, ranks = np.unique(logits.round(10), return_inverse=True)  # equal molecules must tie
     cells = ranks + len(values) * labels.astype(np.int64)
     return scores.auroc(np.bincount(cells, minlength=2 * len(values)).reshape(2, -1)) or 0.0

@@ -38,7 +38,11 @@ class Mlp(Neural[MlpOptions]):
         return Perceptron([len(self.design.names), *self.options.hidden, self.width(state)])
 
     def initial(self, state: Arrays) -> Arrays:
-        return {"weights": self.network(state).initial(np.random.default_rng(self.training.seed))}
+        """At the base rates: momentum would overshoot them, and that looks like overfitting."""
+        network = self.network(state)
+        weights = network.initial(np.random.default_rng(self.training.seed))
+        network.layers(weights)[-1][-1] = self.base_rates(state)
+        return {"weights": weights}
 
     def forward(self, model: Arrays, inputs: Array) -> Array:
         network = self.network(model)

@@ -5,6 +5,7 @@ from abc import abstractmethod
 import numpy as np
 import polars as pl
 
+from ...evaluation.cuts import around
 from ...evaluation.exact import Evaluation
 from ...features.design import Design
 from ...features.scaling import SCALING, Scaling, scaling_key
@@ -35,7 +36,8 @@ class Neural(Supervised[Target], Learner[Target]):
 
     def run(self) -> Sums[Fit]:
         model = yield from self.scaling.run(self.counted())
-        model = yield from self.rounds(model)
+        cuts = around(self.base_rates(model).item()) if self.task == "binary" else {}
+        model = yield from self.rounds(model | cuts)
         return (yield from self.evaluation.run(model)) | self.left_out()
 
     def inputs(self, state: Arrays, frame: pl.DataFrame) -> Array:

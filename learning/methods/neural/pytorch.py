@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import Field
 
+from ....core.arrays import under
 from ....core.errors import CosiloError
 from ...method import Array, Arrays, Rows
 from ...method.packages import PackageOptions
@@ -59,10 +60,15 @@ class Torch(Neural[TorchOptions]):
         return network
 
     def initial(self, state: Arrays) -> Arrays:
-        return self.network(state).arrays()
+        network = self.network(state)
+        network.shift(self.base_rates(state))
+        return network.arrays()
 
     def forward(self, model: Arrays, inputs: Array) -> Array:
         return self.network(model).forward(inputs)
+
+    def carried(self, before: Arrays, after: Arrays) -> Arrays:
+        return self.network(before).followed(after) if under("buffer", after) else {}
 
     def trainer(self, state: Arrays, rows: Rows) -> Problem:
         return _Fit(self, state, rows)
@@ -73,6 +79,7 @@ class _Fit(Problem):
         self.errors, self.state, self.network = method.errors, state, method.network(state)
         self.inputs, self.labels = method.examples(state, rows)
         self.size = len(self.labels)
+        self.network.anchor()
         (self.rng,) = rows.rng(method.training.seed).spawn(1)
 
     def gradient(self, weights: Array, batch: Array | slice) -> Array:

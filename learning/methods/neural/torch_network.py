@@ -1,7 +1,7 @@
 """A package's PyTorch module, as the arrays of a state. Importing this imports PyTorch.
 
 weights       the trainable parameters, end to end: all that a strategy's optimiser sees
-buffer.NAME   numeric buffers, such as BatchNorm's, which are averaged as they are
+buffer.NAME   numeric buffers, which are averaged; BatchNorm's then follow the weights
 fixed.NAME    frozen parameters and masks, which keep the coordinator's first values
 layout        a digest of the names, shapes and types, which all parties must share
 """
@@ -17,6 +17,7 @@ import torch
 
 from ....core.arrays import Array, Arrays, under
 from ....core.errors import CosiloError
+from .batch_norm import SharedNorms
 from .neural import CHUNK
 
 # PyTorch has one generator a process, and the silos of a rehearsal may be threads of one.
@@ -42,7 +43,7 @@ def _array(tensor: Any) -> Array:
 class Network:
     def __init__(self, build: Callable[[], Any], inputs: int, outputs: int, seed: int) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.outputs = outputs
+        self.outputs, self.probe = outputs, np.outer([0, 1], np.ones(inputs))
         with _seeded(seed, self.device):
             module = build()
             if not isinstance(module, torch.nn.Module):
@@ -50,7 +51,7 @@ class Network:
             self.module = module.to(self.device).eval()
             self.dtype = next((p.dtype for p in module.parameters()), torch.float32)
             with torch.no_grad():  # gives lazy layers their shapes
-                shape = tuple(module(self._tensor(np.zeros((2, inputs)))).shape)
+                shape = tuple(module(self._tensor(self.probe)).shape)
         if shape != (2, outputs) and (shape, outputs) != ((2,), 1):
             raise CosiloError(
                 f"The network turns 2 rows into shape {shape}; make that (2, {outputs})."
@@ -59,8 +60,7 @@ class Network:
         if not self.trainable:
             raise CosiloError("The network has no trainable parameter; unfreeze one.")
         self.sizes = [parameter.numel() for parameter in self.trainable]
-        batch_norm = torch.nn.modules.batchnorm._BatchNorm
-        self.batch_norms = [part for part in module.modules() if isinstance(part, batch_norm)]
+        self.norms = SharedNorms(self.module, lambda rows: module(self._tensor(rows)), inputs)
 
     def _tensor(self, array: Array) -> Any:
         return torch.tensor(array, dtype=self.dtype, device=self.device)
@@ -77,7 +77,21 @@ class Network:
         kind = torch.float64 if self.dtype == torch.float64 else torch.float32
         return np.asarray(torch.cat([t.reshape(-1).to(kind) for t in tensors]).numpy(force=True))
 
+    def shift(self, by: Array) -> None:
+        """Add to every output, if the network has a bias that does just that."""
+        before = self.forward(self.probe)
+        for bias in (p for p in self.trainable[::-1] if p.shape == (self.outputs,)):
+            built = bias.detach().clone()
+            with torch.no_grad():
+                bias += self._tensor(by)
+                if np.allclose(self.forward(self.probe) - before, by, rtol=0.01, atol=0.01):
+                    return
+                bias.copy_(built)
+
     def arrays(self) -> Arrays:
+        """Of a network that has not been trained."""
+        with _seeded(0, self.device):
+            self.norms.begin()
         arrays = {"weights": self._flat(self.trainable), "layout": self._layout()}
         for name, parameter in self.module.named_parameters():
             if not parameter.requires_grad:
@@ -88,6 +102,7 @@ class Network:
         return arrays
 
     def load(self, state: Arrays) -> None:
+        self.norms.keep_to(under("buffer", state))
         if not np.array_equal(state["layout"], self._layout()):
             raise CosiloError(
                 "The installed package builds another network than the one in this model. Install "
@@ -113,6 +128,20 @@ class Network:
             for name, old in under("buffer", state).items()
         }
 
+    def anchor(self) -> None:
+        """Before any `gradient`, while it has the shared weights."""
+        with _seeded(0, self.device):
+            self.norms.anchor()
+
+    def followed(self, state: Arrays) -> Arrays:
+        """The next state's buffers, carried from this network's weights to that state's."""
+        self.anchor()
+        self.load(state)
+        with _seeded(0, self.device):
+            self.norms.follow()
+        tensors = self._named()
+        return {f"buffer.{name}": _array(tensors[name]) for name in under("buffer", state)}
+
     def forward(self, inputs: Array) -> Array:
         outputs = np.empty((len(inputs), self.outputs))
         self.module.eval()
@@ -127,11 +156,7 @@ class Network:
     ) -> Array:
         """Of a loss whose gradient in the network's outputs is `errors` of them."""
         self._set(weights)
-        self.module.train()
-        if len(inputs) == 1:  # one row has no variance, so the running statistics stand in
-            for part in self.batch_norms:
-                part.eval()
-        with _seeded(seed, self.device):
+        with _seeded(seed, self.device), self.norms.training():
             outputs = self.module(self._tensor(inputs)).reshape(len(inputs), self.outputs)
             slopes = torch.as_tensor(errors(_array(outputs))).to(outputs)
             parts = torch.autograd.grad(outputs, self.trainable, slopes, materialize_grads=True)

@@ -102,7 +102,7 @@ class Logistic(Glm[LogisticOptions]):
         return NullModel(self.family.link(totals[0] / totals[1]), 0.25)
 
     def scored(self, model: Arrays, eta: Array, y: Array) -> Arrays:
-        return binary_sums(eta, y)
+        return binary_sums(eta, y, model)
 
 
 class Poisson(Glm[PoissonOptions]):

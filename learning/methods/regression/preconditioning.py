@@ -15,7 +15,7 @@ from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...method import Array, Arrays, Loop, Rows, Sum, Sums, Total
 from ...training.learner import Learner
-from ...training.stopping import stopped
+from ...training.stopping import stopped, went_back
 from ...training.strategies import strategy_for
 from ...training.trainer import Problem
 from .likelihood import Likelihood, gram, symmetric, upper
@@ -114,7 +114,7 @@ class Preconditioned(Loop):
         if self._stated_rate and state["_last_loss"] > 1.01 * state["_first_loss"]:
             notes.append("The training loss rose. Lower learning_rate, or remove it.")
         # The last round's step is checked as the next round would have, and shortened if need be.
-        steered = self._everyone and not self._stated_rate and not stopped(state)
+        steered = self._everyone and not self._stated_rate and not went_back(state)
         for _ in range(self.settle.times if steered else 0):
             total = yield from self.settle(objective.at(weights))
             if (
@@ -122,7 +122,9 @@ class Preconditioned(Loop):
             ) is None:
                 break
             weights = back
-        if state["_partial"]:
+        if went_back(state):
+            notes.append("These coefficients were stopped early, short of the exact fit.")
+        elif state["_partial"]:
             notes.append(
                 "The last round lacked some silos, so the fit only approaches the pooled one."
             )

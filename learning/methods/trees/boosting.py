@@ -13,7 +13,16 @@ import polars as pl
 from ....core.arrays import Arrays, nested, under
 from ...method import Loop, Rows, Sum, Total
 from ...method.sums import broadcast
-from ...training.stopping import progress_of, reviewed, stopped, with_best
+from ...training.stopping import (
+    check_stopping,
+    ending,
+    held_scores,
+    progress_of,
+    reviewed,
+    stopped,
+    went_back,
+    with_best,
+)
 from ...training.supervised import Supervised
 from .binning import SORTED
 from .forest import Bins, Forest
@@ -36,7 +45,8 @@ def _walk(trees: Supervised, kind: "type[W]", state: Arrays, rows: Rows, frame: 
         rows.memo.pop(SORTED, None)
         return kind(trees, Bins(trees.features(), state), state, frame)
 
-    walk = rows.remember((trees, kind, *(state[n].tobytes() for n in _GROUND if n in state)), start)
+    ground = (state[name].tobytes() for name in _GROUND if name in state)
+    walk = rows.remember((trees, kind, frame is rows.test, *ground), start)
     walk.follow(state)
     return walk
 
@@ -46,9 +56,7 @@ def walked_scores(trees: Supervised, state: Arrays, rows: Rows, stride: int = 1)
     from .traversal import TrainingWalk, Walk
 
     sums = nested("train", _walk(trees, TrainingWalk, state, rows, rows.train).score(state, stride))
-    if rows.tested:
-        sums |= nested("test", _walk(trees, Walk, state, rows, rows.test).score(state))
-    return sums
+    return sums | held_scores(rows, lambda _, f: _walk(trees, Walk, state, rows, f).score(state))
 
 
 class Boost(Loop):
@@ -66,6 +74,7 @@ class Boost(Loop):
         # It is exact: one histogram is subtracted from another, so both must be of the same silos.
         self.sum = Sum(self._histograms, reveals, name="boost", times=rounds * depth)
         self.sum.per_round, self.sum.progress = depth, progress_of
+        check_stopping(trees, rounds)
 
     def begin(self, given: Arrays) -> Arrays:
         fresh = Forest.empty(Bins(self.columns, given), self.trees.width(given))
@@ -113,5 +122,5 @@ class Boost(Loop):
 
     def end(self, state: Arrays) -> Arrays:
         """The forest with all that it stands on, and whether it ended `barren`."""
-        best = with_best(state) if self.finished(state) else state
-        return broadcast(best) | {"barren": np.asarray(state["_barren"] == BARREN)}
+        barren = np.asarray(state["_barren"] == BARREN and not went_back(state))
+        return broadcast(with_best(state)) | ending(state) | {"barren": barren}

@@ -74,12 +74,7 @@ class Trees(Supervised[TreeOptions]):
         if self.task == "regression":
             (mean,), (deviation,) = yield from self.moments.run()
             return {"baseline": np.zeros(1)} | target_scaling(mean, deviation)
-        cells = self.classes or (0, 1)
-        labels = self.labels(state, pl.DataFrame({self.target: range(len(cells))})).astype(np.int64)
-        rows = np.array([self.counts.cells[self.target, cell] for cell in cells])
-        sizes = np.bincount(labels[rows > 0], rows[rows > 0], max(self.width(state), 2))
-        logs = np.log(np.maximum(sizes, 0.5) / self.counts.rows)
-        return {"baseline": np.diff(logs) if self.task == "binary" else logs}
+        return {"baseline": self.base_rates(state)}
 
     def run(self) -> Sums[Fit]:
         if self.counts.rows > MAX_ROWS:

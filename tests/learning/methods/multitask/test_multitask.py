@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from cosilo.core.arrays import nested
 from cosilo.core.errors import CosiloError, DataError
-from cosilo.learning.cells.columns import ROW
+from cosilo.learning.cells.columns import ROW, UNIT
 from cosilo.learning.driver import fit_here
 from cosilo.learning.method.interface import method_for
 from cosilo.learning.method.rows import Rows
@@ -30,7 +30,7 @@ def molecules(rng, size, assays):
     groups = rng.choice(ACTIVE + INERT, (size, 3))
     smiles = [rng.choice(CORES).format(*row) for row in groups]
     chance = np.where(np.isin(groups, ACTIVE).any(axis=1), 0.85, 0.1)
-    frame = pl.DataFrame({"smiles": smiles, ROW: range(size)})
+    frame = pl.DataFrame({"smiles": smiles, ROW: range(size), UNIT: range(size)})
     for assay in assays:
         labels = np.where(rng.random(size) < 0.3, np.nan, rng.random(size) < chance)
         frame = frame.with_columns(pl.Series(assay, labels, nan_to_null=True))
@@ -110,9 +110,23 @@ def test_metrics_equal_scikit_learn_on_the_predictions():
     pooled = np.mean([roc_auc_score(*np.array(pair).T) for pair in pairs.values()])
     loss = log_loss(*np.array(pairs["ames"] + pairs["herg"]).T)
     assert outcome.metrics["test_auroc_silo_mean"] == pytest.approx(np.mean(means), abs=5e-4)
-    assert outcome.metrics["test_auroc"] == pytest.approx(pooled, abs=5e-3) and pooled > 0.75
+    assert outcome.metrics["test_auroc"] == pytest.approx(pooled, abs=5e-4) and pooled > 0.75
     assert outcome.metrics["test_loss"] == pytest.approx(loss, rel=1e-4)
     assert [line.label for line in outcome.plots["roc"].lines] == ["ames", "herg"]
+
+
+@pytest.mark.parametrize("targets", [[], ["ames"]])
+def test_early_stopping_watches_private_assays_and_spares_a_target_with_few_labels(targets):
+    method = multitask(targets, "rounds = 6\nbatch_size = 8\npatience = 1")
+    silos = [silo(method, i, targets, [f"own{i}"], size=300) for i in range(3)]
+    if targets:  # two actives a silo: enough to share a head until some are set aside
+        few = pl.col("ames").fill_null(0).cum_sum() <= 2
+        silos = [replace(s, train=s.train.with_columns(pl.col("ames") * few)) for s in silos]
+    result, sums = recorded(method, silos)
+    rounds = [made.total for made in sums if made.sum.per_round]
+    assert all(total["validation.silo_loss"][1] == 3 for total in rounds)
+    assert not any(total["validation.counts"].any() for total in rounds)
+    assert result.outcome.metrics["test_auroc_silo_mean"] > 0.7
 
 
 def test_a_small_silo_with_a_private_assay_gains_over_training_alone():
@@ -186,7 +200,7 @@ def test_the_champion_is_compared_on_the_heads_that_both_share():
     method.champion = champion, old.model
     new, _ = fit_here(method, [replace(rows, champion=rows.test.drop("own")) for rows in silos])
     areas = [result.outcome.metrics["test_auroc"] for result in (new, old)]
-    assert new.compared == pytest.approx(areas)
+    assert new.compared == pytest.approx(areas, abs=5e-4)
 
 
 def test_prediction_is_empty_for_an_unreadable_smiles(capfd):

@@ -9,7 +9,9 @@ import polars as pl
 import pytest
 from federation import fit, method_of, rows_of, sums_of, typed
 from pydantic import ValidationError
-from sklearn.datasets import make_moons
+from sklearn.datasets import make_blobs, make_moons
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.model import Model
@@ -40,6 +42,13 @@ class Awkward(nn.Module):
 
 def linear(inputs, outputs):
     return nn.LazyLinear(outputs)
+
+
+def normed(inputs, outputs, depth=1, track=True):
+    layers = []
+    for size in [inputs] + [32] * (depth - 1):
+        layers += nn.Linear(size, 32), nn.BatchNorm1d(32, track_running_stats=track), nn.ReLU()
+    return nn.Sequential(*layers, nn.Linear(32, outputs))
 
 
 def too_wide(inputs, outputs):
@@ -83,7 +92,6 @@ def test_batchnorm_trains_under_fedadam_with_finite_predictions_and_unchanged_dt
     assert {n: stored.arrays[n].dtype for n in first} == {n: a.dtype for n, a in first.items()}
     trained = stored.method.network(stored.arrays).module.state_dict()
     assert trained["1.num_batches_tracked"].dtype == torch.int64
-    assert trained["1.num_batches_tracked"] == 30 * ((199 * 7 + 400 * 13) // 600)
     assert (trained["1.running_var"] > 0).all()
     *_, last = (one for one in sums_of(method, rows_of(method, SILOS)) if one.sum.per_round)
     assert (
@@ -91,15 +99,36 @@ def test_batchnorm_trains_under_fedadam_with_finite_predictions_and_unchanged_dt
     )  # no buffer is among them
 
 
-def test_running_statistics_are_the_weighted_mean_whatever_the_servers_step():
-    toml = study("networks:Awkward", training='rounds = 1\nbatch_size = "all"')
-    method, result, _ = fit(toml, [FRAME[:50], FRAME[50:200], FRAME[200:]])
-    inputs = method.inputs(result.model, typed(method, FRAME))
-    pooled = (
-        inputs.mean(axis=0) @ result.model["fixed.frozen.weight"].T
-        + result.model["fixed.frozen.bias"]
-    )
-    assert result.model["buffer.norm.running_mean"] == pytest.approx(0.1 * pooled, abs=1e-6)
+@pytest.mark.parametrize("settings", ["depth = 3", "track = false"])
+def test_batchnorm_learns_from_silos_with_two_classes_each(settings):
+    x, y = make_blobs(600, n_features=8, centers=6, cluster_std=2, random_state=1)
+    frame = pl.DataFrame(x, schema=list("abcdefgh")).with_columns(y=y)
+    model = f'task = "multiclass"\nsettings = {{ {settings} }}'
+    toml = study("networks:normed", model, "rounds = 15\nbatch_size = 100")
+    toml = toml.replace("[model]", "".join(f'{name} = "number"\n' for name in "cdefgh") + "[model]")
+    method, result, outcome = fit(toml, [frame.filter(y // 2 == site) for site in range(3)])
+    pooled = LogisticRegression(max_iter=1000).fit(x, y)
+    assert outcome.metrics["train_accuracy"] > pooled.score(x, y) - 0.02
+    rows = typed(method, frame)  # and no row's prediction depends on the others
+    alone, among = (method.outputs(result.model, part)[0] for part in (rows[:1], rows))
+    assert alone == pytest.approx(among, abs=1e-4)
+
+
+def test_a_stored_model_without_running_statistics_still_uses_the_batchs():
+    method = method_of(study("networks:normed", "settings.track = false"))
+    network = method.network({})
+    network.norms.keep_to(())
+    stored, inputs = network.arrays(), X[:20].astype(np.float32)
+    module = sys.modules["networks"].normed(2, 1, track=False)
+    torch.nn.utils.vector_to_parameters(torch.tensor(stored["weights"]), module.parameters())
+    expected = module.eval()(torch.tensor(inputs)).detach().numpy()
+    assert method.forward(stored, inputs) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_network_starts_at_the_base_rate():
+    rare = [silo.with_columns(y=pl.int_range(pl.len()) % 20 == 1) for silo in SILOS]
+    outcome = fit(study("risknet:build", training="rounds = 1"), rare)[2]
+    assert outcome.metrics["train_loss"] < log_loss([1] + [0] * 19, [0.05] * 20) + 0.03
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])

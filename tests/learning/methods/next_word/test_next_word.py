@@ -43,6 +43,14 @@ def fitted():
     return method, silos, *fit_here(method, silos)
 
 
+def test_early_stopping_watches_messages_that_are_set_aside():
+    method = next_word("[training]\nstop_at = 0.6")
+    outcome = fit_here(method, clients(method))[0].outcome
+    (table,) = outcome.tables["early_stopping"]
+    assert table["validation_rows"] == 60 and 0 < table["rounds_kept"] < 59
+    assert outcome.metrics["test_accuracy"] > 0.5
+
+
 def test_words_are_found_as_phones_type_them():
     vocabulary = Vocabulary(["i'm", "café"])
     unknown, start, comma, stop = 2, 3, 4, 5

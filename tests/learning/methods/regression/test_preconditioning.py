@@ -5,7 +5,6 @@ from pooled import FEATURES, column, patients, sites
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import fit_here
-from cosilo.learning.evaluation.scores import auroc
 
 DATA = patients(1500)
 KINDS = ["linear", "logistic", "poisson", "cox"]
@@ -119,13 +118,6 @@ def test_a_warm_start_begins_at_the_earlier_model():
     again = method_of(study("logistic", "rounds = 1\nlearning_rate = 1e-12"))
     result, _ = fit_here(again, rows_of(again, sites(DATA[:700])), result.model)
     assert column(result.outcome) == pytest.approx(column(first))
-
-
-def test_early_stopping_keeps_the_best_round():
-    method = method_of(study("logistic", "patience = 2"))
-    result, sums = recorded(method, rows_of(method, sites(DATA), sites(patients())))
-    areas = [auroc(made.total["test.counts"]) for made in sums if made.sum.per_round]
-    assert result.outcome.metrics["test_auroc"] == pytest.approx(max(areas))
 
 
 @pytest.mark.parametrize(

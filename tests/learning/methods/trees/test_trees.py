@@ -124,9 +124,10 @@ def test_early_stopping_keeps_the_best_trees():
     toml = study(frame, model="pruning = 0", training="patience = 3\nlearning_rate = 0.5")
     method = method_of(toml)
     result, sums = recorded(method, rows_of(method, dealt(frame[:250]), dealt(frame[250:])))
-    errors = [made.total["test.loss"] / 150 for made in sums[:-1] if "test.loss" in made.total]
-    assert 0 < len(result.model["sizes"]) == np.argmin(errors) < 20
-    assert result.outcome.metrics["test_rmse"] == pytest.approx(min(errors) ** 0.5)
+    totals = [made.total for made in sums if "squares" in made.total]
+    best = np.argmin([total["validation.loss"] for total in totals])
+    assert 0 < len(result.model["sizes"]) == best == len(totals) - 4
+    assert result.outcome.metrics["test_loss"] == pytest.approx(totals[best]["test.loss"] / 150)
 
 
 def test_pruning_ignores_noise_but_finds_a_pure_interaction():
