@@ -55,7 +55,7 @@ class _Steps:
 
     @property
     def coarseness(self) -> Array:
-        return np.asarray(self.events**2.0 + self.censored**2.0)
+        return np.asarray((self.events + self.censored) ** 2.0)
 
     def safe(self, agreed: Agreement, *, estimated: bool = True) -> Array:
         start, end = self.start, self.end

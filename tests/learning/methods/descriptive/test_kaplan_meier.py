@@ -210,6 +210,12 @@ def test_a_daily_grid_is_merged_with_a_note_unless_every_policy_allows_it():
     assert merged.tables["groups"] == whole.tables["groups"]
 
 
+def test_deaths_are_not_put_off_to_a_late_step_of_censoring():
+    data = trial(np.repeat([1, 2, 3, 900], [7, 3, 3, 9]), np.arange(22) < 13)
+    table = survival(data, "grid = [1, 2, 10, 500, 900]").tables["kaplan_meier"]
+    assert [(row["time"], row["events"]) for row in table] == [(1, 7), (10, 6), (900, 0)]
+
+
 def test_a_small_step_costs_the_earlier_time():
     data = trial(np.repeat([5, 20, 30, 50], [9, 9, 3, 9]), np.arange(30) < 21)
     table = survival(data, "grid = [12, 24, 36]").tables["kaplan_meier"]
