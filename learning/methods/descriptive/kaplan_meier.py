@@ -78,8 +78,13 @@ class Survival(Method[SurvivalOptions]):
         table = yield from self.tabulation.run(_median_intervals)
         asked = np.array(self.grid, np.float64) if self.grid else round_times(table, self.agreed)
         table = yield from self.tabulation.counted_at(table, asked)
-        times = asked if self.grid else clear_of_small_ties(table, asked, self.agreed)
-        return self._outcome(table, times)
+        if self.grid:
+            return self._outcome(table, asked)
+        plain = self._outcome(table, asked[:, 0])
+        shifted = self._outcome(table, clear_of_small_ties(table, asked, self.agreed))
+        # Round times read better, and are kept unless they cost many of the steps.
+        steps = [len(outcome.tables["kaplan_meier"]) for outcome in (plain, shifted)]
+        return plain if steps[0] >= 0.6 * steps[1] else shifted
 
     def _outcome(self, table: LifeTable, times: Array) -> Outcome:
         used = np.flatnonzero(table.at_risk[:, 0])

@@ -69,9 +69,11 @@ class LifeTable:
     def mixture(self) -> Array:
         """How far the unknown order within each interval could move an estimate, relatively."""
         mixed = self.events.any(axis=0) & (self.leaving.sum(axis=0) > 1) & (np.diff(self.cuts) > 1)
+        at_risk, censored = np.maximum(self.at_risk, 1), self.leaving - self.events
         # A curve's error is greatest where few are at risk, and the test's where many leave.
-        weights = self.leaving / np.sqrt(np.maximum(self.at_risk, 1))
-        return np.asarray(mixed * weights.sum(axis=0))
+        curves = mixed * (np.sqrt(self.events * censored) / at_risk).sum(axis=0)
+        test = mixed * (self.leaving / np.sqrt(at_risk)).sum(axis=0)
+        return np.asarray(curves / (curves.sum() or 1) + test / (test.sum() or 1))
 
     def splitting(self, weights: Array, most: int) -> Array:
         """At most so many new cuts, shared among the intervals by their weights."""

@@ -7,6 +7,8 @@ Each silo has a baseline hazard of its own, so the log partial likelihood is a s
 and no event time leaves any of them.
 """
 
+from functools import cached_property
+
 import numpy as np
 import polars as pl
 
@@ -14,6 +16,7 @@ from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...cells.columns import UNIT, Column
 from ...evaluation.scores import silo_mean, silo_score
+from ...features.frame_cache import FrameCache
 from ...features.ties import tied
 from ...method import Array, Arrays, Rows
 from ...method.rules import Informative, Rule
@@ -32,8 +35,13 @@ class Cox(Regression[CoxOptions]):
     def outcomes(self) -> list[Column]:
         return self.options.columns()
 
+    @cached_property
+    def _times(self) -> FrameCache[Array]:
+        name = self.options.time
+        return FrameCache(lambda frame: tied(frame[name].to_numpy()))
+
     def _follow_up(self, frame: pl.DataFrame) -> tuple[Array, Array]:
-        return tied(frame[self.options.time].to_numpy()), frame[self.options.event].to_numpy()
+        return self._times(frame), frame[self.options.event].to_numpy()
 
     def rules(self) -> list[Rule]:
         what = "an event while another patient is at risk"
