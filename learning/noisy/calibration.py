@@ -94,7 +94,7 @@ class ClassCalibration(NoisySum):
             curvature = (vectors * values) @ vectors.T
             if doubt is None:  # the rarer a class, the more clipping is apt to have cost it
                 rarity = np.log(np.maximum(patients / size / values / 2, 1))
-                beyond = np.maximum((vectors.T @ residual) ** 2 - (2 * noise) ** 2, 0) / values**2
+                beyond = np.maximum((vectors.T @ residual) ** 2 - (3 * noise) ** 2, 0) / values**2
                 doubt = (vectors * ((_USUAL_SHIFT * (1 + 2 * rarity)) ** 2 + beyond)) @ vectors.T
             gain = doubt @ curvature
             gain = gain @ np.linalg.inv(curvature @ gain + noise**2 * np.eye(size))

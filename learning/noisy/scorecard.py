@@ -69,7 +69,7 @@ class Scorecard:
         """The patients below which a silo's accuracy is drawn towards the pooled one."""
         needed = self.error / (self.silos * _SILO_NOISE)
         usual = float(np.clip(np.nan_to_num(self.known["rows"]), 1, 1e12)) / self.silos
-        return max(1.0, min(needed, usual), min(needed * usual / 2, usual**2) ** 0.5)
+        return max(1.0, needed, (needed * usual / 2) ** 0.5)
 
     def values(self, block: str, scored: Scored) -> Array:
         """By row."""
