@@ -69,7 +69,10 @@ def explain(error: ValidationError) -> str:
 
 
 def validate(kind: type[S], given: Any, source: str) -> S:
+    """`given` is what a user wrote, or as text the JSON in which it was stored."""
     try:
+        if isinstance(given, str):
+            return kind.model_validate_json(given)
         return kind.model_validate(given)
     except ValidationError as error:
         raise CosiloError(f"{source}: {explain(error)}") from None

@@ -17,6 +17,7 @@ class Analysis:
     tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     promotion: str | None = None
+    failure: str | None = None  # why one of several analyses has no result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class Result(Analysis):
                 "model_uri": part["model_uri"],
                 "rounds": part["rounds"],
                 "promotion": part["promotion"],
+                "failure": part.get("failure"),
                 "dropped_rows": part["outcome"]["dropped"],
                 **{
                     k: part["outcome"][k]

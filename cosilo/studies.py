@@ -6,9 +6,33 @@ from .core.errors import CosiloError
 from .core.settings import validate
 from .core.toml import MAX_FILE_BYTES, read_text, read_toml
 from .learning.driver import Procedure
-from .learning.method import Agreement
+from .learning.method import Agreement, Method, Predictor
 from .learning.method.interface import method_for
 from .learning.method.study import Study
+
+
+def _refuse_idle(study: Study, methods: list[Method]) -> None:
+    """Settings that the analyses share, and that none of them reads."""
+    for name, feature in study.features.items():
+        readers = [method for method in methods if name in method.analysis.features]
+        if not readers:
+            raise CosiloError(
+                f"features.{name}: no analysis uses it. Remove it, or list it in one."
+            )
+        for key in Method.feature_keys:
+            if getattr(feature, key) and not any(key in m.feature_keys for m in readers):
+                kind = readers[0].analysis.model.kind
+                raise CosiloError(
+                    f"features.{name}: {key} has no effect on kind {kind!r}. Remove it."
+                )
+    tested = [m for m in methods if isinstance(m, Predictor) and not m.training.all_rows]
+    if study.holdout and not tested:
+        raise CosiloError(
+            "holdout has no effect: tables, curves and models with all_rows use every row. "
+            "Remove it."
+        )
+    if study.schedule and study.schedule.interval and study.schedule.timezone != "UTC":
+        raise CosiloError("schedule: timezone is for cron, and not for interval. Remove it.")
 
 
 def load_study(file: Path) -> Study:
@@ -23,8 +47,10 @@ def load_study(file: Path) -> Study:
     if len(study.model_dump_json()) > MAX_FILE_BYTES:
         raise CosiloError(f"{file}: a study may be at most {MAX_FILE_BYTES >> 20} MiB. Shorten it.")
     try:
-        for analysis in study.parts().values():
-            Procedure(method_for(analysis, Agreement(silos=3, quorum=3)))
+        agreed = Agreement(silos=3, quorum=3)
+        _refuse_idle(
+            study, [Procedure(method_for(a, agreed)).method for a in study.parts().values()]
+        )
     except CosiloError as error:
         raise CosiloError(f"{file}: {error}") from None
     return study

@@ -13,6 +13,7 @@ from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed
 
+from ..core.errors import CosiloError
 from .prefect.api import FLOW_NAME
 from .run.coordinator import Coordinator
 from .run.rounds import Round, Rounds
@@ -57,9 +58,14 @@ async def _round(coordinator: Coordinator, rounds: Rounds, round: Round) -> None
 async def study_flow(study: str) -> None:
     coordinator = COORDINATOR.get()
     await coordinator.begin()
-    for name in coordinator.plan.names:
-        rounds = coordinator.rounds(name)
-        while rounds.driver.fit is None:
-            await _round(coordinator, rounds, rounds.next())
-        await coordinator.conclude(name, rounds)
+    for place in range(len(coordinator.plan.procedures)):
+        rounds = coordinator.rounds(place)
+        try:
+            rounds.begin()
+            while rounds.driver.fit is None:
+                await _round(coordinator, rounds, rounds.next())
+        except CosiloError as error:
+            coordinator.give_up(rounds, error)
+        else:
+            await coordinator.conclude(rounds)
     await coordinator.register()

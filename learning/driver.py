@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..core.errors import CosiloError
 from ..privacy import fixed_point
 from .disclosure.counts import Counting
 from .method import Fit, Method, Outcome, Rows, Sum, Sums, Total
+from .method.outcome import FLOW
 from .method.study import Training
 from .method.sums import Call, broadcast
 from .training.learner import Learner
@@ -34,20 +36,32 @@ class Procedure:
         if isinstance(method, Learner | Supervised) and stops_early(method):
             validation = Validation(method)
             self.sums, self._run = validation.sums, validation.run
+        self.counts = self.fits = True
         if method.analysis.privacy is None:
             self._counting = Counting(method, exact=any(sum.exact for sum in self.sums))
             self.sums = [*self._counting.sums, *self.sums]
         elif any(sum.release is None for sum in self.sums):
             raise CosiloError("This model has a sum without noise, so it cannot use [privacy].")
+        self.flags = self.sums[0] if self._counting else None  # the one sum that holds no count
+
+    def halves(self) -> tuple["Procedure", "Procedure"]:
+        """The counts and the rest, so that other analyses can be counted in between."""
+        assert self._counting is not None
+        first, second = copy(self), copy(self)
+        first.sums, first.fits = self._counting.sums, False
+        second.sums, second.counts = self.sums[len(first.sums) :], False
+        return first, second
 
     def run(self) -> Sums[Fit]:
-        if self._counting is not None:
+        if self._counting is not None and self.counts:
             yield from self._counting.run()
-        result = yield from self._run()
+        result = (yield from self._run()) if self.fits else Outcome()
         fit = result if isinstance(result, Fit) else Fit(result)
         if not isinstance(fit.outcome, Outcome) or any(map(np.ndim, fit.outcome.metrics.values())):
             raise CosiloError("The method's `run` must return an Outcome, with numbers as metrics.")
-        return fit
+        if self._counting is None:
+            return fit
+        return fit | Outcome(tables={FLOW: self._counting.flow + fit.outcome.tables.get(FLOW, [])})
 
 
 class Driver:
@@ -56,7 +70,7 @@ class Driver:
     def __init__(self, procedure: Procedure, start: Arrays = NO_ARRAYS) -> None:
         procedure.method.start = start
         self.method, self.sums, self._calls = procedure.method, procedure.sums, procedure.run()
-        self.phase, self.step = -1, 0
+        self.procedure, self.phase, self.step = procedure, -1, 0
         self.fit: Fit | None = None  # once it has ended
         self.scores: dict[str, float] = {}  # the last sum's `progress`
         self._state: Arrays | None = None
@@ -77,7 +91,7 @@ class Driver:
     @property
     def tested(self) -> bool:
         """Whether the sum may draw on held-out rows."""
-        if self.phase == 0 or self.fit is not None:
+        if self.fit is not None or self.sum is self.procedure.flags:
             return True
         method = self.method
         return bool(self.sum.release) or method.counts.has_test(method.agreed, self.sum.sample)

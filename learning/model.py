@@ -1,5 +1,6 @@
 """A fitted model, and the one file in which it is stored and sent."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,4 +34,5 @@ class Model:
         arrays, about = unpack(content)
         if not isinstance(about, dict) or about.get("format") != FORMAT:
             raise CosiloError("This model was written by a newer cosilo; upgrade to open it.")
-        return cls(validate(AnalysisSettings, about.get("analysis"), "The model's study"), arrays)
+        stored = json.dumps(about.get("analysis"))
+        return cls(validate(AnalysisSettings, stored, "The model's study"), arrays)

@@ -69,14 +69,20 @@ class Plan:
                 if not comparable(champions[name], method):
                     raise CosiloError("The champion is no model of this study's outcome.")
                 method.champion = champions[name].method, champions[name].arrays
-        self.names = list(self.methods)
+        self.names = list(self.methods)  # of each procedure's analysis
         self.procedures = [Procedure(method) for method in self.methods.values()]
+        if len(self.names) > 1 and study.privacy is None:  # all are counted before any is fitted
+            counts, fits = zip(*(procedure.halves() for procedure in self.procedures), strict=True)
+            self.names, self.procedures = self.names * 2, [*counts, *fits]
         self.sums = [sum for procedure in self.procedures for sum in procedure.sums]
         self.always_everyone = all(self.fewest(sum) == agreed.silos for sum in self.sums)
 
     def releases(self) -> list[Release]:
         """The privacy cost of a whole run."""
         return [cost for sum in self.sums for cost in sum.costs(sum.times)]
+
+    def sums_of(self, name: str) -> list[Sum]:
+        return [sum for p in self.procedures if p.method is self.methods[name] for sum in p.sums]
 
     def columns(self) -> list[str]:
         """Every column that the study reads, filters included."""

@@ -17,10 +17,11 @@ class AnalysisSummary:
     kind: str
     rounds: int
     outcome: Outcome
-    reveals: list[tuple[str, int, str]]  # for each phase: its name, its sums, what they held
+    reveals: list[tuple[str, int, str]]  # each sum's name, how often it was made, what it held
     history: list[dict[str, float]] = field(default_factory=list)  # metrics, with "round"
     model_uri: str | None = None
     promotion: str | None = None  # in words, what became of the champion
+    failure: str | None = None  # why one of several analyses has no result
 
 
 @dataclass(frozen=True)

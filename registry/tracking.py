@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
+from pydantic_core import to_jsonable_python
+
 from ..core.errors import CosiloError
 from ..learning.method.study import Study
 from ..learning.model import Model
@@ -110,7 +112,7 @@ class Tracker:
             tags |= {_PURPOSE: study.purpose, _NOTE: markdown(study.purpose[:600])}
         name = f"{study.name} {datetime.now():%Y-%m-%d %H:%M:%S}"
         run_id = client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
-        settings = study.model_dump(mode="json", exclude={"purpose"}) | {"silos": silos}
+        settings = to_jsonable_python(study.model_dump(exclude={"purpose"})) | {"silos": silos}
         params = [Param(*setting) for setting in _settings("", settings)]
         for batch in chunks(params, _MOST_PARAMS):
             client.log_batch(run_id, params=batch, synchronous=True)
@@ -176,8 +178,9 @@ class Tracker:
                 Path(folder, name).write_bytes(text.encode())
             client.log_artifacts(self.run_id, folder)
         result = " ".join(
-            f"{part(summary, name)}: {analysis.promotion}".removeprefix(": ")
-            for name, analysis in registered.items()
+            f"{part(summary, name)}: {analysis.failure or analysis.promotion}".removeprefix(": ")
+            for name, analysis in summary.analyses.items()
+            if analysis.failure or name in registered
         )
         _describe(self.store, self.run_id, _facts(summary) | {_RESULT: result[:2000]}, True)
         client.set_terminated(self.run_id, "FINISHED")

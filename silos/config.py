@@ -22,7 +22,7 @@ class AutoApproval(Settings):
 class Policy(Settings):
     """`[policy]`: what this silo takes part in."""
 
-    min_rows: int = Field(5, ge=0, description="The fewest training rows here, after any filter.")
+    min_rows: int = Field(5, ge=0, description="The fewest rows in the table, before any filter.")
     min_cell: int = Field(
         5, ge=0, description="The fewest rows, over all silos, in any level or outcome class."
     )

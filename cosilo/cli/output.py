@@ -40,7 +40,7 @@ def _analysis(analysis: Analysis) -> None:
     facts = [f"{analysis.rows:,} rows"] if analysis.rows is not None else []
     facts += [f"{analysis.dropped_rows:,} incomplete rows dropped"] if analysis.dropped_rows else []
     facts += [f"{analysis.rounds} rounds"] if analysis.rounds else []
-    say(", ".join(facts) + "\n")
+    say((analysis.failure or ", ".join(facts)) + "\n")
     for rows in analysis.tables.values():
         _table(rows)
     if metrics := analysis.metrics:
@@ -58,7 +58,14 @@ def _analysis(analysis: Analysis) -> None:
 def print_result(result: Result, as_json: bool) -> None:
     if as_json:
         print_json(asdict(result))
-        return
+    else:
+        _result(result)
+    failed = [f"Analysis {n} failed: {a.failure}" for n, a in result.analyses.items() if a.failure]
+    if failed:
+        raise CosiloError("\n".join([*failed, "The other analyses' results are stored."]))
+
+
+def _result(result: Result) -> None:
     say(f"\nFinished with {len(result.silos)} silos: {', '.join(result.silos)}")
     for name, analysis in result.analyses.items():
         say(f"\n== {name} ==")

@@ -159,6 +159,17 @@ def reject(silo: SiloFile, study: StudyName) -> None:
 
 
 @app.command()
+def confirm(
+    silo: SiloFile, study: Annotated[str, typer.Argument(help="The study's name.")]
+) -> None:
+    """Let a study go on with a table that has shrunk sharply since it last ran."""
+    from ..silos.records import sizes
+
+    size = sizes.confirm(_config(silo), study)
+    say(f"Confirmed: {study} may use {size.found:,} rows of {size.table}, down from {size.rows:,}.")
+
+
+@app.command()
 def budget(silo: SiloFile) -> None:
     """Show the privacy that each table has spent, and what it may still spend."""
     from ..silos.records.ledger import Ledger

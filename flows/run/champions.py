@@ -10,7 +10,7 @@ from ...learning.plan import Plan, comparable
 from ...registry.models import lookup
 from ...registry.store import Store
 
-_FREE_OPTIONS = {"ridge", "robust", "initial"}  # they change the fit, but not what weights mean
+_FREE_OPTIONS = {"ridge", "robust", "initial", "negative"}  # they leave what weights mean
 
 
 def champions(store: Store, plan: Plan) -> tuple[dict[str, Model], dict[str, int]]:

@@ -5,7 +5,8 @@ from contextlib import suppress
 from functools import partial
 
 from ...core.atomic import write_atomically
-from ...learning.method import Predictor
+from ...core.errors import CosiloError
+from ...learning.method import Outcome, Predictor
 from ...learning.method.study import Study
 from ...learning.model import Model
 from ...learning.noisy.guarantee import guarantee
@@ -21,10 +22,11 @@ from ..state.checkpoint import Checkpoints, Progress
 from ..state.events import Events, Note, RoundEnded
 from ..state.home import Home
 from ..state.runs import Run
+from .account import summed_up
 from .champions import champions, warm_start
 from .members import assemble, proposal_for
 from .rounds import Rounds, spent
-from .sessions import Sessions
+from .sessions import Interrupted, Sessions
 
 _FAREWELL_SECONDS = 2.0
 
@@ -74,10 +76,10 @@ class Coordinator:
         )
         self._progress = Progress(silos=silos)
 
-    def rounds(self, name: str) -> Rounds:
-        method = self.plan.methods[name]
+    def rounds(self, place: int) -> Rounds:
+        name, method = self.plan.names[place], self.plan.procedures[place].method
         self._sessions.deadline = method.training.deadline
-        progress = self._progress.model_copy(update={"analysis": self.plan.names.index(name)})
+        progress = self._progress.model_copy(update={"analysis": place})
         start = partial(warm_start, self._store, name, method, self.tell)
         rounds = Rounds(self._sessions, self.plan, self._folder, progress, start, self._ended)
         for number, metrics in self._events.history(name).items():  # a crash may have lost some
@@ -96,18 +98,34 @@ class Coordinator:
             self.run.save(self._home)
         self._events.send(round)
 
-    async def conclude(self, name: str, rounds: Rounds) -> None:
+    def _sum_up(self, rounds: Rounds, outcome: Outcome) -> str:
+        assert self.run.proposal is not None
+        name, members = self.plan.names[rounds.progress.analysis], self.run.proposal.members
+        history = self._events.history(name)
+        self._analyses[name] = summed_up(self.plan, rounds.progress, members, outcome, history)
+        return name
+
+    def give_up(self, rounds: Rounds, error: CosiloError) -> None:
+        """Go on without one of several analyses, or else end the run."""
+        self._progress, place = rounds.progress, rounds.progress.analysis
+        if isinstance(error, Interrupted | HubAway) or not self.study.analyses:
+            raise error
+        reason = f"Analysis {self.plan.names[place].removeprefix(self.study.name)[1:]}: {error}"
+        has_result = any(analysis.failure is None for analysis in self._analyses.values())
+        is_last = place == len(self.plan.procedures) - 1
+        if not self.plan.procedures[place].fits or (is_last and not has_result):
+            raise CosiloError(reason) from None
+        rounds.give_up(str(error))
+        self._sum_up(rounds, Outcome())
+        self.tell(reason)
+
+    async def conclude(self, rounds: Rounds) -> None:
         """Sum up an analysis, and give each member its model."""
         method, fit, self._progress = rounds.driver.method, rounds.driver.fit, rounds.progress
         assert fit is not None
-        made, sums = rounds.progress.tallies[-1], rounds.driver.sums
-        self._analyses[name] = AnalysisSummary(
-            kind=method.options.kind,
-            rounds=made.rounds,
-            outcome=fit.outcome,
-            reveals=[(sums[i].name, times, sums[i].reveals) for i, times in made.sums.items()],
-            history=[{"round": n, **found} for n, found in self._events.history(name).items()],
-        )
+        if not rounds.driver.procedure.fits:
+            return
+        name = self._sum_up(rounds, fit.outcome)
         if isinstance(method, Predictor):
             self._models[name] = Model(method.analysis, fit.model)
             metric = method.compared_metric if fit.compared else method.metric
@@ -118,10 +136,9 @@ class Coordinator:
         progress, file = self._progress, self._folder / "model"
         write_atomically(file, content := self._models[name].to_bytes())
 
+        place = list(self.plan.methods).index(name)
         requests = {
-            silo: m.Deliver(
-                run=self.run.id, analysis=progress.analysis, kept=progress.kept.get(silo)
-            )
+            silo: m.Deliver(run=self.run.id, analysis=place, kept=progress.kept.get(silo))
             for silo in progress.silos
         }
         answers: dict[str, m.Answer] = dict.fromkeys(requests, m.Absent())

@@ -20,7 +20,7 @@ from ...privacy.session import SignedKey
 from ...silos import messages as m
 from ..hub.control import HubAway, Payload
 from ..state.checkpoint import Progress
-from .sessions import Sessions, TooFew
+from .sessions import Interrupted, Sessions, TooFew
 
 T = TypeVar("T")
 Unmasked = tuple[Arrays, list[str]]  # a total, and the silos in it
@@ -70,6 +70,7 @@ class MaskedSum:
         self._second_best: Unmasked | None = None
         self.bytes = 0  # uploaded, by all silos
         self.repeats = 0
+        self.absent: set[str] = set()  # those that could not be sampled
         self.next_exponents: list[int] | None = None
 
     def _pinned(self) -> list[str] | None:
@@ -96,14 +97,19 @@ class MaskedSum:
         if len(present.intersection(candidates)) < needed:
             raise TooFew(set(candidates) - present)
         # By the sum's name, so that a seed's samples do not hang on how many counts come first.
-        place = [*dict.fromkeys(sum.name for sum in self._procedure.sums)].index(self._sum.name)
-        analysis, _, step = self._position.order()
-        order = np.random.default_rng([self._procedure.method.training.seed, analysis, place, step])
+        name = self._plan.names[self._position.analysis]
+        place = [*dict.fromkeys(sum.name for sum in self._plan.sums_of(name))].index(self._sum.name)
+        analysis, seed = [*self._plan.methods].index(name), self._procedure.method.training.seed
+        order = np.random.default_rng([seed, analysis, place, self._position.step])
         shuffled = [str(name) for name in order.permutation(candidates) if name in present]
+        self.absent = set(self._silos) - present
         invited = set(shuffled[: self._plan.agreed.invited(self._sum.sample)])
         if not invited <= sessions.members:
             self._shown = set()
-            await sessions.open(sorted(present), needed)
+            try:
+                await sessions.open(sorted(present), needed)
+            except CosiloError as error:
+                raise error if isinstance(error, HubAway) else Interrupted(error) from None
         if len(invited & sessions.members) < needed:
             raise TooFew(invited - sessions.members)
         return sorted(invited & sessions.members)
@@ -173,7 +179,7 @@ class MaskedSum:
             except TooFew as too_few:
                 who = f"silo {', '.join(too_few.missing)}"
             if time.monotonic() - self._began > deadline:
-                raise CosiloError(
+                raise Interrupted(
                     f"There was no answer from {who} within the deadline of {deadline:g} s. The "
                     f"sum needs {self._needed()} of the {self._plan.agreed.silos} silos (quorum), "
                     f"so nothing was unmasked. When they are back, run `cosilo resume "

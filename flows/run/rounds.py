@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.arrays import Arrays
+from ...core.errors import CosiloError
 from ...learning.driver import Driver
 from ...learning.method import Sum, Total
 from ...learning.plan import Plan
@@ -46,7 +47,7 @@ class Round:
 
 
 class Rounds:
-    """One analysis, from its start or its checkpoint. `ended` hears of each round."""
+    """One procedure, from its start or its checkpoint. `ended` hears of each round."""
 
     def __init__(
         self,
@@ -60,18 +61,27 @@ class Rounds:
         self._sessions, self._plan, self._folder, self._ended = sessions, plan, folder, ended
         self._checkpoints = Checkpoints(folder, progress.analysis)
         self._totals = TotalsJournal(folder, progress.analysis)
-        procedure = plan.procedures[progress.analysis]
-        if self._checkpoints.exist:
-            self.progress, state, self._payload = self._checkpoints.load()
-            told = self._totals.read(self.progress.journalled)
-            self.driver = Driver(procedure, next(told)[1])
-            self.driver.replay(told, self.progress.phase, self.progress.step, state)
-        else:
-            tallies = [*progress.tallies, SumsMade()]
-            self.progress = progress.model_copy(update={"kept": {}, "tallies": tallies}, deep=True)
-            self.progress.journalled = self._totals.append(0, 0, warm := Total(start(), 0))
-            self.driver = Driver(procedure, warm)
+        self._procedure, self._start = plan.procedures[progress.analysis], start
+        tallies = [*progress.tallies, SumsMade()]
+        self.progress = progress.model_copy(update={"kept": {}, "tallies": tallies}, deep=True)
+
+    def begin(self) -> None:
+        if not self._checkpoints.exist:
+            self.progress.journalled = self._totals.append(0, 0, warm := Total(self._start(), 0))
+            self.driver = Driver(self._procedure, warm)
             self._save()
+            return
+        self.progress, state, self._payload = self._checkpoints.load()
+        if (failure := self.progress.tallies[-1].failure) is not None:
+            raise CosiloError(failure)
+        told = self._totals.read(self.progress.journalled)
+        self.driver = Driver(self._procedure, next(told)[1])
+        self.driver.replay(told, self.progress.phase, self.progress.step, state)
+
+    def give_up(self, reason: str) -> None:
+        """For good, since silos answer no sum once they have gone on to a later one."""
+        self.progress.tallies[-1].failure = reason
+        self._checkpoints.save(self.progress, {}, tested=False)
 
     def _save(self) -> None:
         driver, progress = self.driver, self.progress
@@ -114,13 +124,16 @@ class Rounds:
         round.bytes += masked.bytes
         driver, progress, made = self.driver, self.progress, self.progress.tallies[-1]
         sum, phase, progress.exponents = driver.sum, driver.phase, masked.next_exponents
+        made.sums[phase] = made.sums.get(phase, 0) + 1
+        made.repeats[phase] = made.repeats.get(phase, 0) + masked.repeats
         if (told := driver.advance(Total(total, len(round.silos)))) is not None:
             progress.journalled = self._totals.append(progress.journalled, phase, told)
             progress.exponents = None
         del total
         progress.kept |= dict.fromkeys(round.silos, uploads.attempt.position)
-        made.sums[phase] = made.sums.get(phase, 0) + 1
-        made.repeats[phase] = made.repeats.get(phase, 0) + masked.repeats
+        expected = masked.absent.union(uploads.attempt.invited) if sum.sample else progress.silos
+        for silo in set(expected).difference(round.silos) if round.silos else ():
+            made.miss(silo, round.number, sum.name)
         if sum.opening:
             progress.silos = round.silos
         if not round.silos:

@@ -21,6 +21,10 @@ class TooFew(Exception):
         self.missing = sorted(missing)
 
 
+class Interrupted(CosiloError):
+    """The run stopped for no fault of the analysis at hand, and can be resumed."""
+
+
 @dataclass
 class Sessions:
     control: Control

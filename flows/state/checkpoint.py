@@ -23,11 +23,22 @@ _HEADER = struct.Struct(">QQQ")  # the checkpoint's number, and the lengths of i
 
 
 class SumsMade(BaseModel):
-    """Of one analysis."""
+    """Of one procedure."""
 
     rounds: int = 0
     sums: dict[int, int] = {}  # by their place in its list
     repeats: dict[int, int] = {}  # noisy sums that were drawn again, and so cost again
+    missed: dict[str, list[tuple[int, int]]] = {}  # by silo: each first and last round in a row
+    missed_sums: dict[str, list[str]] = {}  # by silo: the names of those that are of no round
+    failure: str | None = None  # why it ended without a result
+
+    def miss(self, silo: str, round: int | None, name: str) -> None:
+        if round is None:
+            self.missed_sums[silo] = [*dict.fromkeys([*self.missed_sums.get(silo, ()), name])]
+            return
+        spans = self.missed.setdefault(silo, [])
+        first = spans.pop()[0] if spans and spans[-1][1] >= round - 1 else round
+        spans.append((first, round))
 
 
 class Progress(Record):

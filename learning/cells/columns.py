@@ -1,5 +1,6 @@
 """What a study asks of a table: its features, and the columns that a method reads."""
 
+import operator
 import re
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -10,6 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ...core.errors import CosiloError
 from ...core.settings import Settings
+from .spelling import loose_key
 
 MAX_LEVELS = 1000
 MISSING_LEVEL = "(missing)"
@@ -34,6 +36,15 @@ def _level_text(level: Any) -> Any:
 
 
 Level = Annotated[str, BeforeValidator(_level_text)]
+Negative = Annotated[
+    tuple[Level, ...],
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+    Field(
+        max_length=MAX_LEVELS,
+        exclude_if=operator.not_,  # so that a study without it is the one that was approved
+        description="All the values that count as 0. Needed if a silo has more than one.",
+    ),
+]
 
 
 class Feature(Settings):
@@ -121,7 +132,7 @@ class Column:
     """A column as a method wants it. Missing cells are null in every kind.
 
     number  Float64
-    binary  Float64, 0 or 1; also read from yes/no, true/false, or `positive` and the rest
+    binary  Float64, 0 or 1; also read from yes/no, true/false, or `positive` and `negative`
     level   Int32, the position in `levels`
     text    String
     """
@@ -131,11 +142,18 @@ class Column:
     levels: tuple[str, ...] = ()
     merge: dict[str, tuple[str, ...]] = field(default_factory=dict)
     positive: str | None = None
+    negative: tuple[str, ...] = ()  # if none is listed, a table may have one other value
     minimum: float | None = None
     required: bool = True  # a row that lacks it is dropped, or gets no prediction
     outcome: bool = False  # not needed to predict
     verbatim: bool = False  # text as it was typed: a space at its end, or "NA", means something
     may_be_absent: bool = False  # a table without the column reads as all missing
+
+    def __post_init__(self) -> None:
+        if loose_key(self.positive or "1") in map(loose_key, self.negative):
+            raise CosiloError(
+                f"{self.positive or '1'!r} is both positive and negative. Take it out of negative."
+            )
 
     def merged(self, other: "Column | None") -> "Column":
         """The one reading that serves two methods, which both name this column."""
@@ -146,6 +164,10 @@ class Column:
         if replace(self, outcome=other.outcome) == other:
             return replace(self, outcome=True)
         raise CosiloError(f"The method reads {self.name!r} in two ways. Declare it alike in both.")
+
+
+def binary_outcome(name: str, positive: str | None, negative: tuple[str, ...]) -> Column:
+    return Column(name, "binary", positive=positive, negative=negative, outcome=True)
 
 
 def without_text(features: list[Column]) -> list[Column]:

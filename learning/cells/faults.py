@@ -18,9 +18,22 @@ TWO_WAYS = (
 INFINITE = f"an infinite value. Correct it, or {MAP}."
 UNDECLARED = f"a level that the study does not declare. Add it to the study's levels, or {MAP}."
 EITHER = f"a cell that could be either of two levels, or a level or missing. Correct it, or {MAP}."
+LOOKALIKES = (
+    "cells that are one number but may be two codes, such as 1.5 and 1.50. Name each in the "
+    "study, in quotes, or map one to the other with `recode` in the silo's file."
+)
+MISSPELT = f"a cell that is a value of the filter but for a mark at its end. Correct it, or {MAP}."
 NOT_BINARY = (
     "a cell that is not 0 or 1, yes or no, true or false. Name the positive level in the study, "
     f"or {MAP}."
+)
+UNLISTED = (
+    "a value that is neither the study's positive one nor among its negative ones. Add it to "
+    f"`negative` in the study, or {MAP}."
+)
+SEVERAL = (
+    "more than one value besides the study's positive one, so this silo may code it otherwise. "
+    f"List the values that count as 0 as `negative` in the study, or {MAP}."
 )
 UNLIKE = f"a cell that is not coded like the study's positive level. Correct it, or {MAP}."
 

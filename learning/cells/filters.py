@@ -1,11 +1,13 @@
 """`[where]`: which rows take part. A filter is data, never code."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import reduce
 
 import polars as pl
 
 from .columns import Column, Condition
+from .faults import MISSPELT, Reading
 from .levels import Levels
 from .reader import Cells
 from .spelling import MISSING_FOLDED, fold, loose_key
@@ -17,7 +19,9 @@ def has_limits(condition: Condition) -> bool:
     return any(getattr(condition, limit) is not None for limit in _LIMITS)
 
 
-def _is_among(cells: Cells, column: Column, values: tuple[str, ...]) -> pl.Series:
+def _is_among(
+    cells: Cells, column: Column, values: tuple[str, ...], named: Collection[str]
+) -> pl.Series:
     """A value is a cell as written, or a declared level with all that is merged into it."""
     mark = cells.mark(column.name)
     levels = Levels(column, mark)
@@ -27,6 +31,8 @@ def _is_among(cells: Cells, column: Column, values: tuple[str, ...]) -> pl.Serie
     codes = {code for code, level in enumerate(column.levels) if level in declared}
 
     def is_wanted(cell: str) -> bool:
+        if cell.strip() in named and not column.levels:
+            return cell.strip() in values
         if levels.meaning(cell) in codes or declared.intersection(levels.spellings.find(cell)):
             return True
         if fold(cell) in MISSING_FOLDED:
@@ -36,27 +42,45 @@ def _is_among(cells: Cells, column: Column, values: tuple[str, ...]) -> pl.Serie
     return cells.each(column.name, is_wanted, pl.Boolean).fill_null(False)
 
 
-def passing(cells: Cells, where: Mapping[str, Condition], columns: Iterable[Column]) -> pl.Series:
-    """The rows that meet every condition."""
+def _listed(cells: Cells, column: Column, condition: Condition) -> Reading:
+    listed, meets = (*(condition.one_of or ()), *condition.none_of), cells.all_rows()
+    if condition.one_of is not None:
+        meets &= _is_among(cells, column, condition.one_of, listed)
+    if condition.none_of:
+        meets &= ~_is_among(cells, column, condition.none_of, listed)
+    if not listed or column.kind == "number":
+        return Reading(meets)
+    words = {fold(word) for word in listed}
+    marked = {word + mark for word in words for mark in ".,;"} - words
+    near = cells.each(column.name, lambda cell: fold(cell) in marked, pl.Boolean)
+    faults = {MISSPELT: near & ~_is_among(cells, column, listed, listed)} if near.any() else {}
+    return Reading.of(
+        meets, faults | cells.lookalikes(column.name, listed, (*listed, *column.levels))
+    )
+
+
+def _limited(cells: Cells, column: Column, condition: Condition) -> Reading:
+    numbers = cells.numbers(column.name, as_printed=True)
+    within = numbers.values.is_not_null()
+    for limit, holds in _LIMITS.items():
+        if (bound := getattr(condition, limit)) is not None:
+            within &= holds(numbers.values, bound)
+    return Reading(within, numbers.faults)
+
+
+def passing(
+    cells: Cells, where: Mapping[str, Condition], columns: Iterable[Column]
+) -> tuple[pl.Series, dict[str, int]]:
+    """The rows that meet every condition, and how many each in turn leaves out."""
     declared = {column.name: column for column in columns}
-    rows = cells.all_rows()
+    rows, removed, readings = cells.all_rows(), {}, []
     for name, condition in where.items():
-        column = declared.get(name, Column(name, "text"))
-        if condition.one_of is not None:
-            rows &= _is_among(cells, column, condition.one_of)
-        if condition.none_of:
-            rows &= ~_is_among(cells, column, condition.none_of)
+        column, before = declared.get(name, Column(name, "text")), int(rows.sum())
+        for read in (_listed, _limited) if has_limits(condition) else (_listed,):
+            readings.append((name, meets := read(cells, column, condition)))
+            rows &= reduce(operator.or_, meets.faults.values(), meets.values)
+        removed[name] = before - int(rows.sum())
     # A cell that cannot be read is a fault unless another condition leaves its row out anyway.
-    limited = [name for name, condition in where.items() if has_limits(condition)]
-    readings = {name: cells.numbers(name, as_printed=True) for name in limited}
-    for name, reading in readings.items():
-        within = reading.values.is_not_null()
-        for limit, holds in _LIMITS.items():
-            if (bound := getattr(where[name], limit)) is not None:
-                within &= holds(reading.values, bound)
-        for unreadable in reading.faults.values():
-            within |= unreadable
-        rows &= within
-    for name, reading in readings.items():
+    for name, reading in readings:
         cells.checked(name, reading, rows)
-    return rows
+    return rows, removed

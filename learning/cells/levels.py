@@ -1,9 +1,10 @@
 """What one cell means in a column of levels or of yes and no."""
 
+from collections.abc import Collection
 from decimal import Decimal
 
 from .columns import Column
-from .spelling import MISSING, MISSING_FOLDED, TRUTHS, Spellings, fold, key, loose_key
+from .spelling import MISSING, MISSING_FOLDED, TRUTHS, Key, Spellings, fold, key, loose_key
 
 # A meaning is a position among the levels, None for missing, or one of these faults.
 UNKNOWN, AMBIGUOUS = -1, -2
@@ -34,15 +35,25 @@ class Levels:
         return codes.pop()
 
 
-def truth(cell: str, positive: str | None, decimal: str = ".") -> int | None:
+def answer(cell: str, positive: str | None, decimal: str = ".") -> Key:
+    """What a cell of a binary column says. Beside a yes or a 1, "N", "no" and 0 say the same."""
     value = loose_key(cell, decimal)
+    return _INITIALS.get(fold(cell), value) if loose_key(positive or "1") in (0, 1) else value
+
+
+def truth(
+    cell: str, positive: str | None, decimal: str = ".", negative: Collection[str] = ()
+) -> int | None:
+    value = answer(cell, positive, decimal)
     wanted = None if positive is None else loose_key(positive)
     if value == wanted:
         return 1
+    if value in (answer(word, positive) for word in negative):
+        return 0
     if fold(cell) in MISSING_FOLDED:
         return None
-    if wanted is None or wanted in (0, 1):
-        value = _INITIALS.get(fold(cell), value)
+    if negative:
+        return 1 if wanted is None and value == 1 else UNKNOWN
     if wanted is None:
         return int(value) if value in (0, 1) else UNKNOWN
     # "All the rest" must not swallow a "?", nor a site that has numbers where others have words.

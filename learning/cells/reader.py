@@ -12,15 +12,18 @@ from .columns import Column
 from .faults import (
     EITHER,
     INFINITE,
+    LOOKALIKES,
     MAP,
     NOT_A_NUMBER,
     NOT_BINARY,
+    SEVERAL,
     TWO_WAYS,
     UNDECLARED,
     UNLIKE,
+    UNLISTED,
     Reading,
 )
-from .levels import AMBIGUOUS, UNKNOWN, Levels, truth
+from .levels import AMBIGUOUS, UNKNOWN, Levels, answer, truth
 from .numerals import MarkEvidence, read_numerals, tidy, unmistakable
 from .spelling import MISSING, MISSING_FOLDED, SPACES, Spellings, as_text, fold, key
 
@@ -71,7 +74,26 @@ class Cells:
 
     def typed(self, columns: Iterable[Column], among: pl.Series | None = None) -> list[pl.Series]:
         """Whole columns, of which the rows `among` have no fault."""
-        return [self.checked(column.name, self.read(column), among) for column in columns]
+        typed = []
+        for column in columns:
+            typed.append(self.checked(column.name, self.read(column), among))
+            if column.positive is not None and not column.negative:
+                others = self.others(column, among)
+                if others.drop_nulls().n_unique() > 1:
+                    rarer = others != others.drop_nulls().mode().min()
+                    self.checked(column.name, Reading.of(others, {SEVERAL: rarer}))
+        return typed
+
+    def others(self, column: Column, among: pl.Series | None) -> pl.Series:
+        """Of a binary column: what each cell that counts as 0 says, and null for the rest."""
+        mark, flags = self.mark(column.name), self.read(column).values
+
+        def said(cell: str) -> str:
+            value = answer(cell, column.positive, mark)
+            return value if isinstance(value, str) else f"{float(value) + 0.0:.15g}"
+
+        counted = (flags == 0).fill_null(False) & (self.all_rows() if among is None else among)
+        return _without(self.each(column.name, said, pl.String), ~counted)
 
     def checked(self, name: str, reading: Reading, among: pl.Series | None = None) -> pl.Series:
         for why, at in reading.faults.items():
@@ -84,6 +106,13 @@ class Cells:
                     f"{self.place(rows[0])}, column {name!r}: {cell[:200]!r}{more}.",
                 )
         return reading.values.alias(name)
+
+    def side_of_other(self, column: Column, among: pl.Series) -> int:
+        """Whether a binary column's one other code is below its positive one, or above."""
+        if column.negative or isinstance(positive := key(column.positive or ""), str):
+            return 0
+        other = key(str(self.others(column, among).max()))
+        return 0 if isinstance(other, str) else int(other.compare(positive))
 
     def read(self, column: Column) -> Reading:
         if column.name not in self.raw:
@@ -110,10 +139,26 @@ class Cells:
         if column.kind == "level":
             codes = self.each(name, Levels(column, mark).meaning, pl.Int32)
             wrong = {UNDECLARED: codes == UNKNOWN, EITHER: codes == AMBIGUOUS}
-            return Reading.of(codes, faults | wrong)
-        flags = self.each(name, lambda cell: truth(cell, column.positive, mark), pl.Float64)
-        why = NOT_BINARY if column.positive is None else UNLIKE
+            named = Levels(column).codes
+            return Reading.of(codes, faults | wrong | self.lookalikes(name, named, named))
+        positive, negative = column.positive, column.negative
+        flags = self.each(name, lambda cell: truth(cell, positive, mark, negative), pl.Float64)
+        why = UNLISTED if negative else NOT_BINARY if positive is None else UNLIKE
         return Reading.of(flags, faults | {why: flags == UNKNOWN})
+
+    def lookalikes(
+        self, name: str, asked: Collection[str], named: Collection[str]
+    ) -> dict[str, pl.Series]:
+        """The rows with 250.10 where the study asks for 250.1, if the column has both."""
+        codes = {key(word) for word in asked}
+        fractions = {code for code in codes if not isinstance(code, str) and code % 1}
+        if not fractions or self.raw[name].dtype.is_numeric():
+            return {}
+        text = self.each(name, lambda cell: cell.strip(SPACES).replace(",", "."), pl.String)
+        keys = {word: key(word) for word in text.drop_nulls().unique() if key(word) in fractions}
+        found = list(keys.values())
+        others = [word for word in keys if found.count(keys[word]) > 1 and word not in named]
+        return {LOOKALIKES: text.is_in(others)} if others else {}
 
     def mark(self, name: str) -> str:
         """The decimal mark of the text that `each` gives."""

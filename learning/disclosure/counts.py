@@ -15,8 +15,9 @@ import polars as pl
 
 from ...core.errors import CosiloError
 from ...core.settings import listed
-from ..cells.columns import exactly
+from ..cells.columns import UNIT, exactly
 from ..method import Array, Arrays, Method, Rows, Sum, Sums, Total
+from ..method.outcome import Table
 from ..method.rules import (
     Counts,
     Group,
@@ -25,9 +26,11 @@ from ..method.rules import (
     Pooled,
     Suppressed,
     Terms,
-    blanked,
+    coarsened,
 )
+from .flow import Flow
 from .groups import cells_of_columns, singled_out
+from .rare import without_rare
 
 R = TypeVar("R")
 _REMEDY = "Merge it with another level, filter it out with [where], or leave the column out."
@@ -45,6 +48,7 @@ class Counting:
         self.features = method.analysis.features
         self.columns = [] if self._of(Suppressed) else method.columns()
         self.numbers = [column.name for column in self.columns if column.kind == "number"]
+        self.coded = [column for column in self.columns if column.positive is not None]
         self.optional = [column for rule in self._of(LeftOutIfRare) for column in rule.columns]
         self.filled = {  # columns whose known values are summed apart from the other rows
             column.name: exactly(column.name).is_not_null()
@@ -53,9 +57,11 @@ class Counting:
             if not column.required and (feature is None or column.kind == "number")
             if column not in self.optional or (feature and feature.missing)
         }
+        self._flow = Flow(method, self.columns)
+        self.flow: Table = []  # once it has run
         opening = partial(Sum, name="count", exact=exact, opening=True)
         flags = "how many silos hold rows, groups and values, and whether few rows have changed"
-        sizes = "the number of rows used, dropped, and in each level and outcome class"
+        sizes = "the number of rows used, left out, imputed, and in each level and outcome class"
         self.sums = [opening(self._flags, flags), opening(self._sizes, sizes)]
 
     def _of(self, kind: type[R]) -> list[R]:
@@ -78,7 +84,8 @@ class Counting:
             idle.append(train.is_empty())
             train = train if rule.drops else rows.train
             dropped = rows.dropped + rows.train.height - train.height
-            rows = replace(rows, train=train, test=test, dropped=dropped)
+            rows = replace(rows, dropped=dropped, dropped_test=rows.held_out - test.height)
+            rows = replace(rows, train=train, test=test)
         return rows, idle
 
     def _flags(self, shown: Arrays, rows: Rows) -> Arrays:
@@ -89,6 +96,10 @@ class Counting:
             "without_rows": train.is_empty(),
             "without_test": counted.test.is_empty(),
             "idle": idle,
+            "codes": [
+                [rows.other_code.get(c.name) == side for side in (-1, 1)] for c in self.coded
+            ],
+            "clustered": UNIT in train and train[UNIT].n_unique() < train.height,
             "changed": np.minimum(rows.changed, cap),
             "many_valued": _tally(train, others) > 0,
             "without_values": _tally(train, self.filled.values()) == 0,
@@ -100,7 +111,7 @@ class Counting:
 
     def _sizes(self, shown: Arrays, rows: Rows) -> Arrays:
         (rows, _), (cells, others) = self._evident(rows), self._groups(shown["two_valued"])
-        train = blanked(rows.train, self.optional, shown["usable"])
+        train = coarsened(rows.train, self.optional, shown)
         counts = {
             "rows": np.array([train.height, rows.dropped], np.int64),
             "cells": _tally(train, (group.rows for group in (*cells.values(), *others))),
@@ -109,7 +120,7 @@ class Counting:
             outcomes = {column.name for column in self.columns if column.outcome}
             classes = (cell.rows for (name, _), cell in cells.items() if name in outcomes)
             counts["test"] = np.append(_tally(rows.test, classes), rows.test.height)
-        return counts
+        return counts | self._flow.tally(replace(rows, train=train))
 
     def _check_holders(self, flags: Total) -> None:
         agreed = self.agreed
@@ -146,6 +157,14 @@ class Counting:
         method, agreed = self.method, self.agreed
         flags = yield from self.sums[0]()
         self._check_holders(flags)
+        for column in (
+            c for c, sides in zip(self.coded, flags["codes"], strict=True) if sides.all()
+        ):
+            raise CosiloError(
+                f"The silos code {column.name!r} differently: besides {column.positive}, some have "
+                "a lower code and others a higher one. Map one coding to the other with `recode` "
+                "in those silos' files or, if both codes count as 0, list them as `negative`."
+            )
         train, test, counted = flags["changed"]
         if agreed.small(train) or agreed.small(counted) or (agreed.small(test) and not train):
             raise CosiloError(
@@ -161,7 +180,7 @@ class Counting:
                 f"{agreed.min_cell} rows (min_cell). Add silos, or choose features that they share."
             )
         method.counts = counts = Counts(
-            usable=usable,
+            clustered=bool(flags["clustered"]),
             silos_without_test=int(flags["without_test"]),
             holds_test=bool(flags["without_test"] < flags.silos),
             test_allowed=not agreed.small(test),
@@ -173,12 +192,21 @@ class Counting:
         fewer = f"fewer than {agreed.min_cell} rows (min_cell) over all silos"
         if agreed.small(rows):
             raise CosiloError(f"The study has {fewer}. Add silos, or widen its filter.")
-        sizes = zip((*cells.values(), *others), total["cells"], strict=True)
-        if small := list(dict.fromkeys(group.label for group, n in sizes if agreed.small(n))):
+        found = dict(zip(cells, total["cells"].tolist(), strict=False))
+        usable, merged = without_rare(self.optional, usable, found, agreed)
+        spared = {column.name for column in self.optional}
+        sizes = [(cells[cell], size) for cell, size in found.items() if cell[0] not in spared]
+        sizes += zip(others, total["cells"][len(cells) :], strict=True)
+        small = list(dict.fromkeys(group.label for group, n in sizes if agreed.small(n)))
+        if self.optional and not usable.any():
+            small = [group.label for cell, group in cells.items() if agreed.small(found[cell])]
+        if small:
             raise CosiloError(
                 " ".join(f"{label} has {fewer}." for label in small[:10])
                 + f" A sum could give those patients away. {_REMEDY}"
             )
-        found = dict(zip(cells, total["cells"].tolist(), strict=False))
         test = "test" in total and not agreed.small(total["test"]).any()
-        method.counts = replace(counts, rows=rows, dropped=dropped, cells=found, test_allowed=test)
+        counts = replace(counts, rows=rows, dropped=dropped, cells=found, test_allowed=test)
+        method.counts = replace(counts, usable=usable, merged=merged)
+        left_out = {c.name for c, kept in zip(self.optional, usable, strict=True) if not kept}
+        self.flow = self._flow.table(total["flow"], test, left_out)

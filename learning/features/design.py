@@ -11,7 +11,7 @@ import polars as pl
 from ...core.errors import CosiloError
 from ..cells.columns import MISSING_LEVEL, Column, without_text
 from ..method import Array, Arrays, Method
-from ..method.rules import blanked
+from ..method.rules import coarsened
 
 MAX_INTERACTION_TERMS = 2000
 
@@ -79,7 +79,7 @@ class Design:
 
     def terms(self, state: Arrays, frame: pl.DataFrame) -> Iterator[Array]:
         """Each term in the columns' own units, one at a time. They must not be written to."""
-        frame = blanked(frame, self.columns, state.get("usable", ()))
+        frame = coarsened(frame, self.columns, state)
         fills = dict(zip((c.name for c in self.imputed), state.get("fill", ()), strict=True))
 
         def of(column: Column) -> Iterator[Array]:

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from ..cells.columns import Column, Level
+from ..cells.columns import Column, Level, Negative, binary_outcome
 from ..method import Options
 
 
@@ -16,9 +16,10 @@ class FollowUpOptions(Options):
     positive: Level | None = Field(
         None, description="The value of `event` that means it was seen. Default: 1, yes or true."
     )
+    negative: Negative = ()
 
     def columns(self) -> list[Column]:
         return [
             Column(self.time, "number", minimum=0, outcome=True),
-            Column(self.event, "binary", positive=self.positive, outcome=True),
+            binary_outcome(self.event, self.positive, self.negative),
         ]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...core.arrays import NO_ARRAYS, Array, Arrays
 from ..method import Rows, Sum, Sums
-from ..method.rules import blanked
+from ..method.rules import coarsened
 from .design import Design
 from .moments import Moments
 
@@ -36,7 +36,7 @@ class Scaling:
         self.sums = [self.impute, self.moments.sum] if scaled else [self.impute]
 
     def _known(self, shown: Arrays, rows: Rows) -> Arrays:
-        frame, sums = blanked(rows.train, self.design.columns, shown.get("usable", ())), {}
+        frame, sums = coarsened(rows.train, self.design.columns, shown), {}
         for i, column in enumerate(self.design.imputed):
             known = frame[column.name].drop_nulls().to_numpy()
             if column.levels:

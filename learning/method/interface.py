@@ -34,6 +34,7 @@ class Method(ABC, Generic[Own]):
     has_private_form: ClassVar[bool] = False
     fits: ClassVar[bool] = False  # whether a study's [training] is meant for it
     default_missing: ClassVar[str] = "drop"  # anything else keeps rows with missing features
+    feature_keys: ClassVar[tuple[str, ...]] = ("knots", "grid")  # which of these two it reads
     why_unused = "means nothing to this kind. Remove it, or move it to the analysis that it is for."
 
     # The engine sets these before `run`.
@@ -188,6 +189,10 @@ class Predictor(Method[Own]):
         cuts = {name: model[name] for name in model.keys() & {"cuts"}}  # both are counted on these
         old = self.champion[0].score(self.champion[1] | cuts, rows.champion)
         return self.score(seen_at_silo(model, rows), same), old
+
+    def families(self, inputs: pl.DataFrame) -> pl.Series | None:
+        """A name for each row's kin, such as a scaffold, which all silos hold out together."""
+        return None
 
     def private_columns(self, names: tuple[str, ...]) -> list[Column]:
         """How to read the columns that a silo's own file lists as `private`, if at all."""

@@ -6,6 +6,8 @@ from ...core.arrays import Arrays
 
 Cell = str | int | float | None
 Table = list[dict[str, Cell]]
+FLOW = "flow"  # the table of the rows behind a result, to which a method may add lines
+SUPPRESSED = "suppressed"  # in place of a small count
 
 
 @dataclass(frozen=True)

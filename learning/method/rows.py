@@ -1,7 +1,7 @@
 """What a method sees at a silo."""
 
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +29,10 @@ class Rows:
     train: pl.DataFrame
     test: pl.DataFrame
     dropped: int = 0  # training rows that passed the filter but lack a required value
+    dropped_test: int = 0  # likewise held-out rows
+    filtered: Mapping[str, int] = field(default_factory=dict)  # rows that each filter in turn took
+    # By outcome: whether its one code besides `positive` is lower (-1) or higher (1).
+    other_code: Mapping[str, int] = field(default_factory=dict)
     changed: Changed = field(default_factory=Changed)
     private: tuple[str, ...] = ()  # binary columns whose very names stay in the silo
     champion: pl.DataFrame | None = None  # the test rows that it can score, typed for it
@@ -37,6 +41,14 @@ class Rows:
     tested: bool = True  # whether this sum may draw on held-out rows; if not, `test` is empty
     # Never leaves the silo. What a sum puts here is kept once its contribution was included.
     local: Arrays = field(default_factory=dict, repr=False)
+
+    @property
+    def held_out(self) -> int:
+        return self.test.height + self.dropped_test
+
+    @property
+    def in_table(self) -> int:
+        return sum(self.filtered.values()) + self.held_out + self.dropped + self.train.height
 
     def in_sum(self, step: int, tested: bool, local: Arrays) -> "Rows":
         seen = replace(self, step=step, tested=tested, local=dict(local))

@@ -4,13 +4,13 @@ Every level and outcome class of a method's columns is checked without being dec
 for what the columns alone do not show.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
-from ...core.arrays import Array
+from ...core.arrays import Array, Arrays
 from ..cells.columns import Column, exactly
 from .agreement import Agreement
 from .rows import Rows
@@ -52,7 +52,7 @@ class Informative:
 
 @dataclass(frozen=True)
 class LeftOutIfRare:
-    """Features that are left out, and not refused, if few silos or rows have a value."""
+    """Features whose rare values are not refused: a level is merged, or the column left out."""
 
     columns: Sequence[Column]
 
@@ -74,6 +74,9 @@ class Counts:
     # By column, the training rows of each level (text) and of the values 0 and 1 (integers).
     cells: Mapping[tuple[str, str | int], int] = field(default_factory=dict)
     usable: Array = field(default_factory=lambda: np.zeros(0, bool))  # of `LeftOutIfRare` columns
+    # For each rare level of those: its column's place, its code (-1 for missing), and the new code.
+    merged: Array = field(default_factory=lambda: np.zeros((0, 3), np.int64))
+    clustered: bool = False  # whether any patient has several training rows
     silos_without_test: int = 0
     holds_test: bool = True  # whether any silo holds rows out
     test_allowed: bool = True
@@ -84,7 +87,13 @@ class Counts:
         return self.test_allowed and holders >= agreed.min_silos
 
 
-def blanked(frame: pl.DataFrame, columns: Sequence[Column], usable: Iterable[bool]) -> pl.DataFrame:
-    """The frame with every value missing in those of the columns that are not usable."""
-    names = [column.name for column, kept in zip(columns, usable, strict=False) if not kept]
-    return frame.with_columns(pl.when(False).then(exactly(n)) for n in names) if names else frame
+def coarsened(frame: pl.DataFrame, columns: Sequence[Column], state: Arrays) -> pl.DataFrame:
+    """The frame as the state's `usable` and `merged` have it, if it has those of `Counts`."""
+    changed: dict[str, pl.Expr] = {}
+    for place, old, new in state.get("merged", ()):
+        cells = changed.get(name := columns[place].name, exactly(name))
+        changed[name] = cells.replace(None if old < 0 else int(old), int(new))
+    for column, usable in zip(columns, state.get("usable", ()), strict=False):
+        if not usable:
+            changed[column.name] = pl.when(False).then(exactly(column.name))
+    return frame.with_columns(changed.values()) if changed else frame

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import available_timezones
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, model_validator
 
 from ...core.settings import Name, Settings, suggestion
 from ..cells.columns import Condition, Feature
@@ -28,12 +28,12 @@ class Options(Settings):
         return self
 
 
-def _options_of_kind(given: Any) -> Any:
+def _options_of_kind(given: Any, info: ValidationInfo) -> Any:
     if not isinstance(given, dict):
         return given
     if not isinstance(given.get("kind"), str):
         raise ValueError('kind is required; add a line such as kind = "logistic"')
-    return method_class(given["kind"]).Options.model_validate(given)
+    return method_class(given["kind"]).Options.model_validate(given, context=info.mode)
 
 
 AnyOptions = Annotated[SerializeAsAny[Options], BeforeValidator(_options_of_kind)]

@@ -9,7 +9,7 @@ from pydantic import Field
 from typing_extensions import TypeVar
 
 from ...core.errors import CosiloError
-from ..cells.columns import Column, Level
+from ..cells.columns import MISSING_LEVEL, Column, Level, Negative, binary_outcome
 from ..evaluation import scores
 from ..method import Agreement, AnalysisSettings, Array, Arrays, Options, Outcome, Predictor
 from ..method.rules import LeftOutIfRare, Rule
@@ -26,6 +26,7 @@ class TargetOptions(Options):
     positive: Level | None = Field(
         None, description="The value of a binary target that counts as 1."
     )
+    negative: Negative = ()
     classes: tuple[Level, ...] = Field(
         (),
         max_length=MAX_CLASSES,
@@ -77,6 +78,8 @@ class Supervised(Predictor[Target]):
             )
         if positive is not None and self.task != "binary":
             raise CosiloError('positive is for task = "binary"; remove it, or change task.')
+        if self.options.negative and (classes or self.task != "binary"):
+            raise CosiloError('negative is for task = "binary" without classes. Remove it.')
         if positive is not None and classes and positive not in classes:
             raise CosiloError(f"positive must be one of the classes: {', '.join(classes)}.")
 
@@ -84,7 +87,7 @@ class Supervised(Predictor[Target]):
         if self.classes:
             return [Column(self.target, "level", self.classes, self.merge, outcome=True)]
         if self.task == "binary":
-            return [Column(self.target, "binary", positive=self.positive, outcome=True)]
+            return [binary_outcome(self.target, self.positive, self.options.negative)]
         return [Column(self.target, "number", outcome=True)]
 
     def rules(self) -> list[Rule]:
@@ -93,7 +96,8 @@ class Supervised(Predictor[Target]):
     def counted(self) -> Arrays:
         """The warm start's model, if any, with what the counts say of features and classes."""
         start, counts = self.start, self.counts
-        state = start | {"usable": counts.usable, "rows": np.array(counts.rows)}
+        rare = {"usable": counts.usable, "merged": counts.merged}
+        state = start | rare | {"rows": np.array(counts.rows)}
         if self.task == "regression":
             return state
         found = np.flatnonzero([counts.cells[self.target, cell] for cell in self.classes or (0, 1)])
@@ -183,10 +187,19 @@ class Supervised(Predictor[Target]):
         return scores.regression_sums(outputs[:, 0] * scale, labels * scale)
 
     def left_out(self) -> Outcome:
-        notes = [
-            f"Feature {column.name!r} was left out: fewer than {self.agreed.min_silos} silos "
-            f"(min_silos) or {self.agreed.min_cell} rows (min_cell) have a value for it."
-            for column, usable in zip(self.features(), self.counts.usable, strict=True)
-            if not usable
+        features, few = self.features(), f"fewer than {self.agreed.min_cell} rows (min_cell)"
+        gone = [
+            c.name for c, usable in zip(features, self.counts.usable, strict=True) if not usable
         ]
+        notes = [
+            f"Level {column.levels[old] if old >= 0 else MISSING_LEVEL!r} of {column.name!r} has "
+            f"{few}, and was merged with {column.levels[new]!r}."
+            for place, old, new in self.counts.merged
+            for column in [features[place]]
+        ]
+        if gone:
+            notes.append(
+                f"Features left out: {', '.join(map(repr, gone))}. Each has values in fewer than "
+                f"{self.agreed.min_silos} silos (min_silos), or {few} with a value, a 0 or a 1."
+            )
         return Outcome(notes=notes)

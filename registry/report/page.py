@@ -1,7 +1,6 @@
 """A run's report, with the plots and tables that are stored beside it."""
 
 import base64
-import json
 import math
 from dataclasses import dataclass
 from datetime import datetime
@@ -52,7 +51,7 @@ class Section:
 
 def files_of(summary: RunSummary, started: int) -> dict[str, str]:
     """By their path in the run: the report, plots and tables. `started` is in milliseconds."""
-    study = Study.model_validate(json.loads(summary.study))
+    study = Study.model_validate_json(summary.study)
     asked = study.parts()
     files: dict[str, str] = {}
     sections = []

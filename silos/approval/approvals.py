@@ -1,6 +1,5 @@
 """Studies that the coordinator has proposed, and what the silo's operator has decided."""
 
-import json
 import math
 import time
 from dataclasses import dataclass
@@ -39,11 +38,8 @@ def proposal_id(proposal: Proposal) -> str:
 
 
 def study_of(proposal: Proposal) -> Study:
-    try:
-        given = json.loads(proposal.study)
-    except (ValueError, RecursionError):
-        raise Violation("The proposed study is not valid JSON.") from None
-    study = validate(Study, given, "The study is not valid for this silo's version of cosilo")
+    fault = "The study is not valid for this silo's version of cosilo"
+    study = validate(Study, proposal.study, fault)
     if study.silos is not None and set(study.silos) != proposal.members.keys():
         raise Violation("The members differ from the silos that the study lists.")
     if len(set(proposal.members.values())) < len(proposal.members):

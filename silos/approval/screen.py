@@ -31,8 +31,8 @@ def _members(config: SiloConfig, entry: Candidate) -> list[str]:
 
 def _analyses(plan: Plan) -> list[tuple[str, list[str]]]:
     facts = []
-    for name, procedure in zip(plan.names, plan.procedures, strict=True):
-        given = procedure.method.analysis.model_dump(mode="json", exclude_defaults=True)
+    for name, method in plan.methods.items():
+        given = method.analysis.model_dump(mode="json", exclude_defaults=True)
         lines = [f"{name}: {_short(given['model'])}"]
         lines += [
             f"only rows where {c}: {_short(rule)}" for c, rule in given.get("where", {}).items()
@@ -40,7 +40,7 @@ def _analyses(plan: Plan) -> list[tuple[str, list[str]]]:
         lines += [f"training: {_short(given['training'])}"] if given.get("training") else []
         leaves = [
             f"{sum.reveals} (up to {sum.times}x, over {plan.fewest(sum)} or more silos)"
-            for sum in procedure.sums
+            for sum in plan.sums_of(name)
         ]
         facts += [("Analysis", lines), ("What leaves", ["masked, and read only as sums:", *leaves])]
     return facts

@@ -14,22 +14,31 @@ from .. import messages as m
 from ..approval.approvals import DAY, Approvals, proposal_id, runs_a_day, study_of
 from ..approval.policy import allowed_plan, barred_columns
 from ..config import SiloConfig
-from ..records import keys
+from ..records import keys, sizes
 from ..records.audit import AuditLog
 from ..records.journal import Journal, Locals, RunRecord, run_folder
 from ..records.ledger import Ledger
 from ..records.reruns import Snapshot
 from ..tables.rows import load_rows
+from ..tables.trained import Trained
+from . import models
 from .contributions import SiloRun
 
 
 def read_rows(config: SiloConfig, plan: Plan) -> dict[str, Rows]:
-    rows = load_rows(config, plan.study, plan.methods, keys.row_key(config))
-    if any(found.train.height < config.policy.min_rows for found in rows.values()):
+    pasts = {
+        name: past
+        for name, method in plan.methods.items()
+        if isinstance(method, Predictor) and method.champion
+        if (past := models.training_of(config, name, method.champion[1]))
+    }
+    rows = load_rows(config, plan.study, plan.methods, keys.row_key(config), pasts)
+    if (size := rows[plan.names[0]].in_table) < config.policy.min_rows:
         raise CosiloError(
-            f"It has fewer than {config.policy.min_rows} usable rows for this study (min_rows). "
+            f"Its table has fewer than {config.policy.min_rows} rows (min_rows). "
             "Leave it out of the study's silos, or its operator can lower [policy] min_rows."
         )
+    sizes.check(config, plan.study, size)
     return rows
 
 
@@ -148,6 +157,11 @@ class Admission:
                 "Put the table back as it was, or start a new run."
             )
         if record is None:
+            sizes.note(config, study, rows[plan.names[0]].in_table)
+            for name, method in plan.methods.items():
+                if rows[name].test.height:
+                    trained = Trained.of(method, rows[name], key)
+                    models.note_training(config, request.run, name, trained)
             offset = AuditLog(config.home).append(
                 "began a run", run=request.run, study=study.name, id=id, approval=self._grounds(id)
             )

@@ -102,8 +102,8 @@ class SiloRun:
 
     def _compute(self, sum: Sum, step: _Step, kept: m.Position | None) -> Arrays:
         self._pay(sum, step)
-        name = self.plan.names[step.position.analysis]
-        if name in self._snapshots and step.position.phase:  # the first sum holds only flags
+        name = self.plan.names[place := step.position.analysis]
+        if name in self._snapshots and sum is not self.plan.procedures[place].flags:
             self._snapshots[name].note(sum.opening, step.tested)
         rows = self.rows[name].in_sum(step.position.step, step.tested, self._locals.load(kept))
         given = sum.contribute(step.shown, rows)

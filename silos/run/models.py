@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...core.arrays import Arrays, nested
+from ...core.arrays import Arrays, nested, pack, unpack
 from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
 from ...core.record import Record
@@ -11,6 +11,7 @@ from ...core.settings import suggestion
 from ...learning.driver import fit_here
 from ...learning.method import Predictor, Rows
 from ...learning.method.agreement import ALONE
+from ...learning.method.interface import method_for
 from ...learning.method.study import Study
 from ...learning.model import Model
 from ...learning.plan import Plan
@@ -18,7 +19,9 @@ from ..approval.approvals import study_of
 from ..config import SiloConfig
 from ..records.journal import RunRecord, run_folder
 from ..records.keys import row_key
+from ..tables.parts import basis_of
 from ..tables.rows import load_rows
+from ..tables.trained import Holdout, Trained
 
 
 class Latest(Record):
@@ -45,6 +48,30 @@ def keep(config: SiloConfig, record: RunRecord, name: str, model: Model, local: 
     if latest is None or latest.rehearsal or not record.rehearsal:
         Latest(run=record.run, rehearsal=record.rehearsal).write(folder / "latest.json")
     return whole
+
+
+def _trained_file(config: SiloConfig, run: str, name: str) -> Path:
+    return run_folder(config.home, run) / f"trained-{name}.safetensors"
+
+
+def note_training(config: SiloConfig, run: str, name: str, trained: Trained) -> None:
+    write_atomically(_trained_file(config, run, name), pack(vars(trained), {"format": 1}))
+
+
+def training_of(config: SiloConfig, name: str, arrays: Arrays) -> Trained | Holdout | None:
+    """What a champion was trained on here, if this silo had a part in it."""
+    files = _folder(config, name).glob("*.safetensors")
+    for file in sorted(files, key=lambda file: -file.stat().st_mtime):
+        own = unpack(file.read_bytes())[0]
+        if not all(key in own and own[key].tobytes() == a.tobytes() for key, a in arrays.items()):
+            continue
+        if (hashes := _trained_file(config, file.stem, name)).exists():
+            return Trained(**unpack(hashes.read_bytes())[0])
+        if record := RunRecord.read(run_folder(config.home, file.stem) / "run.json"):
+            study = study_of(record.proposal)
+            share = None if study.parts()[name].training.all_rows else study.holdout
+            return Holdout(basis_of([*map(method_for, study.parts().values())]), share)
+    return None
 
 
 def received(config: SiloConfig, name: str) -> Received:

@@ -5,6 +5,7 @@ SplitMix64 (Steele et al., "Fast Splittable Pseudorandom Number Generators", 201
 """
 
 import hashlib
+from collections.abc import Collection
 
 import numpy as np
 import polars as pl
@@ -56,10 +57,10 @@ def add_column(total: Hashes, words: Hashes, name: str, key: bytes) -> None:
         total[start : start + _STRIDE] += mix(part)
 
 
-def row_hashes(frame: pl.DataFrame, key: bytes) -> Hashes:
+def row_hashes(frame: pl.DataFrame, key: bytes, names: Collection[str] | None = None) -> Hashes:
     """One for each row of a prepared frame, whatever its position and unit."""
     total = np.full(frame.height, text_word("row", key), np.uint64)
     for column in frame:
-        if column.name not in (ROW, UNIT):
+        if column.name not in (ROW, UNIT) and (names is None or column.name in names):
             add_column(total, words_of(column, key), column.name, key)
     return mix(total)

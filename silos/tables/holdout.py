@@ -1,17 +1,43 @@
 """Which rows are held out. That depends on values alone, so it survives a new export."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import polars as pl
 
+from ...core.record import Record
+from ...learning.cells.columns import Column
 from ...learning.cells.faults import Reading
 from ...learning.cells.reader import Cells
 from ...learning.cells.spelling import MISSING_FOLDED, fold, loose_key
+from ...privacy.identity import digest
 from .hashes import Hashes, add_column, mix, text_word, words_of
 
 # Spreadsheets keep 15 digits, so the last 20 bits of a double are rounded away.
 _HALF, _KEPT = np.uint64(1 << 19), np.uint64(2**64 - (1 << 20))
+
+
+class Basis(Record):
+    """The columns by which a table without a unit is split: those of the first study that did so.
+
+    Later studies keep to them, so that no row changes sides with a study's features.
+    """
+
+    is_number: dict[str, bool]
+
+    @classmethod
+    def of(cls, columns: Iterable[Column]) -> Self:
+        by_kind = sorted(columns, key=lambda column: column.kind == "number")
+        return cls(is_number={column.name: column.kind == "number" for column in by_kind})
+
+    @staticmethod
+    def file(home: Path, table: str) -> Path:
+        return home / "holdout" / f"{digest('table', table)[:32]}.json"
+
+    def columns(self) -> list[Column]:
+        return [Column(n, "number" if number else "text") for n, number in self.is_number.items()]
 
 
 def units_of(cells: Cells, name: str) -> pl.Series:
@@ -43,12 +69,15 @@ def _canonical(cell: str, mark: str) -> str | None:
     return f"{float(value) + 0.0:.10g}"
 
 
-def by_row(
-    cells: Cells, names: Collection[str], numeric: Collection[str], share: float, key: bytes
-) -> pl.Series:
+def by_family(families: pl.Series, share: float) -> pl.Series:
+    """Under a key that all silos have, or one would train on what another holds out."""
+    return _below(words_of(families, b"family"), share)
+
+
+def by_row(cells: Cells, basis: Basis, share: float, key: bytes) -> pl.Series:
     total = np.full(cells.height, text_word("holdout", key), np.uint64)
-    for name in sorted(cells.raw.keys() & names):
-        if name in numeric:
+    for name in sorted(cells.raw.keys() & basis.is_number.keys()):
+        if basis.is_number[name]:
             words = words_of(cells.numbers(name, as_printed=True).values, key)
             words += _HALF
             words &= _KEPT

@@ -22,8 +22,11 @@ def private_columns(method: Method, source: Source) -> list[Column]:
 
 
 def champion_columns(method: Method) -> list[Column] | None:
-    champion = method.champion if isinstance(method, Predictor) else None
-    return champion[0].columns() if champion else None
+    """Its outcomes are read as the study has them, which may list more as negative."""
+    if not isinstance(method, Predictor) or method.champion is None:
+        return None
+    outcomes = {column.name: column for column in method.outcomes()}
+    return [outcomes.get(column.name, column) for column in method.champion[0].columns()]
 
 
 def study_columns(method: Method) -> list[Column]:
@@ -33,17 +36,17 @@ def study_columns(method: Method) -> list[Column]:
     ]
 
 
-def request_for(source: Source, methods: Collection[Method], with_champions: bool) -> TableRequest:
-    public, private, champions, shared = [], [], [], set()
+def request_for(source: Source, methods: Collection[Method], spare: list[Column]) -> TableRequest:
+    """`spare` are read too, if the table has them."""
+    public, private, shared = [], [], set()
     for method in methods:
         public += (named := study_columns(method))
         private += (own := private_columns(method, source))
-        champions += champion_columns(method) or [] if with_champions else []
         shared |= {column.name for column in named} - {column.name for column in own}
     for name in shared & {ROW, UNIT}:
         raise DataError(f"The name {name!r} is reserved. Use another, with `rename` at each silo.")
     labels = {column.name: PRIVATE_LABEL for column in private} | unit_label(source)
-    columns = public + private + champions
+    columns = public + private + spare
     names = dict.fromkeys([*(column.name for column in columns), *labels])
     as_written = {column.name for column in columns if column.kind != "number"} | {source.unit}
     needed = {column.name for column in public + private if not column.may_be_absent}

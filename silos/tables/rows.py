@@ -1,34 +1,26 @@
 """A silo's rows for each analysis of a study."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
 
 from ...core.errors import DataError
-from ...learning.cells.columns import ROW, UNIT, Column
 from ...learning.cells.faults import own_errors
 from ...learning.cells.filters import passing
 from ...learning.cells.reader import Cells, complete
-from ...learning.method import Method, Rows
+from ...learning.method import Method, Predictor, Rows
 from ...learning.method.study import Study
 from ...learning.model import Model
 from ...learning.predict import inputs, predict_cells
 from ..config import SiloConfig
 from ..source import Source
 from . import holdout, needs
+from .parts import Part, read_parts
 from .read import cells_of, read_file, read_table
 from .request import TableRequest
-
-
-@dataclass(frozen=True)
-class _Part:
-    """The rows of one file or query."""
-
-    cells: Cells
-    identity: list[pl.Series]  # ROW and UNIT
-    held_out: pl.Series
+from .trained import Holdout, Trained
 
 
 @dataclass(frozen=True)
@@ -39,39 +31,50 @@ class _Typed:
     train: pl.Series
     test: pl.Series
     dropped: int
-    champion: pl.DataFrame | None
+    dropped_test: int
+    filtered: dict[str, int]
+    other_code: dict[str, int]
 
 
 @own_errors()
 def load_rows(
-    config: SiloConfig, study: Study, methods: dict[str, Method], key: bytes
+    config: SiloConfig,
+    study: Study,
+    methods: dict[str, Method],
+    key: bytes,
+    pasts: Mapping[str, Trained | Holdout] = {},
 ) -> dict[str, Rows]:
-    """Reads the table once. `key` is the silo's own, and decides which rows are held out."""
+    """Reads the table once. `key` is the silo's own, and decides which rows are held out.
+
+    `pasts` tells for each analysis what its champion was trained on here.
+    """
     source = _source(config, study.table)
-    request = needs.request_for(source, methods.values(), with_champions=True)
-    try:
-        parts = _parts(config.folder, request, study, methods.values(), key)
-    except DataError:
-        # A fault in a column that only the champion needs costs the comparison, not the run.
-        if (own := needs.request_for(source, methods.values(), with_champions=False)) == request:
-            raise
-        parts = _parts(config.folder, own, study, methods.values(), key)
-    typed = {
-        name: [_typed(part, method, source) for part in parts] for name, method in methods.items()
-    }
+    splits = {name: past for name, past in pasts.items() if isinstance(past, Holdout)}
+    parts = read_parts(config, study, methods.values(), key, splits)
+    share = study.holdout if len(parts) == 1 else None
+    typed, champions = {}, {}
+    for name, method in methods.items():
+        typed[name] = pieces = [_typed(part, method, source, share) for part in parts]
+        tests = [
+            p.test & part.held_out_then.get(name, True)
+            for p, part in zip(pieces, parts, strict=True)
+        ]
+        champions[name] = _for_champion(parts, method, pl.concat(tests), pasts.get(name), key)
     del parts  # so that each column's memory is freed as soon as its rows have been split
     rows = {}
     for name, method in methods.items():
         pieces = typed.pop(name)
         train, test = zip(*map(_split, pieces), strict=True)
-        champions = [piece.champion for piece in pieces if piece.champion is not None]
         rows[name] = Rows(
             config.name,
             pl.concat(train, rechunk=False),
             pl.concat(test, rechunk=False),
             sum(piece.dropped for piece in pieces),
+            sum(piece.dropped_test for piece in pieces),
+            {column: sum(p.filtered[column] for p in pieces) for column in method.analysis.where},
+            pieces[0].other_code,
             private=tuple(column.name for column in needs.private_columns(method, source)),
-            champion=pl.concat(champions) if len(champions) == len(pieces) else None,
+            champion=champions[name],
         )
     return rows
 
@@ -123,63 +126,58 @@ def _source(config: SiloConfig, table: str) -> Source:
     return config.tables[table]
 
 
-def _parts(
-    folder: Path, request: TableRequest, study: Study, methods: Iterable[Method], key: bytes
-) -> list[_Part]:
-    source = request.source
-    columns = [column for method in methods for column in needs.study_columns(method)]
-    named = {column.name for column in columns}
-    numeric = {column.name for column in columns if column.kind == "number"}
-    tables = [cells_of(raw, request, numeric) for raw in read_table(folder, request)]
-
-    rows = pl.int_range(sum(cells.height for cells in tables), eager=True).alias(ROW)
-    identity = rows.to_frame().with_columns(rows.alias(UNIT))
-    if source.unit is not None:
-        units = pl.concat([holdout.units_of(cells, source.unit) for cells in tables])
-        identity = identity.with_columns(units.alias(UNIT))
-        identity = identity.with_columns(pl.col(ROW).min().over(UNIT).alias(UNIT))
-    if len(tables) > 1 or not study.holdout:
-        held_out = rows >= tables[0].height
-    elif source.unit is not None:
-        held_out = holdout.by_unit(units, study.holdout, key)
-    else:
-        held_out = holdout.by_row(tables[0], named, numeric, study.holdout, key)
-    return [
-        _Part(
-            cells,
-            identity.slice(start, cells.height).get_columns(),
-            held_out.slice(start, cells.height),
-        )
-        for start, cells in zip((0, tables[0].height), tables, strict=False)
-    ]
-
-
-def _typed(part: _Part, method: Method, source: Source) -> _Typed:
-    cells = part.cells
+def _typed(part: Part, method: Method, source: Source, share: float | None) -> _Typed:
+    cells, where = part.cells, method.analysis.where
     columns = list(
         {c.name: c for c in method.columns() + needs.private_columns(method, source)}.values()
     )
-    passed = passing(cells, method.analysis.where, columns)
+    passed, filtered = passing(cells, where, columns)
     typed = cells.typed(columns, passed)
     kept = complete(columns, typed, passed)
-    held_out = part.held_out & (not method.training.all_rows)
-    test, champion = kept & held_out, None
-    if (theirs := needs.champion_columns(method)) is not None:
-        champion = _for_champion(part, theirs, test)
-    dropped = int((passed & ~kept & ~held_out).sum())
-    return _Typed(typed + part.identity, kept & ~held_out, test, dropped, champion)
+    if cells.height and not kept.any():
+        needed = [values for column, values in zip(columns, typed, strict=True) if column.required]
+        _refuse_empty(cells, needed + [cells.text(c).alias(c) for c, n in filtered.items() if n])
+    held_out = part.held_out & (isinstance(method, Predictor) and not method.training.all_rows)
+    if share and isinstance(method, Predictor) and not method.training.all_rows:
+        families = method.families(pl.DataFrame(typed))
+        held_out = held_out if families is None else holdout.by_family(families, share)
+    dropped, dropped_test = (int((passed & ~kept & side).sum()) for side in (~held_out, held_out))
+    other_code = {c.name: cells.side_of_other(c, passed) for c in columns if c.positive}
+    sides = kept & ~held_out, kept & held_out
+    return _Typed(typed + part.identity, *sides, dropped, dropped_test, filtered, other_code)
 
 
-def _for_champion(part: _Part, columns: list[Column], rows: pl.Series) -> pl.DataFrame | None:
-    """The champion cannot score a row with a level that it has never seen, or the like."""
-    if any(column.name not in part.cells.raw and not column.may_be_absent for column in columns):
+def _refuse_empty(cells: Cells, needed: list[pl.Series]) -> None:
+    for values in (values for values in needed if not values.count()):
+        raise DataError(
+            f"{cells.label(values.name)} is empty in every row, so no row can be used. Fill it in, "
+            "leave it out of the study, or leave this silo out of the study's silos."
+        )
+
+
+def _for_champion(
+    parts: list[Part], method: Method, test: pl.Series, past: Trained | Holdout | None, key: bytes
+) -> pl.DataFrame | None:
+    """The champion cannot score a row that it trained on, or with a level that it never saw."""
+    if (columns := needs.champion_columns(method)) is None:
         return None
-    readings = [part.cells.read(column) for column in columns]
-    for reading in readings:
-        for unreadable in reading.faults.values():
-            rows = rows & ~unreadable
-    typed = part.cells.typed(columns, rows)
-    return pl.DataFrame(typed + part.identity).filter(complete(columns, typed, rows))
+    frames, usable = [], []
+    for part in parts:
+        if any(c.name not in part.cells.raw and not c.may_be_absent for c in columns):
+            return None
+        readings = [part.cells.read(column) for column in columns]
+        typed = [r.values.alias(column.name) for r, column in zip(readings, columns, strict=True)]
+        rows = complete(columns, typed, part.cells.all_rows())
+        for unreadable in (at for reading in readings for at in reading.faults.values()):
+            rows &= ~unreadable
+        frames.append(pl.DataFrame(typed + part.identity))
+        usable.append(rows)
+    table, test = pl.concat(frames), test & pl.concat(usable)
+    if not isinstance(past, Trained):
+        return table.filter(test)
+    assert isinstance(method, Predictor) and method.champion is not None
+    hashes = Trained.hashes(method.champion[0], table, key)
+    return table.filter(test).filter(past.unseen(hashes[test.to_numpy()], hashes))
 
 
 def _split(piece: _Typed) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -61,6 +61,9 @@ def test_a_silo_joins_and_is_revoked_without_a_restart(federation):
     assert result["silos"] == ["east", *federation.NAMES]
     history = federation.mlflow().get_metric_history(result["run_id"], "silos")
     assert {metric.value for metric in history} == {3, 4}
+    first = min(metric.step for metric in history if metric.value == 3)
+    (absence,) = result["tables"]["absences"]
+    assert absence == {"silo": "east", "missed": f"rounds {first} to 40, the sum 'evaluate'"}
 
     federation.serve("east")  # it was away when the model was sent
     wait_for(lambda: "Received the model four" in (federation.folder / "east.log").read_text())

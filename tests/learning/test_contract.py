@@ -18,7 +18,7 @@ from cosilo.learning.driver import fit_here
 from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import Predictor
 from cosilo.learning.method.kinds import KINDS, PRIVATE_KINDS, method_class
-from cosilo.learning.method.rules import Suppressed
+from cosilo.learning.method.rules import LeftOutIfRare, Suppressed
 from cosilo.learning.method.study import Study
 from cosilo.learning.model import Model
 from cosilo.learning.plan import Plan
@@ -93,6 +93,7 @@ async def masked_fit(hub, study, run):
         with suppress(Crash):
             plan, progress = Plan(study, AGREED), Progress(silos=sorted(SIZES))
             rounds = Rounds(sessions, plan, folder, progress, dict, lambda _: None)
+            rounds.begin()
             while rounds.driver.fit is None:
                 await rounds.train(round := rounds.next())
                 await rounds.aggregate(round)
@@ -171,7 +172,7 @@ def test_a_small_cell_is_refused_or_hidden(kind, private):
         except CosiloError as error:
             assert "min_cell" in str(error) or "min_silos" in str(error)
         else:
-            assert Suppressed() in method.rules()
+            assert any(isinstance(rule, Suppressed | LeftOutIfRare) for rule in method.rules())
             assert any(column.name in note and "min_cell" in note for note in outcome.notes)
             rows = [row for table in outcome.tables.values() for row in table]
             assert not any(3 in row.values() for row in rows if column.name in row.values())

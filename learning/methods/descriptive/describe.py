@@ -12,13 +12,12 @@ from ...cells.columns import MISSING_LEVEL, Column, without_text
 from ...disclosure.crosstab import Crosstab, Tally, levels_of
 from ...disclosure.suppression import suppressed
 from ...method import Agreement, AnalysisSettings, Array, Method, Options, Outcome, Sum, Sums
-from ...method.outcome import Cell, Table
+from ...method.outcome import SUPPRESSED, Cell, Table
 from ...method.rules import Rule, Suppressed
 from . import quartiles
 from .groups import OVERALL, Groups
 from .measures import Measured, Measures, with_overall
 
-SUPPRESSED = "suppressed"
 MEASURES = ("mean", "sd", "q1", "median", "q3")
 
 # A line of the table: its level, its statistic, and by column the values and which are hidden.
@@ -31,6 +30,7 @@ class DescribeOptions(Options):
 
 class Describe(Method[DescribeOptions]):
     default_missing = "keep"
+    feature_keys = ("grid",)
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)

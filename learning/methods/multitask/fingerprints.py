@@ -1,6 +1,7 @@
 """Molecules as sparse vectors: Rogers and Hahn, "Extended-Connectivity Fingerprints" (2010)."""
 
 from array import array
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -27,24 +28,48 @@ def rdkit() -> ModuleType:
     return found
 
 
+def _molecules(smiles: pl.Series) -> Iterator[Any]:
+    """None for a SMILES that cannot be read."""
+    rdkit()
+    from rdkit import Chem, rdBase
+
+    parser = Chem.SmilesParserParams()
+    parser.parseName = False  # or "CC O" would be read as ethane, named "O"
+    with rdBase.BlockLogs():  # RDKit prints the SMILES that it cannot read
+        for text in smiles.str.strip_chars():
+            plain = text and text.isascii() and text.isprintable() and len(text) <= MAX_SMILES
+            yield Chem.MolFromSmiles(text, parser) if plain else None
+
+
 def fingerprints(smiles: pl.Series, bits: int) -> tuple[Sparse, Array]:
     """A row of log(1 + count) for each molecule, and whether its SMILES could be read."""
     rdkit()
-    from rdkit import Chem, rdBase
     from rdkit.Chem.rdFingerprintGenerator import GetMorganGenerator
     from scipy.sparse import csr_array
 
     morgan = GetMorganGenerator(radius=_RADIUS, fpSize=bits)
-    parser = Chem.SmilesParserParams()
-    parser.parseName = False  # or "CC O" would be read as ethane, named "O"
     places, counts, ends = array("i"), array("f"), array("q", [0])
-    with rdBase.BlockLogs():  # RDKit prints the SMILES that it cannot read
-        for text in smiles.str.strip_chars():
-            plain = text and text.isascii() and text.isprintable() and len(text) <= MAX_SMILES
-            if plain and (molecule := Chem.MolFromSmiles(text, parser)) is not None:
-                found = morgan.GetCountFingerprint(molecule).GetNonzeroElements()
-                places.extend(found.keys())
-                counts.extend(found.values())
-            ends.append(len(places))
+    for molecule in _molecules(smiles):
+        if molecule is not None:
+            found = morgan.GetCountFingerprint(molecule).GetNonzeroElements()
+            places.extend(found.keys())
+            counts.extend(found.values())
+        ends.append(len(places))
     matrix = csr_array((np.log1p(counts), places, ends), shape=(len(smiles), bits))
     return matrix, np.diff(ends) > 0
+
+
+def scaffolds(smiles: pl.Series) -> pl.Series:
+    """Each molecule's rings and their linkers (Bemis and Murcko, 1996), or without rings itself."""
+    rdkit()
+    from rdkit import Chem
+
+    def scaffold(molecule: Any) -> str:
+        Chem.RemoveStereochemistry(molecule)
+        core = Chem.MurckoDecompose(molecule)
+        core.ClearComputedProps()
+        core.UpdatePropertyCache(strict=False)
+        return str(Chem.MolToSmiles(core if core.GetNumAtoms() else molecule))
+
+    found = [None if molecule is None else scaffold(molecule) for molecule in _molecules(smiles)]
+    return pl.Series(found, dtype=pl.String)

@@ -30,7 +30,7 @@ from ...training.learner import Defaults, Learner
 from ...training.stopping import stops_early
 from ...training.strategies import strategy_for
 from ...training.validation import as_held_out, too_few
-from .fingerprints import MAX_SMILES, Sparse, fingerprints, rdkit
+from .fingerprints import MAX_SMILES, Sparse, fingerprints, rdkit, scaffolds
 from .network import AssayNetwork, AssayProblem
 from .options import MultitaskOptions
 
@@ -69,6 +69,9 @@ class Multitask(Learner[MultitaskOptions]):
 
     def private_columns(self, names: tuple[str, ...]) -> list[Column]:
         return [_assay(name, may_be_absent=False) for name in names]
+
+    def families(self, inputs: pl.DataFrame) -> pl.Series:
+        return scaffolds(inputs[self.options.smiles])
 
     def versions(self) -> dict[str, str]:
         return {"rdkit": rdkit().__version__}

@@ -22,7 +22,8 @@ LONGEST_GRADIENT = 10.0  # of a batch
 class Neural(Supervised[Target], Learner[Target]):
     defaults = Defaults("fedadam", rounds=50, batch_size=32, server_learning_rate=0.01)
     default_missing = "impute"
-    model_arrays = (*SCALING, "weights", "classes", "usable", "buffer", "fixed", "layout")
+    feature_keys = ("knots",)
+    model_arrays = (*SCALING, "weights", "classes", "usable", "merged", "buffer", "fixed", "layout")
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)

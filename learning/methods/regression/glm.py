@@ -8,9 +8,10 @@ import polars as pl
 from typing_extensions import TypeVar
 
 from ....core.errors import CosiloError, DataError
-from ...cells.columns import UNIT, Column
+from ...cells.columns import UNIT, Column, binary_outcome
 from ...evaluation.scores import METRICS, binary_sums, curves_of, metrics_of, regression_sums
-from ...method import Array, Arrays, Rows
+from ...method import Array, Arrays, Outcome, Rows
+from ...method.outcome import FLOW
 from .families import Binomial, Family, Gaussian, Independent, PoissonFamily
 from .likelihood import Likelihood
 from .objective import NullModel
@@ -90,7 +91,7 @@ class Logistic(Glm[LogisticOptions]):
     ratio = "odds_ratio"
 
     def outcomes(self) -> list[Column]:
-        return [Column(self.target, "binary", positive=self.options.positive, outcome=True)]
+        return [binary_outcome(self.target, self.options.positive, self.options.negative)]
 
     def null_model(self, totals: Array) -> NullModel:
         if round(totals[0]) in (0, round(totals[1])):
@@ -110,6 +111,7 @@ class Poisson(Glm[PoissonOptions]):
     default_metric = "deviance"
     metric_names = (*METRICS["regression"], "deviance")
     ratio = "rate_ratio"
+    always_robust = True  # real counts vary more than the model allows
 
     def outcomes(self) -> list[Column]:
         columns = [Column(self.target, "number", minimum=0, outcome=True)]
@@ -146,6 +148,10 @@ class Poisson(Glm[PoissonOptions]):
                 f"The target {self.target!r} is zero in every row. Check the [where] filter."
             )
         return NullModel(self.family.link(totals[0] / totals[1]), totals[0] / self.counts.rows)
+
+    def events(self, totals: Array) -> Outcome:
+        events = {"stage": f"Events in the rows used: the sum of {self.target}"}
+        return Outcome(tables={FLOW: [{**events, "rows": round(float(totals[0]))}]})
 
     def first_curvatures(self, typical: float, frame: pl.DataFrame) -> Array:
         """A row's curvature is its mean: the overall one at first, and near its count at last."""

@@ -1,13 +1,13 @@
 """`[model]` for the regressions, and for times to an event."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_serializer, field_validator
 
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
-from ...cells.columns import Level
+from ...cells.columns import Level, Negative
 from ...features.follow_up import FollowUpOptions
 from ...method import Options
 
@@ -23,8 +23,10 @@ class RegressionOptions(Options):
         description="Adds ridge/2 times the squared standardised coefficients to the mean "
         "negative log-likelihood, as lifelines' `penalizer` does. The intercept is free.",
     )
-    robust: bool = Field(
-        False, description="Sandwich standard errors, clustered by each table's `unit`."
+    robust: bool | None = Field(
+        None,
+        description="Sandwich standard errors, clustered by each table's `unit`. Default: for "
+        "Poisson models, and if any patient has several rows. `false` gives the model's own.",
     )
     standardize: bool = Field(
         True, description="With `false`, `ridge` and a stated `learning_rate` act on the raw terms."
@@ -32,6 +34,16 @@ class RegressionOptions(Options):
     initial: dict[str, float] = Field(
         {}, description="Starting coefficients, by name and in the columns' own units."
     )
+
+    # Approvals are of a study's JSON, in which `false` stands for a key that was left out.
+    @field_serializer("robust", when_used="json")
+    def _stored(self, robust: bool | None) -> bool | str:
+        return "off" if robust is False else bool(robust)
+
+    @field_validator("robust", mode="before")
+    @classmethod
+    def _as_written(cls, given: Any, info: ValidationInfo) -> Any:
+        return given or None if info.context == "json" else given
 
     def crossed(self, features: Sequence[str]) -> list[tuple[str, ...]]:
         """The features of each interaction."""
@@ -64,6 +76,7 @@ class LogisticOptions(GlmOptions):
     positive: Level | None = Field(
         None, description="The target's value that counts as 1. Default: 1, yes or true."
     )
+    negative: Negative = ()
 
 
 class PoissonOptions(GlmOptions):

@@ -18,7 +18,7 @@ from ....core.settings import listed, suggestion
 from ...evaluation.exact import Evaluation
 from ...features.design import Design
 from ...features.scaling import SCALING, Scaling, scaling_key
-from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Rows, Sum, Sums
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
 from ...method.rules import Rule, Terms
 from ...training.learner import Defaults, Learner
 from .inference import INTERCEPT, coefficient_outcome, own_units
@@ -32,6 +32,7 @@ from .sandwich import Sandwich
 MAX_TERMS = 2001  # a silo sends half of their square in one sum
 _CELLS_AT_ONCE = 3_000_000  # of a matrix of terms that is not kept
 _NO_ERRORS = 'Only the exact fit (strategy = "newton", no ridge) has standard errors.'
+_ROBUST = "Standard errors are robust{}. Intervals use Student's t on {:,} degrees of freedom."
 
 Regressed = TypeVar("Regressed", bound=RegressionOptions, default=RegressionOptions, covariant=True)
 
@@ -40,9 +41,11 @@ class Regression(Learner[Regressed]):
     defaults = Defaults(strategy="newton")
     model_arrays = (*SCALING, "weights")
     why_unused = 'is for gradient steps of another strategy, such as "fedavg". Remove it.'
+    feature_keys = ("knots",)
     ratio: ClassVar[str | None] = None  # what the exponential of a coefficient is called
     has_dispersion: ClassVar[bool] = False  # its target is scaled, and its loss is a mean square
     stratified: ClassVar[bool] = False
+    always_robust: ClassVar[bool] = False  # by default, even with one row a patient
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
@@ -90,6 +93,10 @@ class Regression(Learner[Regressed]):
     def null_model(self, totals: Array) -> NullModel:
         """From the pooled `totals`. It refuses an outcome that cannot be modelled."""
 
+    def events(self, totals: Array) -> Outcome:
+        """What the pooled `totals` add to the flow of rows."""
+        return Outcome()
+
     def first_curvatures(self, typical: float, frame: pl.DataFrame) -> Array:
         """Second derivatives by row, from which FedAvg's preconditioner starts."""
         return np.full(frame.height, typical)
@@ -131,7 +138,8 @@ class Regression(Learner[Regressed]):
         else:
             curvatures = self.first_curvatures if self.scaled else None
             self.solver = Preconditioned(self, self.likelihood_of, curvatures)
-        robust = self.sandwich.sums if self.options.robust else []
+        has_errors = self.exact and not self.options.ridge
+        robust = self.sandwich.sums if has_errors and self.options.robust is not False else []
         return [self.summed, *self.scaling.sums, *self.solver.sums, *robust]
 
     def sums(self) -> list[Sum]:
@@ -178,7 +186,7 @@ class Regression(Learner[Regressed]):
         options, rows = self.options, self.counts.rows
         if self.exact and not options.ridge:
             self._check_counts()
-        null = self.null_model((yield from self.summed())["sums"])
+        null = self.null_model(totals := (yield from self.summed())["sums"])
         scaling = yield from self.scaling.run(centered=self.intercept or self.stratified)
         objective = self.objective(scaling, rows, null)
         if isinstance(self.solver, Newton):
@@ -190,13 +198,17 @@ class Regression(Learner[Regressed]):
         if covariance is None:
             notes = [*notes, _NO_ERRORS]
         else:
-            if options.robust:
+            by_default = self.always_robust or self.counts.clustered
+            if options.robust or (options.robust is None and by_default):
                 covariance, units = yield from self.sandwich.run(model, covariance)
-                dispersion, freedom = self.small_sample(rows, units), None
+                dispersion = self.small_sample(rows, units)
+                freedom = min(units - 1, rows - len(self.names))
+                whose = f", clustered by patient ({units:,} in all)" if units < rows else ""
+                notes = [*notes, _ROBUST.format(whose, freedom)]
             transform, _ = own_units(model, len(self.names), self.intercept)
             errors = np.sqrt(((transform @ (covariance * dispersion)) * transform).sum(axis=1))
         fitted = coefficient_outcome(self.names, self.estimates(model), errors, freedom, self.ratio)
-        return Fit(replace(fitted, notes=notes), model)
+        return Fit(replace(fitted, notes=notes), model) | self.events(totals)
 
     def run(self) -> Sums[Fit]:
         fit = yield from self.fit()

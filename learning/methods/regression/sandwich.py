@@ -39,7 +39,7 @@ class Sandwich:
         if units < (fewest := max(len(inverse) + 1, self._min_cell)):
             raise CosiloError(
                 f"Robust errors for this model need at least {fewest} units over all silos. "
-                "Check each table's unit, or remove robust."
+                "Check each table's unit, or set robust = false in [model]."
             )
         total = yield from self.products(model)
         return inverse @ symmetric(total["products"]) @ inverse, units

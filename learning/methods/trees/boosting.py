@@ -25,7 +25,7 @@ from ...training.stopping import (
 )
 from ...training.supervised import Supervised
 from .binning import SORTED
-from .forest import Bins, Forest
+from .forest import BINNING, Bins, Forest
 from .growth import GrowingTree
 from .options import TreeOptions
 from .splits import FixedPoint, Splitter
@@ -37,7 +37,7 @@ BARREN = 10  # boosting ends once this many trees in a row are pruned to their r
 W = TypeVar("W", bound="Walk")
 _ROOT = np.zeros(1, np.int64)
 _SCORED_ROWS = 50_000  # about the most training rows behind a round's metrics
-_GROUND = ("edges", "edge_counts", "baseline", "usable", "rows", "target_center", "target_scale")
+_GROUND = (*BINNING, "baseline", "usable", "rows", "target_center", "target_scale")
 
 
 def _walk(trees: Supervised, kind: "type[W]", state: Arrays, rows: Rows, frame: pl.DataFrame) -> W:

@@ -19,7 +19,9 @@ import polars as pl
 
 from ....core.arrays import Array, Arrays
 from ...cells.columns import Column
+from ...method.rules import coarsened
 
+BINNING = ("edges", "edge_counts", "merged")
 GROWN = ("splits", "sets", "sizes", "values")
 Divide = Callable[[Array, Array, Array], tuple[Array, Array]]
 
@@ -28,7 +30,7 @@ class Bins:
     """Each feature's bins: its levels or the spans between its edges, and last one for missing."""
 
     def __init__(self, columns: Sequence[Column], model: Arrays) -> None:
-        self.columns = columns
+        self.columns, self._merged = columns, {"merged": model.get("merged", np.zeros((0, 3)))}
         self.edges = np.split(model["edges"], np.cumsum(model["edge_counts"])[:-1])
         levels = np.array([len(column.levels) for column in columns])
         self.is_category = levels > 0
@@ -39,6 +41,7 @@ class Bins:
         """The bin of each cell, with a row for each feature."""
         kind = np.uint8 if self.counts.max() <= 256 else np.uint16
         bins: Array = np.empty((len(self.columns), frame.height), kind)
+        frame = coarsened(frame, self.columns, self._merged)
         for i, column in enumerate(self.columns):
             cells = frame[column.name]
             values = cells.fill_null(0).to_numpy()

@@ -15,7 +15,7 @@ from ...method.outcome import ForestPlot, Table
 from ...training.supervised import Supervised
 from .binning import Quantiles
 from .boosting import Boost, walked_scores
-from .forest import GROWN, Bins, Forest
+from .forest import BINNING, GROWN, Bins, Forest
 from .options import TreeOptions
 
 MAX_ROWS = 30_000_000
@@ -27,7 +27,8 @@ _PLOTTED = 30
 class Trees(Supervised[TreeOptions]):
     default_missing = "keep"
     why_unused = "has no meaning for trees. Remove it."
-    model_arrays = (*SCALING, *GROWN, "edges", "edge_counts", "baseline", "importance", "classes")
+    model_arrays = (*SCALING, *GROWN, *BINNING, "baseline", "importance", "classes")
+    feature_keys = ("grid",)
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)

@@ -89,6 +89,7 @@ def swing(enrolment, training="", vanish=None, nth=1):
         rounds = Rounds(
             sessions, plan, enrolment.folder, Progress(silos=SEVEN), dict, lambda _: None
         )
+        rounds.begin()
         included = []
         while rounds.driver.fit is None:
             await rounds.train(round := rounds.next())

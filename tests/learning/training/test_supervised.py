@@ -60,7 +60,7 @@ def test_nothing_of_a_feature_that_one_silo_holds_reaches_a_sum(kind):
         sums, outcome = totals(method, dealt(lab=lab, ward=ward, y=X > 0))
         seen.append(sums)
     np.testing.assert_equal(*seen)
-    assert "'lab' was left out" in outcome.notes[0] and "'ward' was left out" in outcome.notes[1]
+    assert "left out: 'lab', 'ward'" in outcome.notes[0]
 
 
 @pytest.mark.parametrize("kind", ["trees", "mlp"])

@@ -171,3 +171,22 @@ def test_row_hashes_follow_the_values_alone():
     assert not set(row_hashes(frame, b"another")) & set(hashes)
     assert frame["a"].to_list() == [0.0, 1.0, None, 0.0, 0.0]
     assert len(row_hashes(frame.clear(), KEY)) == 0
+
+
+def test_codes_that_are_one_number_are_not_confused(site):
+    table, where = "icd,x,y\n250.1,1,1\n250.10,2,2\n401,3,3\n", linear(more="[where]\nicd = ")
+    assert "two codes" in str(site.fault(table, study=where + '["250.1"]'))
+    assert site.train(table, study=where + '{ one_of = ["250.1"], none_of = ["250.10"] }') == [
+        (1, 1)
+    ]
+    assert "two codes" in str(
+        site.fault("x,y\n250.1,1\n250.10,2\n", study=linear('["250.1", "a"]'))
+    )
+    assert site.train("x,y\n0.50,1\n1.00,2\n", study=linear("[0.5, 1]")) == [(0, 1), (1, 2)]
+
+
+def test_a_filter_does_not_hide_a_misspelt_level(site):
+    table, study = "x,y\na,1\na.,2\nb,3\n", linear('["a", "b"]', "[where]\nx = ")
+    assert "a mark at its end" in str(site.fault(table, study=study + '["a"]'))
+    assert site.train(table, study=study + '{ none_of = ["a."] }') == [(0, 1), (1, 3)]
+    assert site.train(table.replace("a.", "c"), study=study + '["a"]') == [(0, 1)]

@@ -3,6 +3,7 @@ import pytest
 import statsmodels.api as sm
 from federation import fit, method_of, rows_of, typed
 from pooled import FEATURES, NAMES, assert_exact, column, patients, sites, terms
+from scipy import stats
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import fit_here
@@ -27,7 +28,8 @@ def any_size(request, monkeypatch):
 
 
 def study(kind, more="", features=FEATURES):
-    return f'{features}[model]\nkind = "{kind}"\ntarget = "{kind}"\n{more}'
+    own = "robust = false\n" * (kind == "poisson" and "robust" not in more)
+    return f'{features}[model]\nkind = "{kind}"\ntarget = "{kind}"\n{own}{more}'
 
 
 def pooled(kind, x=None, data=DATA, offset=None, **how):
@@ -82,10 +84,40 @@ def test_poisson_rates(key):
 
 
 @each_kind
-def test_robust_errors_are_clustered_by_unit(kind):
-    outcome = fit(study(kind, "robust = true"), sites(DATA), unit="patient")[2]
-    expected = pooled(kind, cov_type="cluster", cov_kwds={"groups": DATA.patient})
+@pytest.mark.parametrize("more", ["robust = true", "# robust is left out"])
+@pytest.mark.parametrize("patients", [None, 2])
+def test_errors_are_clustered_by_unit_with_students_t(kind, more, patients):
+    data = DATA if patients is None else DATA.assign(patient=DATA.site * 9 + DATA.index % patients)
+    outcome = fit(study(kind, more), sites(data), unit="patient")[2]
+    expected = pooled(kind, cov_type="cluster", cov_kwds={"groups": data.patient})
     assert_exact(outcome, expected.params, expected.bse)
+    t = stats.t(data.patient.nunique() - 1)
+    assert column(outcome, "p_value") == pytest.approx(2 * t.sf(abs(expected.tvalues)), rel=1e-4)
+    assert column(outcome, "ci_low") == pytest.approx(expected.params + t.ppf(0.025) * expected.bse)
+    assert f"clustered by patient ({data.patient.nunique()} in all)" in outcome.notes[0]
+
+
+@each_kind
+def test_robust_false_gives_the_models_own_errors(kind):
+    outcome, expected = (
+        fit(study(kind, "robust = false"), sites(DATA), unit="patient")[2],
+        pooled(kind),
+    )
+    assert_exact(outcome, expected.params, expected.bse)
+
+
+def test_poisson_errors_allow_for_overdispersion():
+    outcome = fit(study("poisson", "# robust is left out"), sites(DATA))[2]
+    expected = pooled("poisson", cov_type="cluster", cov_kwds={"groups": np.arange(len(DATA))})
+    assert_exact(outcome, expected.params, expected.bse)
+    assert outcome.tables["flow"][-1]["rows"] == DATA.poisson.sum()
+
+
+@pytest.mark.parametrize("robust", [None, True, False])
+def test_robust_survives_being_stored(robust):
+    more = "# robust" if robust is None else f"robust = {str(robust).lower()}"
+    model = Model(method_of(study("poisson", more)).analysis, {})
+    assert Model.from_bytes(model.to_bytes()).analysis.model.robust is robust
 
 
 @each_kind

@@ -1,0 +1,90 @@
+import numpy as np
+import polars as pl
+import pytest
+from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
+from table_sites import KEY, methods_of, study_of
+
+from cosilo.learning.cells.columns import ROW
+from cosilo.silos.tables.parts import basis_of
+from cosilo.silos.tables.rows import load_rows
+from cosilo.silos.tables.trained import Holdout, Trained
+
+RANDOM = np.random.default_rng(0)
+TABLE = pl.DataFrame({name: RANDOM.normal(size=1000).round(6) for name in "xzy"}).with_columns(
+    coarse=RANDOM.integers(0, 2, 1000)
+)
+
+
+def study(features, holdout=0.2):
+    listed = "".join(f'features.{name} = "number"\n' for name in features.split())
+    return f'holdout = {holdout}\n{listed}[model]\nkind = "linear"\ntarget = "y"\n'
+
+
+def forget_the_split(site):
+    for file in (site.folder / ".cosilo/a/holdout").iterdir():
+        file.unlink()
+
+
+def against(site, new, old, past, table=TABLE):
+    methods = methods_of(study_of(new))
+    methods["s"].champion = methods_of(study_of(old))["s"], {}
+    return load_rows(site.config(table), study_of(new), methods, KEY, {"s": past})["s"]
+
+
+def test_a_rows_side_does_not_depend_on_the_studys_columns(site):
+    first = site.rows(TABLE, study=study("x"))
+    for features in ("x z", "z", "coarse"):
+        assert site.rows(TABLE, study=study(features)).test[ROW].equals(first.test[ROW])
+    faulty = TABLE.with_columns(TABLE["x"].cast(pl.String).scatter(0, "?"))
+    assert set(site.rows(faulty, study=study("z")).test[ROW]) ^ set(first.test[ROW]) <= {0}
+
+
+def test_a_table_that_loses_a_column_is_split_anew(site):
+    site.rows(TABLE, study=study("x"))
+    assert site.rows(TABLE.drop("x"), study=study("z")).test.height == pytest.approx(200, abs=40)
+
+
+@pytest.mark.parametrize("hashed", [True, False])
+@pytest.mark.parametrize("change", ["share", "columns"])
+def test_a_champion_is_never_scored_on_rows_that_it_trained_on(site, hashed, change):
+    old, methods = site.rows(TABLE, study=study("x")), methods_of(study_of(study("x")))
+    past = (
+        Trained.of(methods["s"], old, KEY) if hashed else Holdout(basis_of(methods.values()), 0.2)
+    )
+    if change == "columns":
+        forget_the_split(site)
+    new = against(site, study("x z", 0.5), study("x"), past)
+    assert set(new.champion[ROW]) == set(new.test[ROW]) & set(old.test[ROW])
+    assert 50 < new.champion.height < new.test.height
+
+
+@pytest.mark.parametrize(
+    "table", [TABLE, TABLE.head(600), pl.concat([TABLE, TABLE.with_columns(pl.col("y") + 1)])]
+)
+def test_rows_that_only_look_like_training_rows_are_scored(site, table):
+    old = site.rows(TABLE, study=study("coarse"))
+    past = Trained.of(methods_of(study_of(study("coarse")))["s"], old, KEY)
+    new = against(site, study("x"), study("coarse"), past, table)
+    assert new.champion[ROW].equals(new.test[ROW])
+
+
+@pytest.mark.parametrize(
+    "model", ['kind = "describe"', 'kind = "survival"\ntime = "t"\nevent = "e"']
+)
+def test_what_predicts_nothing_uses_every_row(site, model):
+    (site.folder / "test.csv").write_text("t,e\n3,0\n")
+    features = 'features.t = "number"\n' * ("describe" in model)
+    rows = site.rows("t,e\n1,1\n2,0\n", 'test_path = "test.csv"', f"{features}[model]\n{model}")
+    assert (rows.train["t"].to_list(), rows.test.height) == ([1, 2, 3], 0)
+
+
+def test_a_scaffold_is_on_one_side_in_every_silo(site):
+    rings = [f"C1{'C' * size}{atom}1" for size in range(2, 14) for atom in "CNOS"]
+    smiles = [side + ring for ring in rings for side in ("", "CC", "OCC", "ClC", "N#C")]
+    table = pl.DataFrame({"smiles": smiles, "y": 1})
+    toml = 'holdout = 0.3\n[model]\nkind = "multitask"\ntargets = ["y"]'
+    here, there = (site.rows(table, study=toml, key=key) for key in (KEY, b"another"))
+    train, test = ({MurckoScaffoldSmiles(s) for s in f["smiles"]} for f in (here.train, there.test))
+    assert not train & test
+    assert len(train) + len(test) == len(rings)
+    assert 7 <= len(test) <= 22
