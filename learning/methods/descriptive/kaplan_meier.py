@@ -19,7 +19,7 @@ from ...method.rules import Group, Pooled, Rule
 from .groups import Groups
 from .life_table import LifeTable, Tabulation
 from .log_rank import log_rank
-from .product_limit import Estimate, product_limit
+from .product_limit import ProductLimit, product_limit
 from .published_steps import publishable
 from .round_times import clear_of_small_ties, round_times
 
@@ -98,7 +98,7 @@ class Survival(Method[SurvivalOptions]):
             curve = _curve(table, g, estimate, publishable(table, g, followed, self.agreed))
             for cells in zip(*curve.values(), strict=True):
                 curves.append({"group": label} | dict(zip(curve, cells, strict=True)))
-            y, low, high = ([1.0, *curve[name]] for name in Estimate._fields)
+            y, low, high = ([1.0, *curve[name]] for name in ProductLimit._fields)
             lines.append(Line(label, [0.0, *curve["time"]], y, low, high))
             summary.append({"group": label} | _summary(table, g, estimate))
             merged += [label] * (len(curve["time"]) < len(followed))
@@ -144,7 +144,7 @@ def _median_intervals(table: LifeTable) -> list[int]:
 
 
 def _curve(
-    table: LifeTable, group: int, estimate: Estimate, times: Array
+    table: LifeTable, group: int, estimate: ProductLimit, times: Array
 ) -> dict[str, list[float]]:
     _, after = table.around(times)
     columns = {
@@ -156,7 +156,7 @@ def _curve(
     return {name: values.tolist() for name, values in columns.items()}
 
 
-def _summary(table: LifeTable, group: int, estimate: Estimate) -> dict[str, Cell]:
+def _summary(table: LifeTable, group: int, estimate: ProductLimit) -> dict[str, Cell]:
     medians = (None if i is None else table.start(i) for i in estimate.medians())
     sizes = {"rows": int(table.at_risk[group, 0]), "events": int(table.events[group].sum())}
     return {**sizes, **dict(zip(_MEDIANS, medians, strict=True))}

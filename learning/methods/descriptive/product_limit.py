@@ -13,7 +13,7 @@ _Z = 1.959963984540054  # the normal quantile of a 95% band
 _HALF = 0.5 + 1e-10  # a long product misses a half by rounding
 
 
-class Estimate(NamedTuple):
+class ProductLimit(NamedTuple):
     survival: Array
     ci_low: Array
     ci_high: Array
@@ -25,11 +25,11 @@ class Estimate(NamedTuple):
         return [int(below.argmax()) if below.any() else None for below in reached]
 
 
-def product_limit(events: Array, at_risk: Array) -> Estimate:
+def product_limit(events: Array, at_risk: Array) -> ProductLimit:
     """The 95% band is from Greenwood's variance, on the log-log scale."""
     at_risk = np.maximum(at_risk, 1)
     survival = np.cumprod(1 - events / at_risk)
     with np.errstate(divide="ignore", invalid="ignore"):  # the band is nil at 0 and at 1
         variance = np.cumsum(events / at_risk / (at_risk - events))
         spread = np.exp(_Z * np.nan_to_num(np.sqrt(variance) / -np.log(survival)))
-    return Estimate(survival, survival**spread, survival ** (1 / spread))
+    return ProductLimit(survival, survival**spread, survival ** (1 / spread))
