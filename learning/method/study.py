@@ -95,7 +95,8 @@ class Privacy(Settings):
     bounds: dict[str, tuple[float, float]] = Field(
         {},
         description="Public lower and upper limits of each numeric column, such as "
-        "`{ age = [0, 110] }`. A value outside counts as the nearer limit.",
+        "`{ age = [0, 110] }`. A feature outside counts as the nearer limit; a target counts "
+        "in full.",
     )
     trust: Literal["shared", "none"] = Field(
         "shared", description="Each silo adds a share of the noise, or with `none` all of it."
