@@ -76,7 +76,10 @@ class Training(Settings):
     )
     stop_at: float | None = Field(None, description="Stop once the metric is this good.")
     patience: int | None = Field(
-        None, ge=1, description="Stop after this many rounds without a better metric."
+        None,
+        ge=1,
+        description="Stop after this many rounds without a lower validation loss, or a better "
+        "`metric` if one is named.",
     )
     all_rows: bool = Field(False, description="Train on the held-out rows too.")
 

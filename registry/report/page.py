@@ -96,7 +96,11 @@ def _tables(got: AnalysisSummary) -> dict[str, Table]:
 
 def _split(name: str) -> tuple[str, str]:
     """Which rows a metric is from, if it says, and its own name."""
-    for prefix, rows in (("train_", "training"), ("test_", "held_out")):
+    for prefix, rows in {
+        "train_": "training",
+        "test_": "held_out",
+        "validation_": "validation",
+    }.items():
         if name.startswith(prefix):
             return rows, name.removeprefix(prefix)
     return "", name

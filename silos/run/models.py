@@ -9,6 +9,7 @@ from ...core.errors import CosiloError
 from ...core.record import Record
 from ...core.settings import suggestion
 from ...learning.driver import fit_here
+from ...learning.evaluation.exact import metrics_here
 from ...learning.method import Predictor, Rows
 from ...learning.method.agreement import ALONE
 from ...learning.method.interface import method_for
@@ -106,8 +107,8 @@ def gains(model: Model, rows: Rows) -> dict[str, float]:
         fit, (local,) = fit_here(alone := without_noise(strategy="fedavg", rounds=None), own)
     federated = alone if model.analysis.privacy else model.method
     scores = {
-        "federated": federated.metrics(federated.score(model.arrays, rows.test)),
-        "alone": alone.metrics(alone.score(fit.model | nested("local", local), rows.test)),
+        "federated": metrics_here(federated, model.arrays, rows.test),
+        "alone": metrics_here(alone, fit.model | nested("local", local), rows.test),
     }
     return {f"{who}_{metric}": v for who, found in scores.items() for metric, v in found.items()}
 
