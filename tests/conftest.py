@@ -31,16 +31,13 @@ def enrolment(tmp_path):
         yield enrolment
 
 
-SERVERS = (
-    "tests/cosilo/",
-    "tests/flows/test_outside_servers",
-    "tests/registry/report/test_browser",
-)
+OWN_SERVERS = ("test_upgrade.py", "test_outside_servers.py", "test_browser.py")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes the tests that start servers, which mostly wait, and one all the rest."""
+    """One worker takes the tests of the shared federation, and the other starts with the rest."""
     for item in items:
-        group = "servers" if item.nodeid.startswith(SERVERS) else "rest"
+        group = "federation" if "federation" in item.fixturenames else "rest"
+        group = item.path.name if item.path.name in OWN_SERVERS else group
         item.add_marker(pytest.mark.xdist_group(group))

@@ -16,8 +16,8 @@ def levels(*names, **merge):
     return Column("x", "level", names, merge)
 
 
-def positive(name):
-    return Column("x", "binary", positive=name)
+def positive(name, *negative):
+    return Column("x", "binary", positive=name, negative=negative)
 
 
 def typed(cells, column, **notation):
@@ -28,7 +28,7 @@ def typed(cells, column, **notation):
 def kept(cells, condition, column=NUMBER):
     table = Cells({"x": pl.Series(cells)}, len(cells))
     where = {"x": Condition.model_validate(condition)}
-    return passing(table, where, [column]).arg_true().to_list()
+    return passing(table, where, [column])[0].arg_true().to_list()
 
 
 @pytest.mark.parametrize(
@@ -54,9 +54,9 @@ def kept(cells, condition, column=NUMBER):
         ([date(2020, 1, 2)], levels("2020-01-02"), [0]),
         ([datetime(2020, 1, 2)], levels("2020-01-02"), [0]),
         (["Yes", "no", "TRUE", "f", "1.0", "0", "NA"], BINARY, [1, 0, 1, 0, 1, 0, None]),
-        (["Dead", "alive", "lost", ""], positive("dead"), [1, 0, 0, None]),
+        (["Dead", "alive", "lost", ""], positive("dead", "Alive", "lost"), [1, 0, 0, None]),
         ([1.0, 2.0], positive("2"), [0, 1]),
-        (["Y", "no", "1", "maybe"], positive("yes"), [1, 0, 1, 0]),
+        (["Y", "no", "1", "maybe"], positive("yes", "no", "maybe"), [1, 0, 1, 0]),
         (["Null", "NULL", " a "], Column("x", "text"), ["Null", None, "a"]),
     ],
 )
@@ -144,5 +144,5 @@ def test_only_rows_that_pass_must_be_readable():
     with pytest.raises(DataError, match="not a number"):
         kept(["5", "unknown"], {"min": 1})
     table, column = Cells({"x": pl.Series([0, 3])}, 2), levels("0", "1")
-    rows = passing(table, {"x": Condition(none_of=("3",))}, [column])
+    rows, _ = passing(table, {"x": Condition(none_of=("3",))}, [column])
     assert table.typed([column], rows)[0].filter(rows).to_list() == [0]

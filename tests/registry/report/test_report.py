@@ -46,7 +46,8 @@ def test_the_page_stands_alone_and_keeps_text_as_text(written, trial):
 
 def test_the_page_tells_the_whole_story(written, trial):
     texts = set(Page(written["report.html"]).texts)
-    assert {"What was asked", "Who took part", "Rows excluded", "Did the silos gain?"} <= texts
+    assert {"What was asked", "Who took part", "Did the silos gain?"} <= texts
+    assert {"Rows used and excluded", "Removed for a missing value"} <= texts
     assert {"north", "1a2b", "600", "rows in each level", "models:/admissions/1"} <= texts
     assert f"{trial.outcome.metrics['test_auroc']:.4f}" in texts
 
