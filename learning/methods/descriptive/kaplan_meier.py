@@ -14,7 +14,7 @@ from ....core.settings import listed
 from ...cells.columns import Column, exactly
 from ...features.follow_up import FollowUpOptions
 from ...method import Agreement, AnalysisSettings, Array, Method, Outcome, Sum, Sums
-from ...method.outcome import Cell, Curves, Line, Table
+from ...method.outcome import SUPPRESSED, Cell, Curves, Line, Table
 from ...method.rules import Group, Pooled, Rule
 from .groups import Groups
 from .life_table import LifeTable, Tabulation
@@ -24,6 +24,7 @@ from .published_steps import publishable
 from .round_times import clear_of_small_ties, round_times
 
 _MEDIANS = ("median", "median_low", "median_high")
+_TOO_COARSE = 8  # a curve gives up its counts if that lets it show over this many times more steps
 
 
 class SurvivalOptions(FollowUpOptions):
@@ -90,14 +91,21 @@ class Survival(Method[SurvivalOptions]):
         used = np.flatnonzero(table.at_risk[:, 0])
         summary: Table = []
         curves: Table = []
-        lines, merged, short, outlasted = [], [], [], []
+        lines, merged, short, outlasted, uncounted = [], [], [], [], []
         for g in used.tolist():
             label = self.groups.label([g])
             estimate = product_limit(table.events[g], table.at_risk[g])
             followed = times[table.at_risk_at(g, times) >= max(self.agreed.min_cell, 1)]
-            curve = _curve(table, g, estimate, publishable(table, g, followed, self.agreed))
+            shown = publishable(table, g, followed, self.agreed)
+            curve, hidden = _curve(table, g, estimate, shown), {}
+            bare = publishable(table, g, followed, self.agreed, counted=False)
+            if len(bare) > _TOO_COARSE * len(shown):  # a few rows lost early spoil every step
+                curve = _curve(table, g, estimate, bare)
+                curve |= {name: np.round(curve[name], 3).tolist() for name in ProductLimit._fields}
+                hidden = dict.fromkeys(("at_risk", "events"), SUPPRESSED)
+                uncounted.append(label)
             for cells in zip(*curve.values(), strict=True):
-                curves.append({"group": label} | dict(zip(curve, cells, strict=True)))
+                curves.append({"group": label} | dict(zip(curve, cells, strict=True)) | hidden)
             y, low, high = ([1.0, *curve[name]] for name in ProductLimit._fields)
             lines.append(Line(label, [0.0, *curve["time"]], y, low, high))
             summary.append({"group": label} | _summary(table, g, estimate))
@@ -112,6 +120,11 @@ class Survival(Method[SurvivalOptions]):
             }
         plot = Curves("Kaplan-Meier", self.options.time, "Survival", lines, steps=True)
         notes, counts = self._notes(merged, short, outlasted), self.counts
+        if uncounted:
+            notes.append(
+                f"For {listed(uncounted)}, the numbers at risk would date a few patients' events "
+                "or censoring. They are suppressed, and the estimates are rounded."
+            )
         return Outcome(
             counts.rows, counts.dropped, {}, metrics, tables, {"kaplan_meier": plot}, notes
         )
@@ -121,8 +134,7 @@ class Survival(Method[SurvivalOptions]):
         if merged:
             notes.append(
                 f"Steps are merged for {listed(merged)}: times are left out, so that no step tells "
-                f"of fewer than {least} (min_cell) events or censored rows. The values shown are "
-                "exact."
+                f"of fewer than {least} (min_cell) events or censored rows."
             )
         if short:
             few = f"fewer than {least} rows (min_cell) are" if least > 1 else "nobody is"

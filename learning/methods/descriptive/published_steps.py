@@ -79,13 +79,18 @@ class _Steps:
         return np.asarray(~agreed.small(np.array(np.broadcast_arrays(*counts))).any(axis=0))
 
 
-def publishable(table: LifeTable, group: int, times: Array, agreed: Agreement) -> Array:
+def publishable(
+    table: LifeTable, group: int, times: Array, agreed: Agreement, *, counted: bool = True
+) -> Array:
     """Which of these times to show. Each of them must have enough rows at risk.
 
     That is all of them if it is safe. Otherwise it is the safe choice with the finest steps, and
-    with the last time if that can be had.
+    with the last time if that can be had. A curve that is not `counted` shows only rounded
+    estimates, which tell of its events and not of its censored rows.
     """
     passed, last = _passed(table, group, times), len(times)
+    if not counted:
+        passed = _Passed(passed.events, passed.events, *[0 * passed.events] * 4)
     rest = _Steps(passed.at(slice(-1)), passed.at(-1))  # from a time to the end of follow-up
     may_end = rest.safe(agreed, estimated=False)
     neighbours = _Steps(passed.at(slice(last)), passed.at(slice(1, -1)))

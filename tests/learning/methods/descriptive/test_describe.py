@@ -9,7 +9,7 @@ from cosilo.core.errors import CosiloError
 from cosilo.learning.disclosure.suppression import suppressed
 from cosilo.learning.driver import Driver
 from cosilo.learning.method.agreement import Agreement
-from cosilo.learning.methods.descriptive.describe import SUPPRESSED
+from cosilo.learning.method.outcome import SUPPRESSED
 
 DATA = patients()
 LUNG = (

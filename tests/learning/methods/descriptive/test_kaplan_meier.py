@@ -58,12 +58,14 @@ def assert_exact(outcome, data, tolerance=1e-9):
     for summary, (curve, rows) in zip(outcome.tables["groups"], curves(outcome, data), strict=True):
         expected = KaplanMeierFitter().fit(rows.time, rows.event)
         both = expected.survival_function_.join(expected.confidence_interval_)
+        values, counted = both.asof(curve.time.to_numpy()), "suppressed" not in set(curve.at_risk)
         assert curve[["survival", "ci_low", "ci_high"]].to_numpy() == pytest.approx(
-            both.asof(curve.time.to_numpy()).to_numpy(), abs=tolerance
+            (values if counted else values.round(3)).to_numpy(), abs=tolerance
         )
-        assert curve.at_risk.tolist() == [(rows.time >= t).sum() for t in curve.time]
-        so_far = [rows.event[rows.time <= t].sum() for t in curve.time]
-        assert curve.events.cumsum().tolist() == so_far
+        if counted:
+            assert curve.at_risk.tolist() == [(rows.time >= t).sum() for t in curve.time]
+            so_far = [rows.event[rows.time <= t].sum() for t in curve.time]
+            assert curve.events.cumsum().tolist() == so_far
         assert (summary["rows"], summary["events"]) == (len(rows), rows.event.sum())
         found = [summary[key] or np.inf for key in ("median", "median_low", "median_high")]
         band = expected.confidence_interval_[both.KM_estimate > 0].cummin()  # R has none at zero
@@ -188,6 +190,11 @@ def test_no_step_tells_of_a_few_patients(shape, grid, seed):
     lines = outcome.plots["kaplan_meier"].lines
     for line, (curve, rows) in zip(lines, curves(outcome, data), strict=True):
         assert (line.x[1:], line.y[1:]) == (curve.time.tolist(), curve.survival.tolist())
+        if "suppressed" in set(curve.at_risk):
+            deaths, _ = np.histogram(-rows.time[rows.event == 1], [-1e9, *-curve.time[::-1], 1])
+            assert set(curve.events) == {"suppressed"} and not set(deaths) & {1, 2, 3, 4}
+            continue
+        curve = curve.astype({"at_risk": int, "events": int})
         counts = [*curve.at_risk, *-np.diff([len(rows), *curve.at_risk])]
         for start, end in pairwise([-1, *curve.time, np.inf]):
             step = rows.event[rows.time.between(start, end, "right")]
@@ -243,3 +250,16 @@ FEW = (DATA.arm == "c") & (DATA.index >= 12)
 def test_small_groups_are_refused(change, message):
     with pytest.raises(CosiloError, match=message):
         survival(DATA.assign(**change))
+
+
+@pytest.mark.parametrize("grid", ["", "grid = [12, 24, 36]"])
+def test_a_few_rows_lost_early_do_not_empty_the_curve(grid):
+    death = np.random.default_rng(0).exponential(50, 300)
+    time, event = np.minimum(death, 60), (death < 60).astype(int)
+    time[:3], event[:3] = [1.5, 3.5, 5.5], 0
+    frames = [{"time": time[i::3], "event": event[i::3]} for i in range(3)]
+    toml = f'[model]\nkind = "survival"\ntime = "time"\nevent = "event"\n{grid}'
+    rows = fit(toml, frames)[2].tables["kaplan_meier"]
+    expected = KaplanMeierFitter().fit(time, event).predict([row["time"] for row in rows])
+    assert len(rows) >= 3 and {row["at_risk"] for row in rows} == {"suppressed"}
+    assert [row["survival"] for row in rows] == pytest.approx(expected.tolist(), abs=5e-4)
