@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import to_jsonable_python
 
 from .errors import CosiloError
 
@@ -51,6 +52,11 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key {key!r}; {suggestion(key, cls.model_fields)}")
         return given
+
+    def stated(self) -> dict[str, Any]:
+        """The keys that differ from their defaults, as a user writes them."""
+        plain: dict[str, Any] = to_jsonable_python(self.model_dump(exclude_defaults=True))
+        return plain
 
 
 S = TypeVar("S", bound=BaseModel)

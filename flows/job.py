@@ -175,7 +175,9 @@ class Job:
                 await self._run_flow(run, tracker)
                 result = json.dumps(dataclasses.asdict(coordinator.summary))
                 write_atomically(self._home.result(run.id), result.encode())
-                run.status, run.reason = "finished", ""
+                analyses = coordinator.summary.analyses.items()
+                failed = ", ".join(name for name, analysis in analyses if analysis.failure)
+                run.status, run.reason = "finished", failed and f"Without a result: {failed}."
             except asyncio.CancelledError:
                 run.status = "cancelled"
                 run.reason = f"The run was cancelled. To carry on, run `cosilo resume {run.id}`."

@@ -16,7 +16,7 @@ from ..state.checkpoint import Checkpoints, Progress, SumsMade
 from ..state.events import RoundEnded
 from ..state.totals import TotalsJournal
 from .masked_sum import MaskedSum, Uploads
-from .sessions import Sessions
+from .sessions import Interrupted, Sessions
 
 
 def spent(plan: Plan, progress: Progress, whole_run: bool = False) -> float:
@@ -71,12 +71,16 @@ class Rounds:
             self.driver = Driver(self._procedure, warm)
             self._save()
             return
-        self.progress, state, self._payload = self._checkpoints.load()
-        if (failure := self.progress.tallies[-1].failure) is not None:
+        try:
+            self.progress, state, self._payload = self._checkpoints.load()
+            if (failure := self.progress.tallies[-1].failure) is None:
+                told = self._totals.read(self.progress.journalled)
+                self.driver = Driver(self._procedure, next(told)[1])
+                self.driver.replay(told, self.progress.phase, self.progress.step, state)
+        except CosiloError as error:  # the files' fault or this machine's, and not the analysis's
+            raise Interrupted(error) from None
+        if failure is not None:
             raise CosiloError(failure)
-        told = self._totals.read(self.progress.journalled)
-        self.driver = Driver(self._procedure, next(told)[1])
-        self.driver.replay(told, self.progress.phase, self.progress.step, state)
 
     def give_up(self, reason: str) -> None:
         """For good, since silos answer no sum once they have gone on to a later one."""

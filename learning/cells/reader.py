@@ -107,13 +107,6 @@ class Cells:
                 )
         return reading.values.alias(name)
 
-    def side_of_other(self, column: Column, among: pl.Series) -> int:
-        """Whether a binary column's one other code is below its positive one, or above."""
-        if column.negative or isinstance(positive := key(column.positive or ""), str):
-            return 0
-        other = key(str(self.others(column, among).max()))
-        return 0 if isinstance(other, str) else int(other.compare(positive))
-
     def read(self, column: Column) -> Reading:
         if column.name not in self.raw:
             kind = {"level": pl.Int32, "text": pl.String}.get(column.kind, pl.Float64)

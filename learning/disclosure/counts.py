@@ -15,7 +15,7 @@ import polars as pl
 
 from ...core.errors import CosiloError
 from ...core.settings import listed
-from ..cells.columns import UNIT, exactly
+from ..cells.columns import MISSING_LEVEL, UNIT, exactly
 from ..method import Array, Arrays, Method, Rows, Sum, Sums, Total
 from ..method.outcome import Table
 from ..method.rules import (
@@ -57,7 +57,7 @@ class Counting:
             if not column.required and (feature is None or column.kind == "number")
             if column not in self.optional or (feature and feature.missing)
         }
-        self._flow = Flow(method, self.columns)
+        self._flow = Flow(method, self.columns, bool(self._of(Suppressed)))
         self.flow: Table = []  # once it has run
         opening = partial(Sum, name="count", exact=exact, opening=True)
         flags = "how many silos hold rows, groups and values, and whether few rows have changed"
@@ -194,8 +194,9 @@ class Counting:
             raise CosiloError(f"The study has {fewer}. Add silos, or widen its filter.")
         found = dict(zip(cells, total["cells"].tolist(), strict=False))
         usable, merged = without_rare(self.optional, usable, found, agreed)
-        spared = {column.name for column in self.optional}
-        sizes = [(cells[cell], size) for cell, size in found.items() if cell[0] not in spared]
+        spared = {(c.name, value) for c in self.optional for value in (0, 1, *c.levels)}
+        spared |= {(column.name, MISSING_LEVEL) for column in self.optional if column.levels}
+        sizes = [(cells[cell], size) for cell, size in found.items() if cell not in spared]
         sizes += zip(others, total["cells"][len(cells) :], strict=True)
         small = list(dict.fromkeys(group.label for group, n in sizes if agreed.small(n)))
         if self.optional and not usable.any():

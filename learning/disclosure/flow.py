@@ -8,7 +8,8 @@ from ..method.outcome import SUPPRESSED, Table
 
 
 class Flow:
-    def __init__(self, method: Method, columns: list[Column]) -> None:
+    def __init__(self, method: Method, columns: list[Column], suppresses: bool) -> None:
+        self._suppresses = suppresses  # whether the method hides a small count of dropped rows
         self._method, features = method, method.analysis.features
         self._filters = list(method.analysis.where)
         self._imputed = [
@@ -23,16 +24,20 @@ class Flow:
         imputed = [rows.train[name].null_count() for name in self._imputed]
         removed = [rows.filtered.get(name, 0) for name in self._filters]
         counts = [rows.held_out * rows.tested, *removed, *imputed]
-        return {"flow": np.array(counts, np.int64)}
+        return {"flow": np.array([counts, np.sign(counts)], np.int64)}
 
     def table(self, tally: Array, tested: bool, left_out: set[str]) -> Table:
         """The first line is the sum of the next ones, and so is hidden if any of them is."""
         counts, small = self._method.counts, self._method.agreed.small
-        held_out, *rest = (None if small(count) else count for count in tally.tolist())
+        held_out, *rest = (
+            None if small(count) or 0 < silos < self._method.agreed.min_silos else count
+            for count, silos in tally.T.tolist()
+        )
         lines = {f"Removed by the filter on {name}": rest.pop(0) for name in self._filters}
         if counts.holds_test:
             lines["Held out"] = held_out if tested else None
-        lines["Removed for a missing value"] = None if small(counts.dropped) else counts.dropped
+        hidden = self._suppresses and small(counts.dropped)
+        lines["Removed for a missing value"] = None if hidden else counts.dropped
         lines["Used"] = counts.rows
         whole = None if None in lines.values() else sum(filter(None, lines.values()))
         for column in self._events:

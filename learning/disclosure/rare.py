@@ -18,7 +18,7 @@ def without_rare(
     usable, merged = usable.copy(), []
     for place, column in enumerate(columns):
         codes = {level: code for code, level in enumerate(column.levels)} | {MISSING_LEVEL: -1}
-        cells: list[str | int] = [*codes, 0, 1]
+        cells: list[str | int] = [*codes] if column.levels else [0, 1]
         found = {cell: sizes.get((column.name, cell), 0) for cell in cells}
         if rare := [cell for cell, size in found.items() if agreed.small(size)]:
             common = max(column.levels, key=found.__getitem__, default=None)

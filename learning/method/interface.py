@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 from ...core.arrays import NO_ARRAYS, Arrays, nested
 from ...core.errors import CosiloError
 from ...core.settings import suggestion
-from ..cells.columns import ROW, Column, exactly
+from ..cells.columns import Column
 from . import study
 from .agreement import ALONE, Agreement
 from .kinds import method_class
@@ -185,13 +185,15 @@ class Predictor(Method[Own]):
     def scores_beside(self, model: Arrays, rows: Rows) -> tuple[Arrays, Arrays]:
         """At a silo: `score` of the finished model and of the champion, on the same rows."""
         assert self.champion is not None and rows.champion is not None
-        same = rows.test.filter(exactly(ROW).is_in(rows.champion[ROW].implode()))
         cuts = {name: model[name] for name in model.keys() & {"cuts"}}  # both are counted on these
         old = self.champion[0].score(self.champion[1] | cuts, rows.champion)
-        return self.score(seen_at_silo(model, rows), same), old
+        return self.score(seen_at_silo(model, rows), rows.shared_test()), old
 
     def families(self, inputs: pl.DataFrame) -> pl.Series | None:
-        """A name for each row's kin, such as a scaffold, which all silos hold out together."""
+        """A name for each row's kin, such as a scaffold, which all silos hold out together.
+
+        A row without one is never held out.
+        """
         return None
 
     def private_columns(self, names: tuple[str, ...]) -> list[Column]:

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from ...core.arrays import Arrays
+from ..cells.columns import ROW
 
 T = TypeVar("T")
 
@@ -49,6 +50,11 @@ class Rows:
     @property
     def in_table(self) -> int:
         return sum(self.filtered.values()) + self.held_out + self.dropped + self.train.height
+
+    def shared_test(self) -> pl.DataFrame:
+        """The test rows that the champion can score too."""
+        assert self.champion is not None
+        return self.test.filter(pl.col(ROW).is_in(self.champion[ROW].implode()))
 
     def in_sum(self, step: int, tested: bool, local: Arrays) -> "Rows":
         seen = replace(self, step=step, tested=tested, local=dict(local))

@@ -34,7 +34,7 @@ def features_table(analysis: AnalysisSettings) -> Table:
 
 def settings_table(analysis: AnalysisSettings) -> Table:
     """The settings that differ from their defaults."""
-    given = analysis.model_dump(mode="json", exclude_defaults=True, exclude={"features", "where"})
+    given = {k: v for k, v in analysis.stated().items() if k not in ("features", "where")}
     return [
         {"setting": f"{table}.{name}", "value": _value(value)}
         for table, settings in given.items()
@@ -62,5 +62,5 @@ def filters(analysis: AnalysisSettings) -> list[str]:
     return [
         f"{column} {rules[rule]} {_value(value)}"
         for column, condition in analysis.where.items()
-        for rule, value in condition.model_dump(mode="json", exclude_defaults=True).items()
+        for rule, value in condition.stated().items()
     ]

@@ -32,7 +32,7 @@ def _members(config: SiloConfig, entry: Candidate) -> list[str]:
 def _analyses(plan: Plan) -> list[tuple[str, list[str]]]:
     facts = []
     for name, method in plan.methods.items():
-        given = method.analysis.model_dump(mode="json", exclude_defaults=True)
+        given = method.analysis.stated()
         lines = [f"{name}: {_short(given['model'])}"]
         lines += [
             f"only rows where {c}: {_short(rule)}" for c, rule in given.get("where", {}).items()

@@ -30,7 +30,7 @@ def read_rows(config: SiloConfig, plan: Plan) -> dict[str, Rows]:
         name: past
         for name, method in plan.methods.items()
         if isinstance(method, Predictor) and method.champion
-        if (past := models.training_of(config, name, method.champion[1]))
+        if (past := models.training_of(config, name, method.champion[1], bool(plan.study.privacy)))
     }
     rows = load_rows(config, plan.study, plan.methods, keys.row_key(config), pasts)
     if (size := rows[plan.names[0]].in_table) < config.policy.min_rows:

@@ -56,18 +56,26 @@ def _trained_file(config: SiloConfig, run: str, name: str) -> Path:
 
 
 def note_training(config: SiloConfig, run: str, name: str, trained: Trained) -> None:
-    write_atomically(_trained_file(config, run, name), pack(vars(trained), {"format": 1}))
+    hashes, about = {"train": trained.train, "test": trained.test}, {"features": trained.features}
+    write_atomically(_trained_file(config, run, name), pack(hashes, {"format": 1} | about))
 
 
-def training_of(config: SiloConfig, name: str, arrays: Arrays) -> Trained | Holdout | None:
-    """What a champion was trained on here, if this silo had a part in it."""
+def training_of(
+    config: SiloConfig, name: str, arrays: Arrays, private: bool
+) -> Trained | Holdout | None:
+    """What a champion was trained on here, if this silo had a part in it.
+
+    A private run gets no hashes, through which one patient could move those who look alike.
+    """
     files = _folder(config, name).glob("*.safetensors")
     for file in sorted(files, key=lambda file: -file.stat().st_mtime):
         own = unpack(file.read_bytes())[0]
         if not all(key in own and own[key].tobytes() == a.tobytes() for key, a in arrays.items()):
             continue
-        if (hashes := _trained_file(config, file.stem, name)).exists():
-            return Trained(**unpack(hashes.read_bytes())[0])
+        if not private and (hashes := _trained_file(config, file.stem, name)).exists():
+            found, about = unpack(hashes.read_bytes())
+            assert isinstance(about, dict)
+            return Trained(about["features"], **found)
         if record := RunRecord.read(run_folder(config.home, file.stem) / "run.json"):
             study = study_of(record.proposal)
             share = None if study.parts()[name].training.all_rows else study.holdout

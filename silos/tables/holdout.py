@@ -71,7 +71,7 @@ def _canonical(cell: str, mark: str) -> str | None:
 
 def by_family(families: pl.Series, share: float) -> pl.Series:
     """Under a key that all silos have, or one would train on what another holds out."""
-    return _below(words_of(families, b"family"), share)
+    return _below(words_of(families, b"family"), share) & families.is_not_null()
 
 
 def by_row(cells: Cells, basis: Basis, share: float, key: bytes) -> pl.Series:

@@ -57,14 +57,17 @@ def read_parts(
     source, file = config.tables[study.table], Basis.file(config.home, study.table)
     by_row = not (source.unit or source.test_path or source.test_query)
     share = study.holdout if any(isinstance(method, Predictor) for method in methods) else None
-    stored = Basis.read(file) if by_row and share else None
+    # Equal rows are numbered, so one of them moves the others. Under [privacy] that must change
+    # nothing, and so they must be equal in all that the study reads.
+    remembers = by_row and share and study.privacy is None
+    stored = Basis.read(file) if remembers else None
     bases = [split.basis for split in splits.values() if by_row] + ([stored] if stored else [])
     spare = [column for method in methods for column in needs.champion_columns(method) or ()]
     tables = _read(config.folder, source, methods, spare + [c for b in bases for c in b.columns()])
     basis = stored if stored and stored.is_number.keys() <= tables[0].raw.keys() else None
     if basis is None:
         basis = basis_of(methods)
-        if by_row and share:
+        if remembers:
             found = {n: number for n, number in basis.is_number.items() if n in tables[0].raw}
             Basis(is_number=found).write(file)
 
@@ -78,6 +81,8 @@ def read_parts(
     def held_out(split: Holdout) -> pl.Series:
         if len(tables) > 1 or not split.share:
             return rows >= tables[0].height
+        if by_row and study.privacy and split.basis != basis:
+            return rows < 0
         if source.unit is not None:
             return holdout.by_unit(units, split.share, key)
         return holdout.by_row(tables[0], split.basis, split.share, key)

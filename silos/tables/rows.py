@@ -1,13 +1,17 @@
 """A silo's rows for each analysis of a study."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 
 import polars as pl
 
 from ...core.errors import DataError
-from ...learning.cells.faults import own_errors
+from ...core.settings import listed
+from ...learning.cells import spelling
+from ...learning.cells.columns import ROW
+from ...learning.cells.faults import SEVERAL, own_errors
 from ...learning.cells.filters import passing
 from ...learning.cells.reader import Cells, complete
 from ...learning.method import Method, Predictor, Rows
@@ -33,7 +37,7 @@ class _Typed:
     dropped: int
     dropped_test: int
     filtered: dict[str, int]
-    other_code: dict[str, int]
+    others: dict[str, str]  # of each outcome, the one value that counts as 0
 
 
 @own_errors()
@@ -55,26 +59,31 @@ def load_rows(
     typed, champions = {}, {}
     for name, method in methods.items():
         typed[name] = pieces = [_typed(part, method, source, share) for part in parts]
-        tests = [
-            p.test & part.held_out_then.get(name, True)
-            for p, part in zip(pieces, parts, strict=True)
-        ]
-        champions[name] = _for_champion(parts, method, pl.concat(tests), pasts.get(name), key)
+        test = pl.concat(piece.test for piece in pieces)
+        if (found := _champions_table(parts, method)) is None:
+            continue
+        table, usable = found
+        unseen = test & pl.concat(p.held_out_then.get(name, p.cells.all_rows()) for p in parts)
+        if isinstance(past := pasts.get(name), Trained):
+            unseen = past.unseen(table, test, key)
+        champions[name] = _all_or_clearly_fewer(table, test, unseen & usable, method)
+        if method.training.warm_start == "champion":  # the new model has seen those rows too
+            typed[name] = _trained_on(pieces, test & ~unseen)
     del parts  # so that each column's memory is freed as soon as its rows have been split
     rows = {}
     for name, method in methods.items():
         pieces = typed.pop(name)
-        train, test = zip(*map(_split, pieces), strict=True)
+        trains, tests = zip(*map(_split, pieces), strict=True)
         rows[name] = Rows(
             config.name,
-            pl.concat(train, rechunk=False),
-            pl.concat(test, rechunk=False),
+            pl.concat(trains, rechunk=False),
+            pl.concat(tests, rechunk=False),
             sum(piece.dropped for piece in pieces),
             sum(piece.dropped_test for piece in pieces),
             {column: sum(p.filtered[column] for p in pieces) for column in method.analysis.where},
-            pieces[0].other_code,
+            _other_codes(method, pieces),
             private=tuple(column.name for column in needs.private_columns(method, source)),
-            champion=champions[name],
+            champion=champions.get(name),
         )
     return rows
 
@@ -142,9 +151,23 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
         families = method.families(pl.DataFrame(typed))
         held_out = held_out if families is None else holdout.by_family(families, share)
     dropped, dropped_test = (int((passed & ~kept & side).sum()) for side in (~held_out, held_out))
-    other_code = {c.name: cells.side_of_other(c, passed) for c in columns if c.positive}
+    coded = (column for column in columns if column.positive and not column.negative)
+    others = {c.name: str(v) for c in coded if (v := cells.others(c, passed).max()) is not None}
     sides = kept & ~held_out, kept & held_out
-    return _Typed(typed + part.identity, *sides, dropped, dropped_test, filtered, other_code)
+    return _Typed(typed + part.identity, *sides, dropped, dropped_test, filtered, others)
+
+
+def _other_codes(method: Method, pieces: list[_Typed]) -> dict[str, int]:
+    sides = {}
+    for column in method.columns():
+        found = {p.others[column.name] for p in pieces if column.name in p.others}
+        if len(found) > 1:
+            detail = f"The table has one of {listed(sorted(found))}, and its test rows the other."
+            raise DataError(f"Column {column.name!r} has {SEVERAL}", detail)
+        match spelling.key(min(found, default="")), spelling.key(column.positive or ""):
+            case Decimal() as other, Decimal() as positive:
+                sides[column.name] = int(other.compare(positive))
+    return sides
 
 
 def _refuse_empty(cells: Cells, needed: list[pl.Series]) -> None:
@@ -155,10 +178,8 @@ def _refuse_empty(cells: Cells, needed: list[pl.Series]) -> None:
         )
 
 
-def _for_champion(
-    parts: list[Part], method: Method, test: pl.Series, past: Trained | Holdout | None, key: bytes
-) -> pl.DataFrame | None:
-    """The champion cannot score a row that it trained on, or with a level that it never saw."""
+def _champions_table(parts: list[Part], method: Method) -> tuple[pl.DataFrame, pl.Series] | None:
+    """All rows as the champion reads them, and which it can score: none with a new level."""
     if (columns := needs.champion_columns(method)) is None:
         return None
     frames, usable = [], []
@@ -172,12 +193,25 @@ def _for_champion(
             rows &= ~unreadable
         frames.append(pl.DataFrame(typed + part.identity))
         usable.append(rows)
-    table, test = pl.concat(frames), test & pl.concat(usable)
-    if not isinstance(past, Trained):
-        return table.filter(test)
-    assert isinstance(method, Predictor) and method.champion is not None
-    hashes = Trained.hashes(method.champion[0], table, key)
-    return table.filter(test).filter(past.unseen(hashes[test.to_numpy()], hashes))
+    return pl.concat(frames), pl.concat(usable)
+
+
+def _all_or_clearly_fewer(
+    table: pl.DataFrame, test: pl.Series, scored: pl.Series, method: Method
+) -> pl.DataFrame:
+    """If only a few test rows were left out, two scores' difference would be theirs."""
+    rows, lost = table.filter(scored), int((test & ~scored).sum())
+    if method.analysis.privacy or not method.agreed.small(lost):
+        return rows
+    return rows.filter(pl.col(ROW).hash().rank() > method.agreed.min_cell - lost)
+
+
+def _trained_on(pieces: list[_Typed], rows: pl.Series) -> list[_Typed]:
+    moved = [rows.slice(0, len(pieces[0].test)), rows.slice(len(pieces[0].test))]
+    return [
+        replace(piece, train=piece.train | own, test=piece.test & ~own)
+        for piece, own in zip(pieces, moved, strict=False)
+    ]
 
 
 def _split(piece: _Typed) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -20,23 +20,26 @@ def _copies(of: Hashes, among: Hashes) -> pl.Series:
 class Trained:
     """Sorted hashes of the features in a run's rows, so that a revised outcome is no new row."""
 
+    features: list[str]
     train: Hashes
     test: Hashes
 
-    @staticmethod
-    def hashes(method: Method, frame: pl.DataFrame, key: bytes) -> Hashes:
-        return row_hashes(frame, key, [column.name for column in method.features()])
-
     @classmethod
     def of(cls, method: Method, rows: Rows, key: bytes) -> Self:
-        return cls(*(np.sort(cls.hashes(method, frame, key)) for frame in (rows.train, rows.test)))
+        names = [column.name for column in method.features()]
+        return cls(names, *(np.sort(row_hashes(f, key, names)) for f in (rows.train, rows.test)))
 
-    def unseen(self, held_out: Hashes, table: Hashes) -> pl.Series:
-        """Of rows that look alike, as many count as were held out then, or have come since."""
-        new = _copies(held_out, np.sort(table)) - _copies(held_out, self.train)
-        frame = pl.DataFrame({"hash": held_out, "new": new, "old": _copies(held_out, self.test)})
-        number = pl.int_range(pl.len()).over("hash")
-        return frame.select(number < pl.max_horizontal("new", "old")).to_series()
+    def unseen(self, table: pl.DataFrame, test: pl.Series, key: bytes) -> pl.Series:
+        """Of test rows that look alike, as many count as were held out then, or have come since."""
+        hashes, places = row_hashes(table, key, self.features), test.arg_true().to_numpy()
+        places = np.random.default_rng(0).permutation(places)  # a file may be sorted by outcome
+        own = hashes[places]
+        new = _copies(own, np.sort(hashes)) - _copies(own, self.train)
+        frame = pl.DataFrame({"hash": own, "new": new, "old": _copies(own, self.test)})
+        kept = frame.select(pl.int_range(pl.len()).over("hash") < pl.max_horizontal("new", "old"))
+        unseen = np.zeros(table.height, bool)
+        unseen[places] = kept.to_series().to_numpy()
+        return pl.Series(unseen)
 
 
 @dataclass(frozen=True)

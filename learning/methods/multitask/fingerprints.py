@@ -60,16 +60,18 @@ def fingerprints(smiles: pl.Series, bits: int) -> tuple[Sparse, Array]:
 
 
 def scaffolds(smiles: pl.Series) -> pl.Series:
-    """Each molecule's rings and their linkers (Bemis and Murcko, 1996), or without rings itself."""
+    """Each molecule's rings and their linkers (Bemis and Murcko, 1996), if it has any."""
     rdkit()
     from rdkit import Chem
 
     def scaffold(molecule: Any) -> str:
+        if not molecule.GetRingInfo().NumRings():
+            return ""
         Chem.RemoveStereochemistry(molecule)
         core = Chem.MurckoDecompose(molecule)
         core.ClearComputedProps()
         core.UpdatePropertyCache(strict=False)
-        return str(Chem.MolToSmiles(core if core.GetNumAtoms() else molecule))
+        return str(Chem.MolToSmiles(core))
 
     found = [None if molecule is None else scaffold(molecule) for molecule in _molecules(smiles)]
     return pl.Series(found, dtype=pl.String)

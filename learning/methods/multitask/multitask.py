@@ -71,7 +71,11 @@ class Multitask(Learner[MultitaskOptions]):
         return [_assay(name, may_be_absent=False) for name in names]
 
     def families(self, inputs: pl.DataFrame) -> pl.Series:
-        return scaffolds(inputs[self.options.smiles])
+        """No ring and a lone benzene ring are each a fifth of a typical library, and no new
+        chemistry. In a table of nothing else, each molecule is a family of its own."""
+        smiles = inputs[self.options.smiles]
+        found = scaffolds(smiles).replace(["", "c1ccccc1"], None)
+        return found if found.count() else smiles
 
     def versions(self) -> dict[str, str]:
         return {"rdkit": rdkit().__version__}
@@ -234,7 +238,8 @@ class Multitask(Learner[MultitaskOptions]):
         # Today's counts decide what may be summed, not those of the champion's run.
         cleared = {"reported": model["reported"] & old["shared"], "mean_reported": np.array(False)}
         cleared |= nested("local", self._private(rows)) | with_cuts(model)
-        return self.score(model | cleared, rows.test), champion.score(old | cleared, rows.test)
+        same = rows.shared_test()
+        return self.score(model | cleared, same), champion.score(old | cleared, same)
 
     @property
     def compared_metric(self) -> str:
@@ -243,7 +248,7 @@ class Multitask(Learner[MultitaskOptions]):
     def metrics(self, sums: Arrays) -> dict[str, float]:
         metrics = scores.silo_mean("auroc", sums["silo_auroc"])
         metrics |= scores.silo_mean("loss", sums["silo_loss"])
-        if self.agreed.silos == 1:
+        if self.agreed.silos == 1 and metrics:
             # A silo comparing two models needs all its assays, not the heads that each shares.
             return metrics | {name.removesuffix("_silo_mean"): v for name, v in metrics.items()}
         if areas := [area for area in map(scores.auroc, sums["counts"]) if area is not None]:

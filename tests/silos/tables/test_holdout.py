@@ -5,6 +5,8 @@ from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 from table_sites import KEY, methods_of, study_of
 
 from cosilo.learning.cells.columns import ROW
+from cosilo.learning.method import Agreement
+from cosilo.learning.method.interface import method_for
 from cosilo.silos.tables.parts import basis_of
 from cosilo.silos.tables.rows import load_rows
 from cosilo.silos.tables.trained import Holdout, Trained
@@ -79,12 +81,47 @@ def test_what_predicts_nothing_uses_every_row(site, model):
 
 
 def test_a_scaffold_is_on_one_side_in_every_silo(site):
-    rings = [f"C1{'C' * size}{atom}1" for size in range(2, 14) for atom in "CNOS"]
+    rings = [f"C1{'C' * size}{atom}1" for size in range(2, 14) for atom in "CNOS"] + ["c1ccccc1"]
     smiles = [side + ring for ring in rings for side in ("", "CC", "OCC", "ClC", "N#C")]
     table = pl.DataFrame({"smiles": smiles, "y": 1})
     toml = 'holdout = 0.3\n[model]\nkind = "multitask"\ntargets = ["y"]'
     here, there = (site.rows(table, study=toml, key=key) for key in (KEY, b"another"))
     train, test = ({MurckoScaffoldSmiles(s) for s in f["smiles"]} for f in (here.train, there.test))
-    assert not train & test
+    assert not train & test and "c1ccccc1" in train
     assert len(train) + len(test) == len(rings)
     assert 7 <= len(test) <= 22
+
+
+def test_a_library_without_rings_is_still_split(site):
+    table = pl.DataFrame({"smiles": ["C" * size + "O" for size in range(1, 200)], "y": 1})
+    rows = site.rows(table, study='holdout = 0.3\n[model]\nkind = "multitask"\ntargets = ["y"]')
+    assert rows.test.height == pytest.approx(60, abs=20)
+
+
+def test_a_warm_start_is_not_tested_on_its_parents_training_rows(site):
+    old, toml = site.rows(TABLE, study=study("x")), study("x", 0.5)
+    past = Trained.of(methods_of(study_of(toml))["s"], old, KEY)
+    warm = (
+        toml.replace('"linear"', '"mlp"\ntask = "regression"')
+        + '[training]\nwarm_start = "champion"'
+    )
+    new = against(site, warm, study("x"), past)
+    assert new.test[ROW].equals(old.test[ROW]) and new.train[ROW].equals(old.train[ROW])
+
+
+def test_a_champion_loses_no_test_rows_or_at_least_min_cell(site):
+    old, toml = site.rows(TABLE, study=study("z")), study_of(study("z"))
+    gap = TABLE.with_columns(TABLE["x"].clone().scatter(old.test[ROW][:9], None))
+    method = method_for(toml.parts()["s"], Agreement(3, 3, min_cell=20))
+    method.champion = methods_of(study_of(study("x")))["s"], {}
+    new = load_rows(site.config(gap), toml, {"s": method}, KEY)["s"]
+    assert new.test["z"].len() - new.champion.height == 20
+
+
+def test_under_privacy_one_row_moves_no_other(site):
+    site.rows(
+        TABLE, study=study("coarse").replace('"y"', '"coarse"').replace("features.coarse", "#")
+    )
+    cost = "[privacy]\nepsilon = 1\ndelta = 1e-6\nbounds = { x = [-5, 5], y = [-5, 5] }"
+    whole, less = (site.rows(t, study=study("x") + cost) for t in (TABLE, TABLE.tail(999)))
+    assert set(whole.test["x"]) ^ set(less.test["x"]) <= {TABLE["x"][0]}

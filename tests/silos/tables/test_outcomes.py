@@ -84,3 +84,9 @@ def test_a_coding_that_is_shifted_onto_the_positive_value_is_refused(site):
         fitted("positive = 1", 2)
     listed, alike = fitted("positive = 1\nnegative = [0, 2]", 2), fitted("positive = 1", 0)
     assert listed.coefficients == alike.coefficients
+
+
+def test_the_test_file_must_code_its_outcome_as_the_table_does(site):
+    (site.folder / "test.csv").write_text(table("1 2"))
+    fault = site.fault(table("0 1"), 'test_path = "test.csv"', study("positive = 1"))
+    assert "more than one value" in str(fault)

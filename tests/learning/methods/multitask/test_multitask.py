@@ -197,8 +197,11 @@ def test_the_champion_is_compared_on_the_heads_that_both_share():
     champion, method = multitask(["ames"], "rounds = 1"), multitask(["ames"])
     silos = [silo(method, i, ["ames"], ["own"]) for i in range(3)]
     old, _ = fit_here(champion, silos)
-    method.champion = champion, old.model
+    method.champion = Model(champion.analysis, old.model).method, old.model
     new, _ = fit_here(method, [replace(rows, champion=rows.test.drop("own")) for rows in silos])
+    fewer, _ = fit_here(method, [replace(rows, champion=rows.test[::2]) for rows in silos])
+    halves, _ = fit_here(champion, [replace(rows, test=rows.test[::2]) for rows in silos])
+    assert fewer.compared[1] == pytest.approx(halves.outcome.metrics["test_auroc"], abs=5e-4)
     areas = [result.outcome.metrics["test_auroc"] for result in (new, old)]
     assert new.compared == pytest.approx(areas, abs=5e-4)
 

@@ -118,6 +118,7 @@ def test_robust_survives_being_stored(robust):
     more = "# robust" if robust is None else f"robust = {str(robust).lower()}"
     model = Model(method_of(study("poisson", more)).analysis, {})
     assert Model.from_bytes(model.to_bytes()).analysis.model.robust is robust
+    assert model.analysis.stated()["model"].get("robust") is robust
 
 
 @each_kind
