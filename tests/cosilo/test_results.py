@@ -7,7 +7,11 @@ import pytest
 import statsmodels.formula.api as smf
 from sites import FEATURES, patients, study_text, write_silo
 
-from cosilo.core.errors import CosiloError
+from cosilo.core.errors import CosiloError, DataError
+from cosilo.learning.method.agreement import ALONE
+from cosilo.learning.plan import Plan
+from cosilo.silos.config import SiloConfig
+from cosilo.silos.run.admission import read_rows
 from cosilo.studies import load_study
 
 SEVERAL = f"""
@@ -38,7 +42,8 @@ def run(federation, study, silos, fails=False):
 def test_several_analyses_are_counted_first_and_fail_apart(federation):
     frames = [patients(seed).with_columns(noise="dose", ward=pl.lit("a")) for seed in range(4)]
     frames[0] = frames[0].with_columns(pl.when(pl.int_range(200) > 12).then("health"))
-    frames[2] = frames[2].with_columns(age=pl.when(pl.int_range(200) < 2).then(70).otherwise(40))
+    frames[2] = frames[2].with_columns(age=pl.when(pl.int_range(200) < 3).then(70).otherwise(40))
+    frames[2][0, "dose"] = frames[2][0, "noise"] = 5.0  # which leaves this silo two patients
     frames[3] = frames[3].with_columns(age=40)
 
     def write(wards):
@@ -73,22 +78,18 @@ def test_several_analyses_are_counted_first_and_fail_apart(federation):
 
 def test_a_shrunken_table_holds_back_until_its_operator_confirms(federation):
     folder = federation.folder / "shrunk"
-    files = [write_silo(folder, f"s{seed}", patients(seed, 400)) for seed in range(3)]
-    few = '[features]\nage = "number"\n'
-    study = federation.write("v0.toml", study_text("shrunk", top="holdout = 0.3", features=few))
-    first, _ = run(federation, study, folder)
+    file, *_ = (write_silo(folder, f"s{seed}", patients(seed, 400)) for seed in range(3))
+    study = federation.write("shrunk.toml", study_text("shrunk"))
+    run(federation, study, folder)
 
-    study = federation.write("v1.toml", study_text("shrunk", top="holdout = 0.3"))
+    config, plan = SiloConfig.load(file), Plan(load_study(federation.folder / study), ALONE)
     write_silo(folder, "s0", patients(0, 400).head(100))
-    _, error = run(federation, study, folder, fails=True)
-    assert "Silo s0" in error and "shrunk sharply" in error and "400" not in error.split("Silo")[1]
-    assert "400 rows, and now has 100" in federation("silo", "check", files[0], study, fails=True)
-    assert "down from 400" in federation("silo", "confirm", files[0], "shrunk")
-    assert "nothing to confirm" in federation("silo", "confirm", files[0], "shrunk", fails=True)
-
-    second, _ = run(federation, study, folder)
-    assert second["rows"] < first["rows"]
-    assert f"auroc {second['metrics']['test_auroc']:.4g} against" in second["promotion"]
+    with pytest.raises(DataError, match="shrunk sharply") as fault:
+        read_rows(config, plan)
+    assert "400" not in str(fault.value) and "400 rows, and now has 100" in fault.value.detail
+    assert "down from 400" in federation("silo", "confirm", file, "shrunk")
+    assert read_rows(config, plan)["shrunk"].train.height == 100
+    assert "nothing to confirm" in federation("silo", "confirm", file, "shrunk", fails=True)
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,11 @@ class Survival(Method[SurvivalOptions]):
                 f"There are events after the last time shown for {listed(outlasted)}. The groups' "
                 "events, the medians and any test cover all of follow-up."
             )
+        if self.counts.clustered:
+            notes.append(
+                "Some patients have several rows, which the bands and the log-rank test take as "
+                'independent. For errors that allow for that, use kind = "cox".'
+            )
         others = self.analysis.features.keys() - {self.options.time, self.options.event}
         if self.groups.by is None and others:
             notes.append("There is one curve for all rows. For one a group, set by in [model].")
