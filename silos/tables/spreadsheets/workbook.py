@@ -8,7 +8,7 @@ from xml.parsers.expat import ExpatError
 from zipfile import BadZipFile, ZipFile
 
 import fastexcel
-from xlrd import XLRDError
+from xlrd.biffh import XLRDError
 from xlrd.compdoc import CompDocError
 
 from . import ods, xls, xlsb, xlsx
