@@ -100,6 +100,7 @@ class Counting:
                 [rows.other_code.get(c.name) == side for side in (-1, 1)] for c in self.coded
             ],
             "clustered": UNIT in train and train[UNIT].n_unique() < train.height,
+            "in_flow": self._flow.tally(counted) > 0,
             "changed": np.minimum(rows.changed, cap),
             "many_valued": _tally(train, others) > 0,
             "without_values": _tally(train, self.filled.values()) == 0,
@@ -120,7 +121,8 @@ class Counting:
             outcomes = {column.name for column in self.columns if column.outcome}
             classes = (cell.rows for (name, _), cell in cells.items() if name in outcomes)
             counts["test"] = np.append(_tally(rows.test, classes), rows.test.height)
-        return counts | self._flow.tally(replace(rows, train=train))
+        flow = self._flow.tally(replace(rows, train=train))
+        return counts | {"flow": flow * shown.get("in_flow", False)}
 
     def _check_holders(self, flags: Total) -> None:
         agreed = self.agreed
@@ -187,7 +189,9 @@ class Counting:
         )
 
         two_valued = flags["many_valued"] == 0
-        total = yield from self.sums[1]({"two_valued": two_valued, "usable": usable})
+        in_flow = (flags["in_flow"] == 0) | (flags["in_flow"] >= agreed.min_silos)
+        cleared = {"two_valued": two_valued, "usable": usable, "in_flow": in_flow}
+        total = yield from self.sums[1](cleared)
         (rows, dropped), (cells, others) = total["rows"].tolist(), self._groups(two_valued)
         fewer = f"fewer than {agreed.min_cell} rows (min_cell) over all silos"
         if agreed.small(rows):
@@ -210,4 +214,4 @@ class Counting:
         counts = replace(counts, rows=rows, dropped=dropped, cells=found, test_allowed=test)
         method.counts = replace(counts, usable=usable, merged=merged)
         left_out = {c.name for c, kept in zip(self.optional, usable, strict=True) if not kept}
-        self.flow = self._flow.table(total["flow"], test, left_out)
+        self.flow = self._flow.table(total["flow"], in_flow, test, left_out)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..cells.columns import Column
-from ..method import Array, Arrays, Method, Rows
+from ..method import Array, Method, Rows
 from ..method.outcome import SUPPRESSED, Table
 
 
@@ -20,18 +20,17 @@ class Flow:
         ]
         self._events = [c for c in columns if c.outcome and c.kind in ("binary", "level")]
 
-    def tally(self, rows: Rows) -> Arrays:
+    def tally(self, rows: Rows) -> Array:
         imputed = [rows.train[name].null_count() for name in self._imputed]
         removed = [rows.filtered.get(name, 0) for name in self._filters]
-        counts = [rows.held_out * rows.tested, *removed, *imputed]
-        return {"flow": np.array([counts, np.sign(counts)], np.int64)}
+        return np.array([rows.held_out * rows.tested, *removed, *imputed], np.int64)
 
-    def table(self, tally: Array, tested: bool, left_out: set[str]) -> Table:
+    def table(self, tally: Array, cleared: Array, tested: bool, left_out: set[str]) -> Table:
         """The first line is the sum of the next ones, and so is hidden if any of them is."""
         counts, small = self._method.counts, self._method.agreed.small
         held_out, *rest = (
-            None if small(count) or 0 < silos < self._method.agreed.min_silos else count
-            for count, silos in tally.T.tolist()
+            count if is_cleared and not small(count) else None
+            for count, is_cleared in zip(tally.tolist(), cleared, strict=True)
         )
         lines = {f"Removed by the filter on {name}": rest.pop(0) for name in self._filters}
         if counts.holds_test:
