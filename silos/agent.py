@@ -20,8 +20,9 @@ from .records import keys
 from .records.audit import AuditLog
 from .records.journal import Locals, RunRecord, run_folder
 from .run import models
-from .run.admission import Admission, terms_digest
+from .run.admission import Admission
 from .run.contributions import SiloRun
+from .run.opening import Opening, terms_digest
 
 MAX_OPEN_RUNS = 4  # each holds its rows in memory; an older one is read again when it is needed
 
@@ -112,7 +113,7 @@ class Agent:
         if run is None or (run.journal.record.id, run.journal.record.terms) != (id, terms):
             for oldest in list(self._runs)[: 1 - MAX_OPEN_RUNS]:
                 del self._runs[oldest]
-            run = self._admission.admit(request, payload)
+            run = Opening(self._admission).admit(request, payload)
             self._tell(f"Taking part in {run.plan.study.name}, run {request.run}.")
         self._runs[request.run] = run
         about = digest("session", id, terms, request.run, request.session)

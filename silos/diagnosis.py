@@ -12,7 +12,7 @@ from .config import SiloConfig
 from .network.link import NETWORK_ERRORS
 from .network.membership import Membership
 from .records.ledger import Ledger
-from .run.admission import read_rows
+from .run.reading import read_rows
 from .tables.rows import inspect_table
 
 _DIAL_SECONDS = 5

@@ -70,16 +70,16 @@ def _limited(cells: Cells, column: Column, condition: Condition) -> Reading:
 
 def passing(
     cells: Cells, where: Mapping[str, Condition], columns: Iterable[Column]
-) -> tuple[pl.Series, dict[str, int]]:
-    """The rows that meet every condition, and how many each in turn leaves out."""
+) -> tuple[pl.Series, dict[str, pl.Series]]:
+    """The rows that meet every condition, and those that each in turn leaves out."""
     declared = {column.name: column for column in columns}
     rows, removed, readings = cells.all_rows(), {}, []
     for name, condition in where.items():
-        column, before = declared.get(name, Column(name, "text")), int(rows.sum())
+        column, before = declared.get(name, Column(name, "text")), rows
         for read in (_listed, _limited) if has_limits(condition) else (_listed,):
             readings.append((name, meets := read(cells, column, condition)))
-            rows &= reduce(operator.or_, meets.faults.values(), meets.values)
-        removed[name] = before - int(rows.sum())
+            rows = rows & reduce(operator.or_, meets.faults.values(), meets.values)
+        removed[name] = before & ~rows
     # A cell that cannot be read is a fault unless another condition leaves its row out anyway.
     for name, reading in readings:
         cells.checked(name, reading, rows)

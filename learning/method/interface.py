@@ -33,6 +33,7 @@ class Method(ABC, Generic[Own]):
     Options: ClassVar[type[study.Options]] = study.Options
     has_private_form: ClassVar[bool] = False
     fits: ClassVar[bool] = False  # whether a study's [training] is meant for it
+    is_linear: ClassVar[bool] = False  # all that it publishes is made of sums of its columns
     default_missing: ClassVar[str] = "drop"  # anything else keeps rows with missing features
     feature_keys: ClassVar[tuple[str, ...]] = ("knots", "grid")  # which of these two it reads
     why_unused = "means nothing to this kind. Remove it, or move it to the analysis that it is for."
@@ -55,6 +56,11 @@ class Method(ABC, Generic[Own]):
         self.analysis, self.training, self.agreed = analysis, analysis.training, agreed
         self.options = cast(Own, analysis.model.read_as(self.Options))
         self.parts: list[Method] = []  # methods within this one, whose columns and rules hold too
+
+    @property
+    def leverage_tested(self) -> bool:
+        """Whether the leverage test covers it. Without that or noise, operators accept a risk."""
+        return self.is_linear and not self.analysis.privacy and self.analysis.model.code() is None
 
     def with_parts(self) -> "list[Method]":
         return [self, *(method for part in self.parts for method in part.with_parts())]

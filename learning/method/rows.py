@@ -1,14 +1,14 @@
 """What a method sees at a silo."""
 
 import zlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
 
-from ...core.arrays import Arrays
+from ...core.arrays import Array, Arrays
 from ..cells.columns import ROW
 
 T = TypeVar("T")
@@ -23,6 +23,17 @@ class Changed(NamedTuple):
 
 
 @dataclass(frozen=True)
+class WholeTable:
+    """Every row of a silo's table, in the order of `ROW`, as the leverage test needs them."""
+
+    units: Array
+    # Keyed hashes of the cells, by which earlier releases' rows are found again. `UNIT` is among
+    # them if the table has one.
+    words: Mapping[str, Array]
+    is_number: Mapping[str, bool]  # how each of those columns was read
+
+
+@dataclass(frozen=True)
 class Rows:
     """One silo's rows for one analysis, typed as its `Column`s ask."""
 
@@ -32,6 +43,9 @@ class Rows:
     dropped: int = 0  # training rows that passed the filter but lack a required value
     dropped_test: int = 0  # likewise held-out rows
     filtered: Mapping[str, int] = field(default_factory=dict)  # rows that each filter in turn took
+    # Of the whole table: the rows that are held out, that each filter took, and that were dropped.
+    unused: Sequence[pl.Series] = field(default=(), repr=False)
+    table: WholeTable | None = field(default=None, repr=False)
     # By outcome: whether its one code besides `positive` is lower (-1) or higher (1).
     other_code: Mapping[str, int] = field(default_factory=dict)
     changed: Changed = field(default_factory=Changed)

@@ -195,6 +195,13 @@ class Study(Settings):
     training: Training = Field(Training(), description="How to fit it.")
     privacy: Privacy | None = Field(None, description="Differential privacy.")
     schedule: Schedule | None = Field(None, description="When to run unattended.")
+    waive: str | None = Field(
+        None,
+        max_length=2000,
+        pattern=r"\S",
+        exclude_if=lambda reason: reason is None,
+        description="Why the leverage test is to be set aside. Each operator must accept the risk.",
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

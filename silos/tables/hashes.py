@@ -34,6 +34,14 @@ def mix(words: Hashes) -> Hashes:
     return words
 
 
+def shortened(words: Hashes) -> NDArray[np.uint32]:
+    """Half as long, by multiply-shift (Dietzfelbinger et al., 1997). Uses up `words`."""
+    words ^= words >> np.uint64(32)
+    words *= np.uint64(0x9E3779B97F4A7C15)
+    words >>= np.uint64(32)
+    return words.astype(np.uint32)
+
+
 def words_of(column: pl.Series, key: bytes) -> Hashes:
     """A word for each cell, which depends on its value and not on its width or sign of zero."""
     if column.dtype == pl.String:

@@ -77,13 +77,7 @@ def by_family(families: pl.Series, share: float) -> pl.Series:
 def by_row(cells: Cells, basis: Basis, share: float, key: bytes) -> pl.Series:
     total = np.full(cells.height, text_word("holdout", key), np.uint64)
     for name in sorted(cells.raw.keys() & basis.is_number.keys()):
-        if basis.is_number[name]:
-            words = words_of(cells.numbers(name, as_printed=True).values, key)
-            words += _HALF
-            words &= _KEPT
-        else:
-            words = _level_words(cells, name, key)
-        add_column(total, words, fold(name), key)
+        add_column(total, cell_words(cells, name, basis.is_number[name], key), fold(name), key)
     # Equal rows are told apart by their number among each other, so that they split too.
     hashes = pl.DataFrame({"hash": mix(total)})
     if hashes["hash"].n_unique() < cells.height:
@@ -92,6 +86,12 @@ def by_row(cells: Cells, basis: Basis, share: float, key: bytes) -> pl.Series:
     return _below(mix(total.copy()), share)
 
 
-def _level_words(cells: Cells, name: str, key: bytes) -> Hashes:
-    mark = cells.mark(name)
-    return words_of(cells.each(name, lambda cell: _canonical(cell, mark), pl.String), key)
+def cell_words(cells: Cells, name: str, is_number: bool, key: bytes) -> Hashes:
+    """A word for each cell of a column, the same in whatever format the table is saved."""
+    if not is_number:
+        mark = cells.mark(name)
+        return words_of(cells.each(name, lambda cell: _canonical(cell, mark), pl.String), key)
+    words = words_of(cells.numbers(name, as_printed=True).values, key)
+    words += _HALF
+    words &= _KEPT
+    return words

@@ -4,16 +4,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from ...core.errors import DataError
 from ...learning.cells.columns import ROW, UNIT, Column
 from ...learning.cells.reader import Cells
 from ...learning.method import Method, Predictor
+from ...learning.method.rows import WholeTable
 from ...learning.method.study import Study
 from ..config import SiloConfig
 from ..source import Source
 from . import holdout, needs
+from .hashes import shortened, words_of
 from .holdout import Basis
 from .read import cells_of, read_table
 from .trained import Holdout
@@ -53,7 +56,9 @@ def read_parts(
     methods: Collection[Method],
     key: bytes,
     splits: Mapping[str, Holdout],
-) -> list[Part]:
+    remembered: Basis | None,
+) -> tuple[list[Part], WholeTable]:
+    """Rows get words only if there are `remembered` columns, even none, to add the study's to."""
     source, file = config.tables[study.table], Basis.file(config.home, study.table)
     by_row = not (source.unit or source.test_path or source.test_query)
     share = study.holdout if any(isinstance(method, Predictor) for method in methods) else None
@@ -62,6 +67,7 @@ def read_parts(
     remembers = by_row and share and study.privacy is None
     stored = Basis.read(file) if remembers else None
     bases = [split.basis for split in splits.values() if by_row] + ([stored] if stored else [])
+    bases += [remembered] if remembered else []
     spare = [column for method in methods for column in needs.champion_columns(method) or ()]
     tables = _read(config.folder, source, methods, spare + [c for b in bases for c in b.columns()])
     basis = stored if stored and stored.is_number.keys() <= tables[0].raw.keys() else None
@@ -88,7 +94,7 @@ def read_parts(
         return holdout.by_row(tables[0], split.basis, split.share, key)
 
     now, then = held_out(Holdout(basis, share)), {n: held_out(old) for n, old in splits.items()}
-    return [
+    parts = [
         Part(
             cells,
             identity.slice(start, cells.height).get_columns(),
@@ -97,3 +103,14 @@ def read_parts(
         )
         for start, cells in zip((0, tables[0].height), tables, strict=False)
     ]
+    words, is_number = {}, {}
+    if remembered is not None:
+        is_number = basis_of([method for method in methods if method.leverage_tested]).is_number
+        is_number |= (stored.is_number if stored else {}) | remembered.is_number
+        for name, number in is_number.items():
+            if all(name in cells.raw for cells in tables):
+                own = [holdout.cell_words(cells, name, number, key) for cells in tables]
+                words[name] = shortened(np.concatenate(own))
+        if source.unit is not None:
+            words[UNIT] = words_of(units, key)
+    return parts, WholeTable(identity[UNIT].to_numpy(), words, is_number)

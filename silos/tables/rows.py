@@ -37,6 +37,7 @@ class _Typed:
     dropped: int
     dropped_test: int
     filtered: dict[str, int]
+    unused: list[pl.Series]
     others: dict[str, str]  # of each outcome, the one value that counts as 0
 
 
@@ -47,14 +48,16 @@ def load_rows(
     methods: dict[str, Method],
     key: bytes,
     pasts: Mapping[str, Trained | Holdout] = {},
+    remembered: holdout.Basis | None = None,
 ) -> dict[str, Rows]:
     """Reads the table once. `key` is the silo's own, and decides which rows are held out.
 
-    `pasts` tells for each analysis what its champion was trained on here.
+    `pasts` tells for each analysis what its champion was trained on here. `remembered` are the
+    columns by which the table's memory of earlier releases knows its rows.
     """
     source = _source(config, study.table)
     splits = {name: past for name, past in pasts.items() if isinstance(past, Holdout)}
-    parts = read_parts(config, study, methods.values(), key, splits)
+    parts, whole = read_parts(config, study, methods.values(), key, splits, remembered)
     share = study.holdout if len(parts) == 1 else None
     typed, champions = {}, {}
     for name, method in methods.items():
@@ -81,6 +84,8 @@ def load_rows(
             sum(piece.dropped for piece in pieces),
             sum(piece.dropped_test for piece in pieces),
             {column: sum(p.filtered[column] for p in pieces) for column in method.analysis.where},
+            [pl.concat(own) for own in zip(*(piece.unused for piece in pieces), strict=True)],
+            whole,
             _other_codes(method, pieces),
             private=tuple(column.name for column in needs.private_columns(method, source)),
             champion=champions.get(name),
@@ -140,7 +145,8 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
     columns = list(
         {c.name: c for c in method.columns() + needs.private_columns(method, source)}.values()
     )
-    passed, filtered = passing(cells, where, columns)
+    passed, removed = passing(cells, where, columns)
+    filtered = {name: int(rows.sum()) for name, rows in removed.items()}
     typed = cells.typed(columns, passed)
     kept = complete(columns, typed, passed)
     if cells.height and not kept.any():
@@ -154,7 +160,8 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
     coded = (column for column in columns if column.positive and not column.negative)
     others = {c.name: str(v) for c in coded if (v := cells.others(c, passed).max()) is not None}
     sides = kept & ~held_out, kept & held_out
-    return _Typed(typed + part.identity, *sides, dropped, dropped_test, filtered, others)
+    unused = [passed & held_out, *removed.values(), passed & ~kept & ~held_out]
+    return _Typed(typed + part.identity, *sides, dropped, dropped_test, filtered, unused, others)
 
 
 def _other_codes(method: Method, pieces: list[_Typed]) -> dict[str, int]:

@@ -11,7 +11,7 @@ from cosilo.core.errors import CosiloError, DataError
 from cosilo.learning.method.agreement import ALONE
 from cosilo.learning.plan import Plan
 from cosilo.silos.config import SiloConfig
-from cosilo.silos.run.admission import read_rows
+from cosilo.silos.run.reading import read_rows
 from cosilo.studies import load_study
 
 SEVERAL = f"""

@@ -31,6 +31,7 @@ class DescribeOptions(Options):
 class Describe(Method[DescribeOptions]):
     default_missing = "keep"
     feature_keys = ("grid",)
+    is_linear = True
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)

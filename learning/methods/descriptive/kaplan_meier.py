@@ -45,6 +45,8 @@ class SurvivalOptions(FollowUpOptions):
 
 
 class Survival(Method[SurvivalOptions]):
+    is_linear = True
+
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
         options = self.options

@@ -42,6 +42,7 @@ class Regression(Learner[Regressed]):
     model_arrays = (*SCALING, "weights")
     why_unused = 'is for gradient steps of another strategy, such as "fedavg". Remove it.'
     feature_keys = ("knots",)
+    is_linear = True
     ratio: ClassVar[str | None] = None  # what the exponential of a coefficient is called
     has_dispersion: ClassVar[bool] = False  # its target is scaled, and its loss is a mean square
     stratified: ClassVar[bool] = False
