@@ -168,7 +168,7 @@ def start(hub: Host, name: str, log: str) -> Daemon:
 def approve(silos: dict[str, Host], agents: dict[str, Daemon], study: str) -> None:
     for name, agent in agents.items():
         agent.await_text(f"The study {study} is proposed")
-        silos[name].silo("approve", study, "--yes", quiet=True)
+        silos[name].silo("approve", study, "--yes", "--accept-risk", quiet=True)
 
 
 def bits(result: dict) -> dict[str, str]:

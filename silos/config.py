@@ -24,9 +24,17 @@ class Policy(Settings):
 
     min_rows: int = Field(5, ge=0, description="The fewest rows in the table, before any filter.")
     min_cell: int = Field(
-        5, ge=0, description="The fewest rows, over all silos, in any level or outcome class."
+        5,
+        ge=0,
+        description="The fewest patients, over all silos, in any level or outcome class. With 1 in "
+        "every member's policy, all disclosure checks are off.",
     )
     min_silos: int = Field(3, ge=1, description="The fewest silos in a sum. Never under two.")
+    max_epsilon: float = Field(
+        10,
+        gt=0,
+        description="The greatest epsilon of one run. A delta above 1e-5 is measured as 1e-5.",
+    )
     columns: tuple[str, ...] | None = Field(
         None, description="The only columns that a study may use. Default: any."
     )

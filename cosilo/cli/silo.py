@@ -130,8 +130,13 @@ def approve(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     days: Annotated[float, typer.Option(min=0, max=3650, help="When it expires.")] = 365,
     runs: Annotated[int | None, typer.Option(min=1, help="The most runs in all.")] = None,
+    accept_risk: Annotated[
+        bool, typer.Option("--accept-risk", help="Accept that it can reveal single patients.")
+    ] = False,
 ) -> None:
     """Approve the latest proposal of a study, with its members."""
+    from ..silos.approval.approvals import require_consent
+
     config = _config(silo)
     entry = _proposed(config, study)[-1]
     surprise = _approvals(config).is_a_surprise(entry)
@@ -141,11 +146,12 @@ def approve(
             "This is not the proposal, or these are not the identities, that you saw before. "
             "Nothing was approved. Check the above, then give the same command again."
         )
+    require_consent(entry.study, accept_risk)
     if not yes:
         question = "Do the fingerprints match those that the other operators gave you? Approve"
         if not typer.confirm(question):
             raise CosiloError("Nothing was approved.")
-    _approvals(config).approve(entry, days, runs)
+    _approvals(config).approve(entry, days, runs, accept_risk)
     say(f"Approved {entry.study.name} for {days:g} days.")
 
 

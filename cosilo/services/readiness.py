@@ -10,6 +10,7 @@ from ..core.errors import CosiloError
 from ..flows.hub.control import Control
 from ..flows.run.members import proposal_for, propose, strictest
 from ..flows.state.home import Home
+from ..learning.method.risks import approval_command
 from ..learning.method.study import Study
 from ..learning.plan import Plan
 from ..privacy.accounting import epsilon
@@ -38,14 +39,14 @@ class Readiness:
         return self.fault is None and all(s.status == "ready" for s in self.silos.values())
 
 
-def _readiness(answer: m.Answer, identity: str, study: str) -> SiloReadiness:
+def _readiness(answer: m.Answer, identity: str, study: Study) -> SiloReadiness:
     mark = fingerprint(identity)
     if isinstance(answer, m.Refused):
         return SiloReadiness("refuses", answer.reason, mark)
     if not isinstance(answer, m.Verdict):
         return SiloReadiness("away", "Its operator must run `cosilo silo serve`.", mark)
     if not answer.approved:
-        how = f"Its operator must run `cosilo silo approve SILO.toml {study}`."
+        how = f"Its operator must run `{approval_command(study)}`."
         return SiloReadiness("waiting", how, mark, answer.runs_left)
     return SiloReadiness("ready", "", mark, answer.runs_left)
 
@@ -59,7 +60,7 @@ async def _ask(
         proposal = proposal_for(hub, study)
         await control.online_soon(set(proposal.members), 3)
         answers = await propose(control, study, proposal, inspect)
-    silos = {n: _readiness(a, proposal.members[n], study.name) for n, a in answers.items()}
+    silos = {n: _readiness(a, proposal.members[n], study) for n, a in answers.items()}
     try:
         plan = Plan(study, strictest(study, answers))
     except CosiloError as error:

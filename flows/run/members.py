@@ -9,6 +9,7 @@ from ...core.errors import CosiloError
 from ...core.record import Record
 from ...core.settings import suggestion
 from ...learning.method import Agreement
+from ...learning.method.risks import approval_command
 from ...learning.method.study import Study
 from ...learning.plan import Plan, agreement_for
 from ...privacy.identity import digest
@@ -117,7 +118,7 @@ async def assemble(
                 f"needs {needed} of its {len(answers)}. Ask its operator to run `cosilo silo "
                 "serve`, or leave it out of the study's silos."
             )
-        how = f"Its operator runs `cosilo silo approve SILO.toml {study.name}`."
+        how = f"Its operator runs `{approval_command(study)}`."
         if waiting and now - began > (patience if unattended else APPROVAL_SECONDS):
             raise CosiloError(f"Silo {', '.join(waiting)} has not approved the study. {how}")
         news = f"Waiting for {', '.join(away)} to connect. " * bool(away)

@@ -9,6 +9,7 @@ from pathlib import Path
 from ...core.errors import CosiloError
 from ...core.record import Record
 from ...core.settings import suggestion, validate
+from ...learning.method.risks import risks
 from ...learning.method.study import Study
 from ...privacy.identity import Violation, digest, fingerprint
 from ..config import SiloConfig
@@ -27,10 +28,12 @@ class Proposed(Record):
 
 
 class Decision(Record):
+    format: int = 2
     approved: bool
     expires: float | None = None
     runs: int | None = None  # the most that may start from `since` on
     since: float
+    accepted: list[str] = []  # the keys of the risks that the operator was shown and accepted
 
 
 def proposal_id(proposal: Proposal) -> str:
@@ -45,6 +48,14 @@ def study_of(proposal: Proposal) -> Study:
     if len(set(proposal.members.values())) < len(proposal.members):
         raise Violation("Two members have the same identity.")
     return study
+
+
+def require_consent(study: Study, accept_risk: bool) -> None:
+    if risks(study) and not accept_risk:
+        raise CosiloError(
+            "Nothing was approved: this study can reveal single patients, as Risk says above. "
+            "If you accept that, give the same command with --accept-risk."
+        )
 
 
 def runs_a_day(study: Study) -> int:
@@ -111,6 +122,8 @@ class Approvals:
     def status(self, id: str, proposal: Proposal, study: Study) -> str:
         """The operator's decision or, without one, the policy's approval in advance."""
         decision, rule = self.decision(id), self.config.policy.auto_approve
+        if risks(study).keys() - set(decision.accepted if decision else ()):
+            return "waiting" if (status := status_of(decision)) == "approved" else status
         if decision is None and rule and (study.privacy or not rule.needs_privacy):
             others = {n: key for n, key in proposal.members.items() if n != self.config.name}
             if all(rule.members.get(name) == fingerprint(key) for name, key in others.items()):
@@ -164,11 +177,19 @@ class Approvals:
         )
 
     def approve(
-        self, entry: Candidate, days: float = DEFAULT_DAYS, runs: int | None = None
+        self,
+        entry: Candidate,
+        days: float = DEFAULT_DAYS,
+        runs: int | None = None,
+        accept_risk: bool = False,
     ) -> None:
-        now = time.time()
-        decision = Decision(approved=True, expires=now + days * DAY, runs=runs, since=now)
-        self.audit.append("approved", study=entry.study.name, id=entry.id, days=days, runs=runs)
+        require_consent(entry.study, accept_risk)
+        now, accepted = time.time(), list(risks(entry.study))
+        decision = Decision(
+            approved=True, expires=now + days * DAY, runs=runs, since=now, accepted=accepted
+        )
+        terms = {"days": days, "runs": runs, "accepted_risks": accepted}
+        self.audit.append("approved", binding=True, study=entry.study.name, id=entry.id, **terms)
         decision.write(self.folder / f"{entry.id}.decision.json")
 
     def reject(self, entry: Candidate) -> None:

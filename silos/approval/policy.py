@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 
 from ...core.errors import CosiloError
 from ...learning.method import AnalysisSettings
-from ...learning.method.study import Study
+from ...learning.method.study import Privacy, Study
 from ...learning.model import Model
 from ...learning.plan import Plan, agreement_for
 from ...privacy.accounting import epsilon
 from ...privacy.identity import Violation
 from ..config import Policy, SiloConfig
+from ..records.ledger import DEFAULT_DELTA
 
 
 def _check_kind(policy: Policy, analysis: AnalysisSettings) -> None:
@@ -23,6 +24,23 @@ def _check_kind(policy: Policy, analysis: AnalysisSettings) -> None:
             f"Its policy does not allow the package {package!r}. "
             "Its operator can install it and add it to [policy] packages."
         )
+
+
+def _check_cost(policy: Policy, privacy: Privacy, plan: Plan) -> None:
+    if epsilon(plan.releases(), privacy.delta) > privacy.epsilon:
+        raise Violation("The noise that this study implies is too little for its epsilon.")
+    # A large delta buys as little noise as a large epsilon does.
+    measured = epsilon(plan.releases(), min(privacy.delta, DEFAULT_DELTA))
+    if privacy.epsilon > policy.max_epsilon:
+        asked = f"{privacy.epsilon:g}. Lower epsilon"
+    elif measured > policy.max_epsilon:
+        asked = f"{measured:.4g} when measured at delta {DEFAULT_DELTA:g}. Lower epsilon or delta"
+    else:
+        return
+    raise CosiloError(
+        f"Its policy allows an epsilon of at most {policy.max_epsilon:g} for a run, and this "
+        f"study's is {asked}, or ask the operator to raise [policy] max_epsilon."
+    )
 
 
 def barred_columns(policy: Policy, names: Iterable[str]) -> list[str]:
@@ -60,6 +78,6 @@ def allowed_plan(
             f"Its policy does not allow the column {barred[0]!r}. Leave it out of the study, or "
             "ask the operator to add it to [policy] columns."
         )
-    if (privacy := study.privacy) and epsilon(plan.releases(), privacy.delta) > privacy.epsilon:
-        raise Violation("The noise that this study implies is too little for its epsilon.")
+    if study.privacy:
+        _check_cost(policy, study.privacy, plan)
     return plan

@@ -4,6 +4,7 @@ import json
 from datetime import datetime
 
 from ...core.errors import CosiloError
+from ...learning.method.risks import approval_command, risks
 from ...learning.noisy.guarantee import guarantee
 from ...learning.plan import Plan
 from ...privacy.identity import fingerprint
@@ -56,7 +57,8 @@ def in_words(config: SiloConfig, entry: Candidate) -> list[tuple[str, list[str]]
         status += f" until {datetime.fromtimestamp(decision.expires):%Y-%m-%d %H:%M}"
         status += f", for {decision.runs} run(s)" if decision.runs else ""
     elif status == "waiting":
-        status += f" for you: `cosilo silo approve {config.file.name} {study.name}`, or `reject`"
+        status += f" for you: `{approval_command(study, config.file.name)}`, or `reject`"
+        status += ". Your earlier approval did not accept the risk below." * bool(decision)
     held_out = f", {study.holdout:.0%} held out for testing" if study.holdout else ""
     facts = [
         ("Study", [f"{study.name}  (id {entry.id[:ID_DIGITS]})"]),
@@ -82,4 +84,6 @@ def in_words(config: SiloConfig, entry: Candidate) -> list[tuple[str, list[str]]
         )
         when = f"{timed}, and {when}"
     often = f"{when}; at most {runs_a_day(study)} runs a day"
-    return [*facts, ("Privacy", [protection]), ("How often", [often])]
+    dangers = [f"{key}: {text}" for key, text in risks(study).items()]
+    dangers += [f"The reason given for the waiver: {study.waive!r}"] if study.waive else []
+    return [*facts, ("Privacy", [protection]), ("How often", [often]), ("Risk", dangers)]

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from ...core.errors import CosiloError
+from ...learning.method.risks import approval_command
 from ...learning.method.study import Study
 from ...privacy.identity import Violation
 from .. import messages as m
@@ -38,7 +39,8 @@ class Admission:
     def require_approval(self, id: str, proposal: m.Proposal, study: Study) -> None:
         if (status := self.status(id, proposal, study)) != "approved":
             raise Violation(
-                f"Approval of this study is {status}. Its operator can run `cosilo silo approve`."
+                f"Approval of this study is {status}. Its operator can run "
+                f"`{approval_command(study)}`."
             )
 
     def verdict(self, request: m.Propose) -> m.Verdict:

@@ -48,7 +48,7 @@ def seen(federation):
 def upgraded(tmp_path_factory):
     """A federation that the release ran and was killed in, started again by today's code."""
     folder = tmp_path_factory.mktemp("upgrade")
-    federation = Federation(folder, {"PYTHONPATH": released_source(folder / "release")})
+    federation = Federation(folder, {"PYTHONPATH": released_source(folder / "release")}, consent=())
     try:
         patients(9, 20).write_csv(folder / "new.csv")
         endless = study_text("cut", 'strategy = "fedavg"\nrounds = 50000')
@@ -102,7 +102,12 @@ def test_approvals_hold_and_the_old_champion_is_met(upgraded):
     first = upgraded.runs("both")[0]["id"]
     assert "report.html" in upgraded("report", first, "--out", "report")
     assert upgraded.json("resume", first)["analyses"]["fit"]["model_uri"] == "models:/both.fit/1"
-    result = upgraded.json("run", "both.toml")
+    run = upgraded.start("run", "both.toml", "--json")  # its trees wait for consent
+    assert "--accept-risk" in next(line for line in run.stderr if "to approve" in line)
+    words = "both", "--yes", "--accept-risk"
+    asked = [upgraded.start("silo", "approve", upgraded.file(n), *words) for n in upgraded.NAMES]
+    assert all("did not accept the risk" in upgraded.finish(approval) for approval in asked)
+    result = json.loads(upgraded.finish(run))
     assert "on the same held-out rows" in result["analyses"]["fit"]["promotion"]
     assert result["analyses"]["forest"]["model_uri"] == "models:/both.forest/2"
 

@@ -122,9 +122,10 @@ class Federation(Shell):
 
     NAMES = ("north", "south", "west")
 
-    def __init__(self, folder, env=()):
+    def __init__(self, folder, env=(), consent=("--accept-risk",)):
         super().__init__(folder)
         self.env |= env
+        self.consent = consent
         self.port, self.silos = free_port(), {}
         self.proxy = Proxy(self.port)
         self.start_up()
@@ -162,8 +163,9 @@ class Federation(Shell):
         name = text.split('"')[1]
         file = self.write(f"{name}.toml", text)
         found = json.loads(self.start("check", file, "--json").communicate()[0])
+        flags = ["--yes", *self.consent]
         approvals = [
-            self.start("silo", "approve", self.file(n), name, "--yes") for n in found["silos"]
+            self.start("silo", "approve", self.file(n), name, *flags) for n in found["silos"]
         ]
         for approval in approvals:
             self.finish(approval)

@@ -1,0 +1,47 @@
+"""What neither the leverage test nor noise covers, in words for the operator who must accept it."""
+
+from .kinds import method_class
+from .study import Study
+
+WAIVER = "waiver"
+_UNTESTED = (
+    "It is neither tested against this table's other releases nor remembered for later ones, so "
+    "setting it against them can give a patient away too."
+)
+_NETWORK = (
+    "A network can memorise the rows that it trains on. The model, and each round's summed "
+    "change, can show that a patient took part, and what their row holds."
+)
+_PACKAGE = (
+    "It runs a package's own code on your rows. cosilo cannot tell what that code sums, nor "
+    "whether any noise that it adds is enough, so it can reveal any patient's values."
+)
+_OF_KIND = {
+    "trees": "Trees are grown from histograms, and a bin often holds one patient, whose outcome "
+    "and rough values the coordinator can then read.",
+    "torch": f"{_NETWORK} The network is a package's own code.",
+    "custom": _PACKAGE,
+}
+
+
+def risk_of(kind: str, private: bool) -> str | None:
+    """Goes by the kind alone, so that no package is imported to answer."""
+    if kind != "custom" and (private or method_class(kind).is_linear):
+        return None
+    return f"{_OF_KIND.get(kind, _NETWORK)} {_UNTESTED}"
+
+
+def risks(study: Study) -> dict[str, str]:
+    """What the study can reveal, by kind of model and under `WAIVER`."""
+    kinds = [analysis.model.kind for analysis in study.parts().values()]
+    found = {kind: risk for kind in kinds if (risk := risk_of(kind, bool(study.privacy)))}
+    if study.waive is not None:
+        found[WAIVER] = (
+            "The study sets the leverage test aside. The values of patients who differ from an "
+            "earlier run, or who stand out within this one, can be read from the results."
+        )
+    return found
+
+
+def approval_command(study: Study, silo_file: str = "SILO.toml") -> str:
+    return f"cosilo silo approve {silo_file} {study.name}" + " --accept-risk" * bool(risks(study))
