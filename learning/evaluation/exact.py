@@ -50,8 +50,11 @@ def _narrowed(sum: Sum, model: Arrays, splits: Iterable[str]) -> Sums[tuple[Tota
 
 
 class Evaluation:
-    def __init__(self, method: Predictor, *, exact: bool = False) -> None:
+    """Unless it is `personal`, no silo's `local` has a part in the scores, which could show it."""
+
+    def __init__(self, method: Predictor, *, exact: bool = False, personal: bool = True) -> None:
         self.method, passes = method, _PASSES if is_ranked(method) else 1
+        self._personal = personal
         scores = "the final model's summed errors"
         if is_ranked(method):
             scores += ", and its scores counted between cut points that narrow where classes meet"
@@ -62,9 +65,13 @@ class Evaluation:
         self.compare = Sum(self._both, both, name="compare", times=passes, exact=exact)
         self.sums = [self.score, self.share, self.compare]
 
+    def _seen(self, rows: Rows) -> Rows:
+        return rows if self._personal else replace(rows, local={})
+
     def _scores(self, model: Arrays, rows: Rows) -> Arrays:
         """With `patients`: the counts behind the curves, of one row a patient and class."""
-        method, sums = self.method, self.method.final_scores(model, rows)
+        method, rows = self.method, self._seen(rows)
+        sums = method.final_scores(model, rows)
         split, frame = ("test", rows.test) if rows.tested else ("train", rows.train)
         if not is_ranked(method) or (counts := sums.get(f"{split}.counts")) is None:
             return sums
@@ -81,7 +88,7 @@ class Evaluation:
         return {"flags": np.array([rows.champion is None, shared == 0, *counts], np.int64)}
 
     def _both(self, model: Arrays, rows: Rows) -> Arrays:
-        new, old = self.method.scores_beside(model, rows)
+        new, old = self.method.scores_beside(model, self._seen(rows))
         return nested("new", new) | nested("old", old)
 
     def run(self, model: Arrays) -> Sums[Fit]:

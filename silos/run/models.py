@@ -102,8 +102,11 @@ def gains(model: Model, rows: Rows) -> dict[str, float]:
 
     def without_noise(**changes: object) -> Predictor:
         training = model.analysis.training.model_copy(update={"sample": None} | changes)
-        analysis = model.analysis.model_copy(update={"privacy": None, "training": training})
-        return Model(analysis, {}).method
+        options = model.analysis.model
+        if getattr(options, "site", None):  # alone, it is one site
+            options = options.model_copy(update={"site": None})
+        plain = {"privacy": None, "training": training, "model": options}
+        return Model(model.analysis.model_copy(update=plain), {}).method
 
     own = [Rows(rows.silo, rows.train, rows.test, private=rows.private)]
     try:

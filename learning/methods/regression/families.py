@@ -26,6 +26,14 @@ class Family(ABC):
     def pieces(self, eta: Array, y: Array) -> Pieces:
         """The loss is the negative log-likelihood, up to a constant."""
 
+    @abstractmethod
+    def has_intercept(self, y: Array) -> bool:
+        """Whether the best intercept for these outcomes is finite."""
+
+    @abstractmethod
+    def intercept(self, eta: Array, y: Array) -> float:
+        """What must be added to `eta` for the means to add up to the outcomes."""
+
 
 class Gaussian(Family):
     def link(self, mean: float) -> float:
@@ -37,6 +45,12 @@ class Gaussian(Family):
     def pieces(self, eta: Array, y: Array) -> Pieces:
         errors = eta - y
         return Pieces(float(errors @ errors) / 2, errors, np.ones(len(y)))
+
+    def has_intercept(self, y: Array) -> bool:
+        return len(y) > 0
+
+    def intercept(self, eta: Array, y: Array) -> float:
+        return float(np.mean(y - eta))
 
 
 class Binomial(Family):
@@ -54,6 +68,18 @@ class Binomial(Family):
         loss = np.log1p(odds).sum() + wrong @ eta
         return Pieces(float(loss), wrong + np.where(eta > 0, -lesser, lesser), lesser / (1 + odds))
 
+    def has_intercept(self, y: Array) -> bool:
+        return bool(0 < y.sum() < len(y))
+
+    def intercept(self, eta: Array, y: Array) -> float:
+        from scipy.optimize import brentq
+
+        level = self.link(y.mean())
+        ends = level - eta.max() - 1, level - eta.min() + 1
+        return float(
+            brentq(lambda a: self.pieces(eta + a, y).slope.sum(), *ends, xtol=1e-14, disp=False)
+        )
+
 
 class PoissonFamily(Family):
     def link(self, mean: float) -> float:
@@ -67,6 +93,12 @@ class PoissonFamily(Family):
         means = self.mean(eta)
         logs = np.log(np.where(y > 0, y, 1)) - np.minimum(eta, _LARGEST_LOG)
         return Pieces(float((y * logs + (means - y)).sum()), means - y, means)
+
+    def has_intercept(self, y: Array) -> bool:
+        return bool(y.any())
+
+    def intercept(self, eta: Array, y: Array) -> float:
+        return float(np.log(y.sum()) - np.logaddexp.reduce(eta))
 
 
 @dataclass(frozen=True)

@@ -10,20 +10,61 @@ from typing_extensions import TypeVar
 from ....core.errors import CosiloError, DataError
 from ...cells.columns import UNIT, Column, binary_outcome
 from ...evaluation.scores import METRICS, binary_sums, curves_of, metrics_of, regression_sums
-from ...method import Array, Arrays, Outcome, Rows
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
 from ...method.outcome import FLOW
+from ...method.rules import Informative, Rule
 from .families import Binomial, Family, Gaussian, Independent, PoissonFamily
+from .fixed_sites import BASELINE, FixedSites, profiled
 from .likelihood import Likelihood
 from .objective import NullModel
 from .options import GlmOptions, LogisticOptions, PoissonOptions
 from .regression import Regression
 
 Linked = TypeVar("Linked", bound=GlmOptions, default=GlmOptions, covariant=True)
+_FIXED = (
+    "Adjusted for site, with an intercept for each silo that stays there. The scores, and "
+    "predictions made elsewhere, use one common intercept."
+)
 
 
 class Glm(Regression[Linked]):
     family: Family
     metrics, score_outcome = staticmethod(metrics_of), staticmethod(curves_of)
+
+    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
+        super().__init__(analysis, agreed)
+        self.sites = FixedSites(self._independent) if self.options.site else None
+        if self.sites and (analysis.privacy or not self.exact):
+            raise CosiloError(
+                'site needs the exact fit: strategy = "newton", and no [privacy]. '
+                "Remove site, or the other setting."
+            )
+        if self.sites and not self.options.intercept:
+            raise CosiloError("site gives each silo an intercept. Remove intercept = false.")
+
+    def rules(self) -> list[Rule]:
+        remedy = "Remove site from [model], or add silos."
+        evidence = Informative("outcomes that differ between its rows", remedy, self._informative)
+        return super().rules() + [evidence] * bool(self.sites)
+
+    def _informative(self, frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
+        """Held-out rows are scored with the common intercept, so they all count."""
+        y = frame[self.target].to_numpy()
+        tells = frame is rows.test or (len(y) > 1 and self.family.has_intercept(y))
+        return frame if tells else frame.clear()
+
+    def fit_sums(self) -> list[Sum]:
+        sums = super().fit_sums()
+        return [self.sites.count, *sums, self.sites.common] if self.sites else sums
+
+    def absorbed(self) -> Sums[int]:
+        return int((yield from self.sites.count())["sites"]) if self.sites else 0
+
+    def finished(self, fit: Fit, null: NullModel) -> Sums[Fit]:
+        if self.sites is None:
+            return fit
+        model = yield from self.sites.with_baseline(fit.model, null.intercept)
+        return Fit(fit.outcome | Outcome(notes=[_FIXED]), model)
 
     @cached_property
     def target(self) -> str:
@@ -33,6 +74,10 @@ class Glm(Regression[Linked]):
         return np.zeros(frame.height)
 
     def likelihood(self, model: Arrays, frame: pl.DataFrame) -> Independent:
+        rows = self._independent(model, frame)
+        return profiled(rows) if self.sites else rows
+
+    def _independent(self, model: Arrays, frame: pl.DataFrame) -> Independent:
         x = self.design.matrix(model, frame, ones=self.intercept)
         y = frame[self.target].to_numpy() - model.get("target_center", 0.0)
         y /= model.get("target_scale", 1.0)
@@ -40,6 +85,8 @@ class Glm(Regression[Linked]):
 
     def likelihoods(self, model: Arrays, rows: Rows) -> Iterator[Likelihood]:
         """Making the terms again in slices costs little, and halves a silo's memory."""
+        if self.sites:  # its intercept depends on all of its rows
+            return super().likelihoods(model, rows)
         return (self.likelihood(model, part) for part in self.slices(rows.train))
 
     def totals(self, frame: pl.DataFrame) -> Array:
@@ -47,11 +94,12 @@ class Glm(Regression[Linked]):
         exposure = PoissonFamily().mean(self.offset(frame)).sum()
         return np.array([frame[self.target].to_numpy().sum(), exposure])
 
-    def small_sample(self, rows: int, units: int) -> float:
-        return units / (units - 1) * (rows - 1) / (rows - len(self.names))  # as statsmodels
+    def small_sample(self, rows: int, units: int, parameters: int) -> float:
+        return units / (units - 1) * (rows - 1) / (rows - parameters)  # as statsmodels
 
     def _whole(self, model: Arrays, frame: pl.DataFrame, eta: Array) -> Array:
         """The linear predictor in the target's own units, with the offset."""
+        eta = eta + model.get(f"local.{BASELINE}", model.get(BASELINE, 0.0))
         whole: Array = eta * model.get("target_scale", 1.0) + model.get("target_center", 0.0)
         return whole + self.offset(frame)
 

@@ -75,6 +75,8 @@ class Newton:
         return {"loss": loss, "gradient": gradient}
 
     def _progress(self, model: Arrays, total: Total) -> dict[str, float]:
+        if self._objective.start is not self._objective.empty:
+            return {}  # the loss of coefficients that the analyst chose could tell of one patient
         loss = total["loss"] / self._objective.rows * (2 if self.dispersion else 1)
         return {"train_loss": float(loss * model.get("target_scale", 1.0) ** 2)}
 
@@ -128,8 +130,9 @@ class Newton:
         inverse = None if penalised else np.linalg.inv(point.hessian) / rows
         if penalised or not self.dispersion:
             return Solution(point.weights + step, inverse)
-        variance = max(2 * point.summed - distance**2, 0.0) / (rows - size)
-        return Solution(point.weights + step, inverse, variance, rows - size)
+        freedom = rows - size - objective.absorbed
+        variance = max(2 * point.summed - distance**2, 0.0) / freedom
+        return Solution(point.weights + step, inverse, variance, freedom)
 
     def _approach(self, last: _Point, weights: Array) -> Sums[Array]:
         """Quasi-Newton steps, which need no Hessian, until they arrive or slow down."""

@@ -40,6 +40,7 @@ class Objective:
     curvature: float
     empty: Array  # the null model's weights
     start: Array  # the same array, unless the study or a warm start says where to start
+    absorbed: int = 0  # intercepts that stay in the silos
 
     def at(self, weights: Array) -> Arrays:
         return self.scaling | {"weights": weights}

@@ -32,7 +32,9 @@ class RegressionOptions(Options):
         True, description="With `false`, `ridge` and a stated `learning_rate` act on the raw terms."
     )
     initial: dict[str, float] = Field(
-        {}, description="Starting coefficients, by name and in the columns' own units."
+        {},
+        description="Starting coefficients, by name and in the columns' own units. Not for the "
+        "exact fit. Without `[privacy]`, each operator must accept the risk.",
     )
 
     # Approvals are of a study's JSON, in which `false` stands for a key that was left out.
@@ -70,6 +72,11 @@ class RegressionOptions(Options):
 class GlmOptions(RegressionOptions):
     target: str = Field(description="The column to explain.", examples=["y"])
     intercept: bool = Field(True, description="Whether the model has an intercept.")
+    site: Literal["fixed"] | None = Field(
+        None,
+        exclude_if=lambda site: site is None,
+        description="Adjusts for site, with an intercept for each silo that stays there.",
+    )
 
 
 class LogisticOptions(GlmOptions):

@@ -21,6 +21,7 @@ from ...features.scaling import SCALING, Scaling, scaling_key
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
 from ...method.rules import Rule, Terms
 from ...training.learner import Defaults, Learner
+from .fixed_sites import BASELINE
 from .inference import INTERCEPT, coefficient_outcome, own_units
 from .likelihood import Likelihood
 from .newton import Newton
@@ -39,19 +40,21 @@ Regressed = TypeVar("Regressed", bound=RegressionOptions, default=RegressionOpti
 
 class Regression(Learner[Regressed]):
     defaults = Defaults(strategy="newton")
-    model_arrays = (*SCALING, "weights")
+    model_arrays = (*SCALING, "weights", BASELINE)
     why_unused = 'is for gradient steps of another strategy, such as "fedavg". Remove it.'
     feature_keys = ("knots",)
     is_linear = True
     ratio: ClassVar[str | None] = None  # what the exponential of a coefficient is called
     has_dispersion: ClassVar[bool] = False  # its target is scaled, and its loss is a mean square
-    stratified: ClassVar[bool] = False
+    stratified = False  # each silo has a baseline of its own
     always_robust: ClassVar[bool] = False  # by default, even with one row a patient
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
         options, self.exact = self.options, self.strategy == "newton"
+        self.stratified |= isinstance(options, GlmOptions) and options.site is not None
         self.intercept = isinstance(options, GlmOptions) and options.intercept
+        self.intercept &= not self.stratified
         # Steps on the raw terms need a learning rate from someone who knows their units.
         self.scaled = options.standardize or self.training.learning_rate is None
         self.design = Design(self, options.crossed([c.name for c in self.features()]))
@@ -76,6 +79,11 @@ class Regression(Learner[Regressed]):
                 'robust needs strategy = "newton" and no ridge, since only that fit has standard '
                 "errors. Remove one of them."
             )
+
+    @property
+    def leverage_tested(self) -> bool:
+        """Gradient steps from stated coefficients can score and sum whichever rows they pick."""
+        return super().leverage_tested and (self.exact or not self.options.initial)
 
     def settings(self) -> Collection[str]:
         return ("strategy", "rounds", "warm_start", "metric") if self.exact else super().settings()
@@ -102,7 +110,17 @@ class Regression(Learner[Regressed]):
         """Second derivatives by row, from which FedAvg's preconditioner starts."""
         return np.full(frame.height, typical)
 
-    def small_sample(self, rows: int, units: int) -> float:
+    def absorbed(self) -> Sums[int]:
+        """How many intercepts are fitted within the silos."""
+        yield from ()
+        return 0
+
+    def finished(self, fit: Fit, null: NullModel) -> Sums[Fit]:
+        """With whatever its model needs to predict, besides the weights."""
+        yield from ()
+        return fit
+
+    def small_sample(self, rows: int, units: int, parameters: int) -> float:
         """The factor by which a robust covariance is corrected."""
         return 1.0
 
@@ -144,10 +162,10 @@ class Regression(Learner[Regressed]):
         return [self.summed, *self.scaling.sums, *self.solver.sums, *robust]
 
     def sums(self) -> list[Sum]:
-        self.evaluation = Evaluation(self, exact=self.exact)
+        self.evaluation = Evaluation(self, exact=self.exact, personal=False)
         return [*self.fit_sums(), *self.evaluation.sums]
 
-    def _check_counts(self) -> None:
+    def _check_counts(self, parameters: int) -> None:
         features, rows = {column.name for column in self.design.columns}, self.counts.rows
         empty = [
             f"Level {level!r} of {name!r} is empty in every silo."
@@ -159,9 +177,9 @@ class Regression(Learner[Regressed]):
                 " ".join(empty[:10])
                 + " An effect cannot be estimated from no rows. Remove the level from [features]."
             )
-        if rows <= len(self.names):
+        if rows <= parameters:
             raise CosiloError(
-                f"Too few rows: {rows} for {len(self.names)} parameters "
+                f"Too few rows: {rows} for {parameters} parameters "
                 f"({listed(self.names)}). Leave features out, merge levels, or add silos."
             )
 
@@ -171,7 +189,7 @@ class Regression(Learner[Regressed]):
         empty[0] = null.intercept if self.intercept and self.scaled else 0
         if self.start and len(self.start["weights"]) != len(self.names):
             raise CosiloError("The warm start's model has other terms. Remove warm_start.")
-        if self.start or self.options.initial:
+        if self.start or (self.options.initial and not self.exact):
             stated = np.array([self.options.initial.get(name, 0.0) for name in self.names])
             given = self.estimates(self.start) if self.start else stated
             transform, shift = own_units(scaling, len(empty), self.intercept)
@@ -185,11 +203,12 @@ class Regression(Learner[Regressed]):
     def fit(self) -> Sums[Fit]:
         """The model and its coefficients, from `fit_sums`."""
         options, rows = self.options, self.counts.rows
+        parameters = len(self.names) + (absorbed := (yield from self.absorbed()))
         if self.exact and not options.ridge:
-            self._check_counts()
+            self._check_counts(parameters)
         null = self.null_model(totals := (yield from self.summed())["sums"])
         scaling = yield from self.scaling.run(centered=self.intercept or self.stratified)
-        objective = self.objective(scaling, rows, null)
+        objective = replace(self.objective(scaling, rows, null), absorbed=absorbed)
         if isinstance(self.solver, Newton):
             solution = yield from self.solver.run(objective, penalised=bool(options.ridge))
         else:
@@ -202,14 +221,15 @@ class Regression(Learner[Regressed]):
             by_default = self.always_robust or self.counts.clustered
             if options.robust or (options.robust is None and by_default):
                 covariance, units = yield from self.sandwich.run(model, covariance)
-                dispersion = self.small_sample(rows, units)
-                freedom = min(units - 1, rows - len(self.names))
+                dispersion = self.small_sample(rows, units, parameters)
+                freedom = min(units - 1, rows - parameters)
                 whose = f", clustered by patient ({units:,} in all)" if units < rows else ""
                 notes = [*notes, _ROBUST.format(whose, freedom)]
             transform, _ = own_units(model, len(self.names), self.intercept)
             errors = np.sqrt(((transform @ (covariance * dispersion)) * transform).sum(axis=1))
         fitted = coefficient_outcome(self.names, self.estimates(model), errors, freedom, self.ratio)
-        return Fit(replace(fitted, notes=notes), model) | self.events(totals)
+        fit = Fit(replace(fitted, notes=notes), model) | self.events(totals)
+        return (yield from self.finished(fit, null))
 
     def run(self) -> Sums[Fit]:
         fit = yield from self.fit()
