@@ -26,7 +26,7 @@ def _refuse_idle(study: Study, methods: list[Method]) -> None:
                     f"features.{name}: {key} has no effect on kind {kind!r}. Remove it."
                 )
     tested = [m for m in methods if isinstance(m, Predictor) and not m.training.all_rows]
-    if study.holdout and not tested:
+    if study.holdout and not (tested or study.protocol):  # a protocol's other studies may use it
         raise CosiloError(
             "holdout has no effect: tables, curves and models with all_rows use every row. "
             "Remove it."
@@ -48,9 +48,9 @@ def load_study(file: Path) -> Study:
         raise CosiloError(f"{file}: a study may be at most {MAX_FILE_BYTES >> 20} MiB. Shorten it.")
     try:
         agreed = Agreement(silos=3, quorum=3)
-        _refuse_idle(
-            study, [Procedure(method_for(a, agreed)).method for a in study.parts().values()]
-        )
+        methods = {n: Procedure(method_for(a, agreed)).method for n, a in study.parts().items()}
+        _refuse_idle(study, list(methods.values()))
+        study.check_protocol({name: method.columns() for name, method in methods.items()})
     except CosiloError as error:
         raise CosiloError(f"{file}: {error}") from None
     return study

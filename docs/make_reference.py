@@ -3,6 +3,7 @@
 import json
 import types
 import typing
+from datetime import date
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -10,10 +11,18 @@ from pydantic import BaseModel
 from cosilo.learning.cells.columns import Condition, Feature
 from cosilo.learning.method import study
 from cosilo.learning.method.kinds import KINDS, method_class
+from cosilo.learning.method.protocol import StudyProtocol
 from cosilo.silos import config, source
 
 PAGE = Path(__file__).with_name("reference.md")
-WORDS = {str: "text", int: "integer", float: "number", bool: "true or false", dict: "table"}
+WORDS = {
+    date: "date",
+    str: "text",
+    int: "integer",
+    float: "number",
+    bool: "true or false",
+    dict: "table",
+}
 
 
 def type_of(annotation):
@@ -59,6 +68,7 @@ def page():
         section("`[training]`", study.Training),
         section("`[privacy]`", study.Privacy),
         section("`[schedule]`", study.Schedule),
+        section("`[protocol]`", StudyProtocol),
         section("`[analyses.NAME]`", study.NamedAnalysis),
         *models,
         "## A silo's file",

@@ -20,7 +20,7 @@ from .records import keys
 from .records.audit import AuditLog
 from .records.journal import Locals, RunRecord, run_folder
 from .run import models
-from .run.admission import Admission
+from .run.admission import Admission, OnHold
 from .run.contributions import SiloRun
 from .run.opening import Opening, terms_digest
 
@@ -37,19 +37,21 @@ class Agent:
         self._runs: dict[str, SiloRun] = {}
 
     def answer(self, request: m.Request, payload: memoryview) -> tuple[m.Answer, Words | None]:
+        counts = True
         try:
             return self._answer(request, payload)
         except DataError as error:
             reason = f"{error} (Its operator sees more with `cosilo silo check`.)"
             self._keep_private(f"{error} {error.detail}")
         except CosiloError as error:
-            reason = str(error)
+            reason, counts = str(error), not isinstance(error, OnHold)
         except (Exception, PanicException) as error:  # its text may quote a cell
             reason = f"It failed with {type(error).__name__}. Its operator can read faults.log."
             self._keep_private(traceback.format_exc())
         self._tell(f"Refused to {request.op}: {reason}")
         with suppress(OSError):
-            self._audit.append("refused", request=request.op, reason=reason)
+            about = self._admission.held_against(request) if counts else {}
+            self._audit.append("refused", binding=True, request=request.op, reason=reason, **about)
         return m.Refused(reason=reason[:5000]), None
 
     def _keep_private(self, text: str) -> None:
@@ -114,6 +116,7 @@ class Agent:
             for oldest in list(self._runs)[: 1 - MAX_OPEN_RUNS]:
                 del self._runs[oldest]
             run = Opening(self._admission).admit(request, payload)
+            self._admission.log_analyses(run.journal.record, run.plan.study)
             self._tell(f"Taking part in {run.plan.study.name}, run {request.run}.")
         self._runs[request.run] = run
         about = digest("session", id, terms, request.run, request.session)

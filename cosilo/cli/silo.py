@@ -1,6 +1,7 @@
 """`cosilo silo`: what an institution's operator types. None of it loads Prefect or MLflow."""
 
 import json
+import shutil
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -53,14 +54,16 @@ def _proposed(config: "SiloConfig", study: str) -> list["Candidate"]:
     raise CosiloError(f"The proposed study differs from {study}. Read it: `cosilo silo studies`.")
 
 
+def _subject(entry: "Candidate") -> str:
+    return "every study of the protocol " * entry.study.under_protocol + entry.names[-1]
+
+
 def _show(config: "SiloConfig", entry: "Candidate") -> None:
+    from ..silos.approval.quoting import laid_out
     from ..silos.approval.screen import in_words
 
     _approvals(config).mark_seen(entry)
-    for heading, lines in in_words(config, entry):
-        for i, line in enumerate(lines):
-            say(f"{'' if i else heading:<13}{line.replace(chr(10), ' ')}")
-    say()
+    say("\n".join(laid_out(in_words(config, entry), shutil.get_terminal_size().columns)) + "\n")
 
 
 @app.command()
@@ -115,9 +118,12 @@ def check(
 
 @app.command()
 def studies(silo: SiloFile) -> None:
-    """Show in plain words each study that has been proposed."""
+    """Show in plain words each study that has been proposed, and what ran under each protocol."""
+    from ..silos.approval.approvals import approval_of
+
     config = _config(silo)
-    for entry in (listed := _approvals(config).all()):
+    listed = {approval_of(entry.id): entry for entry in _approvals(config).all()}
+    for entry in listed.values():
         _show(config, entry)
     if not listed:
         say("No study has been proposed to this silo yet.")
@@ -135,6 +141,7 @@ def approve(
     ] = False,
 ) -> None:
     """Approve the latest proposal of a study, with its members."""
+    from ..learning.method.risks import risks_to_accept
     from ..silos.approval.approvals import require_consent
 
     config = _config(silo)
@@ -152,16 +159,18 @@ def approve(
         if not typer.confirm(question):
             raise CosiloError("Nothing was approved.")
     _approvals(config).approve(entry, days, runs, accept_risk)
-    say(f"Approved {entry.study.name} for {days:g} days.")
+    say(f"Approved {_subject(entry)} for {days:g} days.")
+    if not accept_risk and (risky := risks_to_accept(entry.study)):
+        say(f"Analyses of kind {', '.join(risky)} wait until you approve with --accept-risk.")
 
 
 @app.command()
 def reject(silo: SiloFile, study: StudyName) -> None:
     """Reject a study, or withdraw its approval. A run under way stops at its next step."""
     config = _config(silo)
-    for entry in _proposed(config, study):
+    for entry in (found := _proposed(config, study)):
         _approvals(config).reject(entry)
-    say(f"Rejected {study}.")
+    say(f"Rejected {' and '.join(dict.fromkeys(map(_subject, found)))}.")
 
 
 @app.command()

@@ -28,7 +28,7 @@ class FixedMembers(Record):
 
 
 def _fixed_file(hub: Path, study: Study) -> Path:
-    return hub / "members" / f"{digest('study', study.model_dump_json())[:32]}.json"
+    return hub / "members" / f"{digest('study', study.terms())[:32]}.json"
 
 
 def proposal_for(hub: Path, study: Study) -> m.Proposal:

@@ -118,6 +118,9 @@ class Condition(Settings):
     max: float | None = Field(None, description="Keep rows at or below this.")
     above: float | None = Field(None, description="Keep rows strictly above this.")
     below: float | None = Field(None, description="Keep rows strictly below this.")
+    known: Literal[True] | None = Field(
+        None, exclude_if=operator.not_, description="Keep rows in which this is not missing."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -125,6 +128,11 @@ class Condition(Settings):
         if isinstance(given, dict | Condition):
             return given
         return {"one_of": given if isinstance(given, list | tuple) else [given]}
+
+    def value(self) -> str | None:
+        """The one value to keep, if that is all that it says."""
+        only = self.one_of and self == Condition(one_of=self.one_of[:1])
+        return self.one_of[0] if only and self.one_of else None
 
 
 @dataclass(frozen=True)

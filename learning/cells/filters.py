@@ -19,6 +19,19 @@ def has_limits(condition: Condition) -> bool:
     return any(getattr(condition, limit) is not None for limit in _LIMITS)
 
 
+def both(first: Condition | None, second: Condition) -> Condition:
+    """The condition that keeps the rows which meet the two."""
+    own, joined = first.stated() if first else {}, second.stated()
+    for key in own.keys() & joined.keys():
+        if key == "one_of":
+            joined[key] = [value for value in joined[key] if value in own[key]]
+        elif key == "none_of":
+            joined[key] = list(dict.fromkeys(own[key] + joined[key]))
+        else:
+            joined[key] = (max if key in ("min", "above") else min)(own[key], joined[key])
+    return Condition(**own | joined)
+
+
 def _is_among(
     cells: Cells, column: Column, values: tuple[str, ...], named: Collection[str]
 ) -> pl.Series:
@@ -44,6 +57,9 @@ def _is_among(
 
 def _listed(cells: Cells, column: Column, condition: Condition) -> Reading:
     listed, meets = (*(condition.one_of or ()), *condition.none_of), cells.all_rows()
+    if condition.known:  # a cell that is no number is at fault as one, unless it is missing
+        numbers = cells.numbers(column.name)
+        meets = reduce(operator.or_, numbers.faults.values(), numbers.values.is_not_null())
     if condition.one_of is not None:
         meets &= _is_among(cells, column, condition.one_of, listed)
     if condition.none_of:

@@ -1,5 +1,7 @@
 """What neither the leverage test nor noise covers, in words for the operator who must accept it."""
 
+from collections.abc import Iterable
+
 from .kinds import method_class
 from .study import Study
 
@@ -24,23 +26,32 @@ _OF_KIND = {
 }
 
 
-def risk_of(kind: str, private: bool) -> str | None:
+def _risk_of(kind: str, private: bool) -> str | None:
     """Goes by the kind alone, so that no package is imported to answer."""
     if kind != "custom" and (private or method_class(kind).is_linear):
         return None
     return f"{_OF_KIND.get(kind, _NETWORK)} {_UNTESTED}"
 
 
+def _of_kinds(kinds: Iterable[str], study: Study) -> dict[str, str]:
+    return {kind: risk for kind in kinds if (risk := _risk_of(kind, bool(study.privacy)))}
+
+
 def risks(study: Study) -> dict[str, str]:
     """What the study can reveal, by kind of model and under `WAIVER`."""
-    kinds = [analysis.model.kind for analysis in study.parts().values()]
-    found = {kind: risk for kind in kinds if (risk := risk_of(kind, bool(study.privacy)))}
+    found = _of_kinds((analysis.model.kind for analysis in study.parts().values()), study)
     if study.waive is not None:
         found[WAIVER] = (
             "The study sets the leverage test aside. The values of patients who differ from an "
             "earlier run, or who stand out within this one, can be read from the results."
         )
     return found
+
+
+def risks_to_accept(study: Study) -> dict[str, str]:
+    """Its own, and those of any other study that its approval would cover."""
+    kinds = study.protocol.kinds if study.protocol and study.under_protocol else ()
+    return _of_kinds(kinds, study) | risks(study)
 
 
 def approval_command(study: Study, silo_file: str = "SILO.toml") -> str:

@@ -1,17 +1,33 @@
 """A study: the one thing that every silo approves."""
 
+import json
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import available_timezones
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, model_validator
 
 from ...core.settings import Name, Settings, suggestion
-from ..cells.columns import Condition, Feature
+from ..cells.columns import Column, Condition, Feature
 from .kinds import method_class
+from .protocol import StudyProtocol
 
 MAX_SILOS = 1000
 MAX_FEATURES = 2000
 MAX_ROUNDS = 100_000
+# The keys in which studies under one protocol may differ. Its approval binds all the others, and
+# the members themselves in place of `silos`.
+_FREE = {
+    "name",
+    "purpose",
+    "silos",
+    "features",
+    "where",
+    "model",
+    "analyses",
+    "training",
+    "schedule",
+}
 
 
 class Options(Settings):
@@ -202,6 +218,11 @@ class Study(Settings):
         exclude_if=lambda reason: reason is None,
         description="Why the leverage test is to be set aside. Each operator must accept the risk.",
     )
+    protocol: StudyProtocol | None = Field(
+        None,
+        exclude_if=lambda protocol: protocol is None,
+        description="Limits within which other studies run under the same approval.",
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -229,8 +250,35 @@ class Study(Settings):
             raise ValueError("waive has no effect, since the test covers no such kind; remove it")
         return self
 
+    @property
+    def under_protocol(self) -> bool:
+        """Whether its approval is its protocol's. That of a waiver never is."""
+        return self.protocol is not None and self.waive is None
+
+    def terms(self) -> str:
+        """What an approval of it binds, besides the members."""
+        if not self.under_protocol:
+            return self.model_dump_json()
+        return json.dumps(
+            {k: v for k, v in self.stated().items() if k not in _FREE}, sort_keys=True
+        )
+
+    def check_protocol(self, columns: Mapping[str, list[Column]]) -> None:
+        """Refuses what is outside its protocol, given the columns that each analysis reads."""
+        if self.protocol:
+            for name, part in self._own_parts().items():
+                self.protocol.check(part.model.kind, columns[name], part.where)
+
     def parts(self) -> dict[str, AnalysisSettings]:
         """The analyses in order, under the names of their registered models."""
+        if self.protocol is None:
+            return self._own_parts()
+        return {
+            name: part.model_copy(update={"where": self.protocol.within_cohort(part.where)})
+            for name, part in self._own_parts().items()
+        }
+
+    def _own_parts(self) -> dict[str, AnalysisSettings]:
         if self.model is not None:
             shared = {key: getattr(self, key) for key in AnalysisSettings.model_fields}
             return {self.name: AnalysisSettings(**shared)}

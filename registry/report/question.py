@@ -60,7 +60,7 @@ def filters(analysis: AnalysisSettings) -> list[str]:
         "below": "is below",
     }
     return [
-        f"{column} {rules[rule]} {_value(value)}"
+        f"{column} is known" if rule == "known" else f"{column} {rules[rule]} {_value(value)}"
         for column, condition in analysis.where.items()
         for rule, value in condition.stated().items()
     ]

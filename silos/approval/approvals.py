@@ -3,13 +3,13 @@
 import math
 import time
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 from ...core.errors import CosiloError
 from ...core.record import Record
 from ...core.settings import suggestion, validate
-from ...learning.method.risks import risks
+from ...learning.method.risks import risks, risks_to_accept
 from ...learning.method.study import Study
 from ...privacy.identity import Violation, digest, fingerprint
 from ..config import SiloConfig
@@ -37,7 +37,25 @@ class Decision(Record):
 
 
 def proposal_id(proposal: Proposal) -> str:
-    return digest("proposal", proposal.study, proposal.members)[:32]
+    """Under a protocol it begins with the protocol's id, which its studies share."""
+    own, study = digest("proposal", proposal.study, proposal.members)[:32], study_of(proposal)
+    if not study.under_protocol:
+        return own
+    return f"{digest('protocol', study.terms(), proposal.members)[:32]}-{own}"
+
+
+def approval_of(id: str) -> str:
+    """The id under which the decision on a proposal is kept."""
+    return id.partition("-")[0]
+
+
+def _id_of(file: Path) -> str:
+    return file.name.partition(".")[0]
+
+
+def has_ended(study: Study) -> bool:
+    last = study.protocol.expires if study.protocol and study.under_protocol else None
+    return last is not None and last < datetime.now(UTC).date()
 
 
 def study_of(proposal: Proposal) -> Study:
@@ -82,6 +100,12 @@ class Candidate:
     def status(self) -> str:
         return status_of(self.decision)
 
+    @property
+    def names(self) -> list[str]:
+        """The study's and, last, that of the protocol if it is what the operator decides on."""
+        protocol = self.study.protocol if self.study.under_protocol else None
+        return [self.study.name, *([protocol.name] if protocol else [])]
+
 
 def status_of(decision: Decision | None) -> str:
     if decision is None:
@@ -101,8 +125,11 @@ class Approvals:
     def _proposed(self) -> list[Path]:
         return sorted(self.folder.glob("*.proposal.json"), key=lambda file: file.stat().st_mtime_ns)
 
+    def _file(self, id: str, ending: str = "decision.json") -> Path:
+        return self.folder / f"{approval_of(id)}.{ending}"
+
     def decision(self, id: str) -> Decision | None:
-        return Decision.read(self.folder / f"{id}.decision.json")
+        return Decision.read(self._file(id))
 
     def receive(self, proposal: Proposal, study: Study) -> bool:
         """Tells whether it is new."""
@@ -111,8 +138,10 @@ class Approvals:
         if file.exists():
             file.touch()
             return False
-        waiting = [old for old in self._proposed() if not self._has_been_seen(old.name[:32])]
-        for old in waiting[: 1 - MAX_WAITING]:
+        earlier = self._proposed()
+        waiting = [old for old in earlier if not self._has_been_seen(_id_of(old))]
+        siblings = [old for old in earlier if old.name.startswith(approval_of(id))]
+        for old in {*waiting[: 1 - MAX_WAITING], *siblings[: 1 - MAX_WAITING]}:
             old.unlink()
         members = {name: fingerprint(key) for name, key in proposal.members.items()}
         self.audit.append("proposed", study=study.name, id=id, members=members)
@@ -135,7 +164,7 @@ class Approvals:
         listed = []
         for file in self._proposed():
             if record := Proposed.read(file):
-                id, proposal = file.name[:32], record.proposal
+                id, proposal = _id_of(file), record.proposal
                 listed.append(Candidate(id, proposal, study_of(proposal), self.decision(id)))
         return listed
 
@@ -143,9 +172,9 @@ class Approvals:
         listed = self.all()
         # Ids come first: the coordinator chooses names, and could name a study after an id.
         found = [e for e in listed if len(name_or_id) >= ID_DIGITS and e.id.startswith(name_or_id)]
-        found = found or [entry for entry in listed if entry.study.name == name_or_id]
+        found = found or [entry for entry in listed if name_or_id in entry.names]
         if not found:
-            names = [entry.study.name for entry in listed]
+            names = [name for entry in listed for name in entry.names]
             hint = f" ({suggestion(name_or_id, names)})" if names else ""
             raise CosiloError(
                 f"No study {name_or_id!r} has been proposed to this silo{hint}. With `cosilo silo "
@@ -154,10 +183,10 @@ class Approvals:
         return found
 
     def _has_been_seen(self, id: str) -> bool:
-        return (self.folder / f"{id}.seen").exists() or self.decision(id) is not None
+        return self._file(id, "seen").exists() or self.decision(id) is not None
 
     def mark_seen(self, entry: Candidate) -> None:
-        (self.folder / f"{entry.id}.seen").touch(0o600)
+        self._file(entry.id, "seen").touch(0o600)
 
     def changed_identities(self, entry: Candidate) -> list[str]:
         """Members whose identity differs from the one in the latest approval that has them."""
@@ -171,7 +200,7 @@ class Approvals:
         """Whether approving it unread could approve other than what the operator has checked."""
         if self._has_been_seen(entry.id):
             return False
-        undecided = [e for e in self.find(entry.study.name) if e.decision is None]
+        undecided = [e for name in entry.names for e in self.find(name) if e.decision is None]
         return any(self._has_been_seen(e.id) for e in undecided) or bool(
             self.changed_identities(entry)
         )
@@ -184,14 +213,14 @@ class Approvals:
         accept_risk: bool = False,
     ) -> None:
         require_consent(entry.study, accept_risk)
-        now, accepted = time.time(), list(risks(entry.study))
+        now, accepted = time.time(), list(risks_to_accept(entry.study)) if accept_risk else []
         decision = Decision(
             approved=True, expires=now + days * DAY, runs=runs, since=now, accepted=accepted
         )
         terms = {"days": days, "runs": runs, "accepted_risks": accepted}
         self.audit.append("approved", binding=True, study=entry.study.name, id=entry.id, **terms)
-        decision.write(self.folder / f"{entry.id}.decision.json")
+        decision.write(self._file(entry.id))
 
     def reject(self, entry: Candidate) -> None:
-        Decision(approved=False, since=time.time()).write(self.folder / f"{entry.id}.decision.json")
+        Decision(approved=False, since=time.time()).write(self._file(entry.id))
         self.audit.append("rejected", study=entry.study.name, id=entry.id)

@@ -73,6 +73,7 @@ def allowed_plan(
     for analysis in study.parts().values():
         _check_kind(policy, analysis)
     plan = Plan(study, agreement_for(study, silos, min_silos, min_cell), champions)
+    study.check_protocol({name: method.columns() for name, method in plan.methods.items()})
     if barred := barred_columns(policy, plan.columns()):
         raise CosiloError(
             f"Its policy does not allow the column {barred[0]!r}. Leave it out of the study, or "

@@ -27,6 +27,7 @@ class RunRecord(Record):
     audit_offset: int
     rehearsal: bool
     charged: bool = False
+    cleared: bool = False  # whether it has passed the disclosure checks
     closed: bool = False
 
 

@@ -2,20 +2,34 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from ...core.errors import CosiloError
 from ...learning.method.risks import approval_command
 from ...learning.method.study import Study
 from ...privacy.identity import Violation
 from .. import messages as m
-from ..approval.approvals import DAY, Approvals, proposal_id, runs_a_day, study_of
+from ..approval.approvals import (
+    DAY,
+    Approvals,
+    approval_of,
+    has_ended,
+    proposal_id,
+    runs_a_day,
+    study_of,
+)
 from ..approval.policy import allowed_plan
+from ..approval.standing import MOST_REFUSALS, runs_under, standing
 from ..config import SiloConfig
 from ..records import keys
 from ..records.audit import AuditLog
 from ..records.journal import RunRecord, run_folder
 from ..records.ledger import Ledger
 from .reading import read_rows
+
+
+class OnHold(CosiloError):
+    """An approval is used up or suspended. Saying so is not held against a protocol."""
 
 
 class Admission:
@@ -34,6 +48,8 @@ class Admission:
         status = "approved" if self.rehearsal else self.approvals.status(id, proposal, study)
         if status == "rejected":
             raise CosiloError("Its operator has rejected this study, or withdrawn the approval.")
+        if has_ended(study) and not self.rehearsal:
+            raise OnHold("The protocol has expired. A later `expires` needs a new approval.")
         return status
 
     def require_approval(self, id: str, proposal: m.Proposal, study: Study) -> None:
@@ -51,7 +67,9 @@ class Admission:
         ledger.check(plan.releases())
         if not self.rehearsal and self.approvals.receive(proposal, study):
             self.tell(f"The study {study.name} is proposed. Read it: `cosilo silo studies`.")
-        approved = self.status(proposal_id(proposal), proposal, study) == "approved"
+        approved = self.status(id := proposal_id(proposal), proposal, study) == "approved"
+        if approved:
+            self._check_protocol(id, study, begins=False, counts=request.inspect)
         if approved and request.inspect:
             AuditLog(config.home).append("checked the table", study=study.name)
             read_rows(config, plan)
@@ -62,18 +80,34 @@ class Admission:
             runs_left=ledger.runs_left(plan.releases()) if study.privacy else None,
         )
 
+    def _check_protocol(self, id: str, study: Study, begins: bool, counts: bool = True) -> None:
+        """Without `counts`, the last of its runs can still be resumed."""
+        if self.rehearsal or not (study.protocol and study.under_protocol):
+            return
+        name = study.protocol.name
+        found = standing(self.config.home, id, self.approvals.decision(id), followed=begins)
+        if found.suspended:
+            raise OnHold(
+                f"The protocol {name} is suspended after {MOST_REFUSALS} refusals. Its operator "
+                f"can read them, and let it go on, with `{approval_command(study)}`."
+            )
+        if counts and len(found.runs) >= study.protocol.runs:
+            raise OnHold(
+                f"The {study.protocol.runs} run(s) of the protocol {name} are used up. A greater "
+                "`runs` needs a new approval."
+            )
+
     def check_rate(self, id: str, study: Study) -> None:
         if self.rehearsal:
             return
+        self._check_protocol(id, study, begins=True)
         decision, now = self.approvals.decision(id), time.time()
         since = min(now - DAY, decision.since if decision and decision.runs else now)
-        files = run_folder(self.config.home, "").glob("*/run.json")
-        records = (RunRecord.read(file) for file in files if file.stat().st_mtime >= since - 1)
-        starts = [r.started for r in records if r and r.id == id and r.charged and not r.rehearsal]
+        starts = [run.started for run in runs_under(self.config.home, id, since)]
         if sum(start > now - DAY for start in starts) >= runs_a_day(study):
-            raise CosiloError(f"The approval allows {runs_a_day(study)} runs a day. Wait a while.")
+            raise OnHold(f"The approval allows {runs_a_day(study)} runs a day. Wait a while.")
         if decision and decision.runs and sum(s >= decision.since for s in starts) >= decision.runs:
-            raise CosiloError(
+            raise OnHold(
                 f"The {decision.runs} approved run(s) are used up. Its operator can approve again."
             )
 
@@ -81,3 +115,24 @@ class Admission:
         if self.rehearsal:
             return "none: a rehearsal"
         return "by the operator" if self.approvals.decision(id) else "in advance, by policy"
+
+    def log_analyses(self, record: RunRecord, study: Study) -> None:
+        """No operator has read a study that runs under a protocol, so the log holds all of it."""
+        if study.under_protocol and not (record.charged or self.rehearsal):
+            about = {"protocol": approval_of(record.id), "run": record.run}
+            for name, analysis in study.parts().items():
+                facts = about | {"name": name, "analysis": analysis.stated()}
+                AuditLog(self.config.home).append("admitted an analysis", binding=True, **facts)
+
+    def held_against(self, request: m.Request) -> dict[str, str | None]:
+        """For the log's entry of a refusal: the protocol under which it was asked, and the run."""
+        run = None if isinstance(request, m.Propose) else request.run
+        with suppress(CosiloError):  # a study that is not valid is under no protocol
+            if isinstance(request, m.Propose | m.Open):
+                id = proposal_id(request.proposal)
+            else:
+                record = RunRecord.read(run_folder(self.config.home, request.run) / "run.json")
+                id = record.id if record else ""
+            if id != approval_of(id) and not self.rehearsal:
+                return {"protocol": approval_of(id), "run": run}
+        return {}

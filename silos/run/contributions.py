@@ -102,6 +102,9 @@ class SiloRun:
 
     def _compute(self, sum: Sum, step: _Step, kept: m.Position | None) -> Arrays:
         self._pay(sum, step)
+        if not (sum.opening or self.journal.record.cleared):
+            self.journal.record.cleared = True
+            self.journal.save()
         name = self.plan.names[place := step.position.analysis]
         if name in self._snapshots and sum is not self.plan.procedures[place].flags:
             self._snapshots[name].note(sum.opening, step.tested)

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from cosilo.cli import app
 from cosilo.core.errors import CosiloError
 from cosilo.learning.method.study import Study
+from cosilo.learning.plan import pack_models
 from cosilo.privacy.identity import Identity, fingerprint
 from cosilo.silos import messages as m
 from cosilo.silos.agent import Agent
@@ -38,6 +39,20 @@ class Operator:
         """Whether the study is approved, or else why the silo refuses it."""
         answer, _ = self.agent.answer(m.Propose(proposal=self.proposal(text), inspect=inspect), b"")
         return answer.reason if isinstance(answer, m.Refused) else answer.approved
+
+    def is_asked(self, text, run, clear=True, end=True):
+        """Opens a run, and leaves the record that its sums would. Gives any refusal."""
+        given = {"run": run, "session": "x"}
+        request = m.Open(proposal=self.proposal(text), min_silos=3, min_cell=5, **given)
+        offer, _ = self.agent.answer(request, pack_models({}))
+        if isinstance(offer, m.Refused):
+            return offer.reason
+        journal = self.agent._runs[run].journal
+        journal.record.charged, journal.record.cleared = True, clear
+        journal.save()
+        if end:
+            self.agent.answer(m.Close(run=run, finished=clear), b"")
+        return None
 
     def types(self, command, *words, answer=None):
         """What `cosilo silo` prints, with any error."""

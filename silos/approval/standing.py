@@ -1,0 +1,61 @@
+"""What has run under a protocol and what was refused, from the silo's own records."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from ..records.audit import AuditLog
+from ..records.journal import RunRecord, run_folder
+from .approvals import Decision, approval_of
+
+MOST_REFUSALS = 3
+
+
+@dataclass(frozen=True, order=True)
+class Refusal:
+    time: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class Standing:
+    runs: list[RunRecord]  # all that sent a sum, the oldest first
+    refusals: list[Refusal]  # since the operator last approved
+
+    @property
+    def suspended(self) -> bool:
+        return len(self.refusals) >= MOST_REFUSALS
+
+
+def runs_under(home: Path, id: str, since: float = 0) -> list[RunRecord]:
+    """The runs that sent a sum under the same approval as this proposal, the oldest first."""
+    files = run_folder(home, "").glob("*/run.json")
+    records = (RunRecord.read(file) for file in files if file.stat().st_mtime >= since - 1)
+    own = (r for r in records if r and approval_of(r.id) == approval_of(id))
+    return sorted((r for r in own if r.charged and not r.rehearsal), key=lambda r: r.started)
+
+
+def standing(home: Path, id: str, decision: Decision | None, followed: bool = False) -> Standing:
+    """A silo cannot trust the coordinator to report that the disclosure checks refused a run. So
+    one counts as refused if it was never cleared, and has ended or is `followed` by another.
+    """
+    audit, runs = AuditLog(home), runs_under(home, id)
+    refusals: dict[object, Refusal] = {}  # one for each run
+    cleared = set()
+    for run in runs:
+        if run.cleared:
+            cleared.add(run.id)
+        # A study that was cleared before asks nothing new: it only lacks new rows.
+        elif run.id not in cleared and (followed or run is not runs[-1] or _has_ended(audit, run)):
+            refusals[run.run] = Refusal(run.started, f"Run {run.run} did not pass the checks.")
+    for number, entry in enumerate(audit.find("refused")):
+        if entry.get("protocol") == approval_of(id):
+            time = datetime.fromisoformat(entry["time"]).timestamp()
+            refusals[entry.get("run") or number] = Refusal(time, entry["reason"])
+    since = decision.since if decision else 0
+    return Standing(runs, sorted(each for each in refusals.values() if each.time >= since))
+
+
+def _has_ended(audit: AuditLog, run: RunRecord) -> bool:
+    later = audit.since(run.audit_offset)
+    return any(entry["event"] == "left a run" and entry["run"] == run.run for entry in later)
