@@ -1,5 +1,7 @@
 """Predicting for raw rows, typed by the same code as a silo's."""
 
+from dataclasses import replace
+
 import polars as pl
 
 from ..core.errors import DataError
@@ -10,7 +12,7 @@ from .model import Model
 
 
 def inputs(model: Model) -> list[Column]:
-    return [column for column in model.method.columns() if not column.outcome]
+    return [replace(c, fit_within=None) for c in model.method.columns() if not c.outcome]
 
 
 def predict(model: Model, raw: pl.DataFrame) -> pl.DataFrame:

@@ -4,7 +4,7 @@ import operator
 import re
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import polars as pl
 from pydantic import BeforeValidator, Field, model_validator
@@ -135,6 +135,15 @@ class Condition(Settings):
         return self.one_of[0] if only and self.one_of else None
 
 
+class Limits(NamedTuple):
+    """The numbers that a method can fit. A check in its own code would see only the rows that
+    passed the filters, and so tell what they hold."""
+
+    low: float
+    high: float
+    fault: str  # completes "Column 'x' has", with the remedy
+
+
 @dataclass(frozen=True)
 class Column:
     """A column as a method wants it. Missing cells are null in every kind.
@@ -156,6 +165,7 @@ class Column:
     outcome: bool = False  # not needed to predict
     verbatim: bool = False  # text as it was typed: a space at its end, or "NA", means something
     may_be_absent: bool = False  # a table without the column reads as all missing
+    fit_within: Limits | None = None  # unlike `minimum`, it does not hold for predictions
 
     def __post_init__(self) -> None:
         if loose_key(self.positive or "1") in map(loose_key, self.negative):

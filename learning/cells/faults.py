@@ -1,6 +1,6 @@
 """What can be wrong with a table's cells, in words that are safe to send to the coordinator."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -9,33 +9,51 @@ import polars as pl
 from ...core.errors import DataError
 from .spelling import positions
 
-MAP = "map it with `recode` or list it under `missing` in the silo's file"
-NOT_A_NUMBER = f"a cell that is not a number. Correct it, or {MAP}."
+MAP = (
+    "list the values to keep or leave out in a [where] filter on this same column, or map it "
+    "with `recode` or list it under `missing` in the silo's file"
+)
+NOT_A_NUMBER = f"a cell that is not a number. Correct it, {MAP}."
 TWO_WAYS = (
     "a number whose comma or point could mark either decimals or thousands. "
     "Set `decimal`, and `thousands` if there is such a mark, in the silo's file."
 )
-INFINITE = f"an infinite value. Correct it, or {MAP}."
-UNDECLARED = f"a level that the study does not declare. Add it to the study's levels, or {MAP}."
-EITHER = f"a cell that could be either of two levels, or a level or missing. Correct it, or {MAP}."
+INFINITE = f"an infinite value. Correct it, {MAP}."
+UNDECLARED = f"a level that the study does not declare. Add it to the study's levels, {MAP}."
+EITHER = f"a cell that could be either of two levels, or a level or missing. Correct it, {MAP}."
 LOOKALIKES = (
     "cells that are one number but may be two codes, such as 1.5 and 1.50. Name each in the "
     "study, in quotes, or map one to the other with `recode` in the silo's file."
 )
-MISSPELT = f"a cell that is a value of the filter but for a mark at its end. Correct it, or {MAP}."
+MISSPELT = f"a cell that is a value of the filter but for a mark at its end. Correct it, {MAP}."
 NOT_BINARY = (
     "a cell that is not 0 or 1, yes or no, true or false. Name the positive level in the study, "
-    f"or {MAP}."
+    f"{MAP}."
 )
 UNLISTED = (
     "a value that is neither the study's positive one nor among its negative ones. Add it to "
-    f"`negative` in the study, or {MAP}."
+    f"`negative` in the study, {MAP}."
 )
 SEVERAL = (
     "more than one value besides the study's positive one, so this silo may code it otherwise. "
-    f"List the values that count as 0 as `negative` in the study, or {MAP}."
+    f"List the values that count as 0 as `negative` in the study, {MAP}."
 )
-UNLIKE = f"a cell that is not coded like the study's positive level. Correct it, or {MAP}."
+UNLIKE = f"a cell that is not coded like the study's positive level. Correct it, {MAP}."
+
+# Takes a fault that one row can cause, and what is done instead if it is not raised.
+OnFault = Callable[[DataError, str], None]
+AS_MISSING = "Such cells count as missing."
+LEFT_OUT = "Such rows are left out."
+# These are found by comparing cells. Were they missing, one patient would change many rows.
+STILL_READ = {LOOKALIKES: "They count as one code.", SEVERAL: "They all count as 0."}
+
+
+def refuse(fault: DataError, instead: str) -> None:
+    raise fault
+
+
+def ignore(fault: DataError, instead: str) -> None:
+    """Under `[privacy]`, when the operator has been told already."""
 
 
 @dataclass(frozen=True)

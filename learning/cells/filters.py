@@ -2,10 +2,10 @@
 
 import operator
 from collections.abc import Collection, Iterable, Mapping
-from functools import reduce
 
 import polars as pl
 
+from ...core.errors import DataError
 from .columns import Column, Condition
 from .faults import MISSPELT, Reading
 from .levels import Levels
@@ -13,6 +13,7 @@ from .reader import Cells
 from .spelling import MISSING_FOLDED, fold, loose_key
 
 _LIMITS = {"min": operator.ge, "max": operator.le, "above": operator.gt, "below": operator.lt}
+FEW_VALUES = 50  # in a column of levels, for a range to excuse the undeclared ones
 
 
 def has_limits(condition: Condition) -> bool:
@@ -75,13 +76,24 @@ def _listed(cells: Cells, column: Column, condition: Condition) -> Reading:
     )
 
 
-def _limited(cells: Cells, column: Column, condition: Condition) -> Reading:
-    numbers = cells.numbers(column.name, as_printed=True)
-    within = numbers.values.is_not_null()
+def _within(numbers: pl.Series, condition: Condition) -> pl.Series:
+    within = numbers.is_not_null()
     for limit, holds in _LIMITS.items():
         if (bound := getattr(condition, limit)) is not None:
-            within &= holds(numbers.values, bound)
-    return Reading(within, numbers.faults)
+            within &= holds(numbers, bound)
+    return within
+
+
+def _meeting(cells: Cells, column: Column, condition: Condition) -> pl.Series:
+    name, listed = column.name, _listed(cells, column, condition)
+    cells.checked(name, listed)
+    meets = listed.values
+    if has_limits(condition):
+        numbers = cells.checked(name, cells.numbers(name, as_printed=True), meets)
+        meets = meets & _within(numbers, condition)
+    if not meets.any():
+        cells.check_filled(cells.text(name).alias(name))
+    return meets
 
 
 def passing(
@@ -89,14 +101,38 @@ def passing(
 ) -> tuple[pl.Series, dict[str, pl.Series]]:
     """The rows that meet every condition, and those that each in turn leaves out."""
     declared = {column.name: column for column in columns}
-    rows, removed, readings = cells.all_rows(), {}, []
+    rows, removed = cells.all_rows(), {}
     for name, condition in where.items():
-        column, before = declared.get(name, Column(name, "text")), rows
-        for read in (_listed, _limited) if has_limits(condition) else (_listed,):
-            readings.append((name, meets := read(cells, column, condition)))
-            rows = rows & reduce(operator.or_, meets.faults.values(), meets.values)
-        removed[name] = before & ~rows
-    # A cell that cannot be read is a fault unless another condition leaves its row out anyway.
-    for name, reading in readings:
-        cells.checked(name, reading, rows)
+        meets = _meeting(cells, declared.get(name, Column(name, "text")), condition)
+        rows, removed[name] = rows & meets, rows & ~meets
     return rows, removed
+
+
+def _can_hold(column: Column, values: tuple[str, ...]) -> bool:
+    """Whether a table with just these values would have no fault."""
+    declared = set(map(loose_key, column.levels))
+    cells = pl.Series([v for v in values if loose_key(v) not in declared], dtype=pl.String)
+    try:
+        Cells({column.name: cells}, len(cells)).typed([column])
+    except DataError:
+        return False
+    return True
+
+
+def judged(cells: Cells, column: Column, condition: Condition | None) -> pl.Series:
+    """The rows in which a fault of this column counts: all but those that its own filter excuses.
+
+    Were other filters to count, a refusal would tell what one patient's cell holds. Nor does a
+    filter excuse the rest of a column if it could be a search for one value: a list with a value
+    that would be a fault, or a range over many values that are read as levels.
+    """
+    if condition is None or column.name not in cells.raw:
+        return cells.all_rows()
+    if condition.one_of and not _can_hold(column, condition.one_of):
+        condition = condition.model_copy(update={"one_of": None})
+    rows = _listed(cells, column, condition).values
+    if has_limits(condition):
+        numbers = cells.numbers(column.name, as_printed=True).values
+        if column.kind == "number" or numbers.n_unique() <= FEW_VALUES:
+            rows = rows & (_within(numbers, condition) | numbers.is_null())
+    return rows

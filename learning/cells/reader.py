@@ -10,6 +10,7 @@ import polars as pl
 from ...core.errors import DataError
 from .columns import Column
 from .faults import (
+    AS_MISSING,
     EITHER,
     INFINITE,
     LOOKALIKES,
@@ -17,11 +18,14 @@ from .faults import (
     NOT_A_NUMBER,
     NOT_BINARY,
     SEVERAL,
+    STILL_READ,
     TWO_WAYS,
     UNDECLARED,
     UNLIKE,
     UNLISTED,
+    OnFault,
     Reading,
+    refuse,
 )
 from .levels import AMBIGUOUS, UNKNOWN, Levels, answer, truth
 from .numerals import MarkEvidence, read_numerals, tidy, unmistakable
@@ -52,6 +56,7 @@ class Cells:
     notation: Notation = field(default_factory=Notation)
     place: Callable[[int], str] = lambda row: f"Row {row + 1}"
     labels: Mapping[str, str] = field(default_factory=dict)  # for names that are not public
+    on_fault: OnFault = refuse
     _read: dict[object, Reading] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -96,16 +101,26 @@ class Cells:
         return _without(self.each(column.name, said, pl.String), ~counted)
 
     def checked(self, name: str, reading: Reading, among: pl.Series | None = None) -> pl.Series:
+        """Its values, without those at fault if `on_fault` lets them pass."""
+        values = reading.values
         for why, at in reading.faults.items():
             rows = (at if among is None else at & among).arg_true()
             if len(rows):
                 cell = as_text(self.raw[name].slice(rows[0], 1))[0] or ""
                 more = f" ({len(rows) - 1} more rows have this fault)" if len(rows) > 1 else ""
-                raise DataError(
-                    f"{self.label(name)} has {why}",
-                    f"{self.place(rows[0])}, column {name!r}: {cell[:200]!r}{more}.",
-                )
-        return reading.values.alias(name)
+                detail = f"{self.place(rows[0])}, column {name!r}: {cell[:200]!r}{more}."
+                fault = DataError(f"{self.label(name)} has {why}", detail)
+                self.on_fault(fault, STILL_READ.get(why, AS_MISSING))
+            values = values if why in STILL_READ else _without(values, at)
+        return values.alias(name)
+
+    def check_filled(self, values: pl.Series) -> None:
+        if self.height and not values.count():
+            fault = DataError(
+                f"{self.label(values.name)} is empty in every row, so no row can be used. Fill it "
+                "in, leave it out of the study, or leave this silo out of the study's silos."
+            )
+            self.on_fault(fault, "This silo adds only noise.")
 
     def read(self, column: Column) -> Reading:
         if column.name not in self.raw:
@@ -121,12 +136,13 @@ class Cells:
             return Reading(as_text(self.raw[name]) if column.verbatim else self.text(name))
         if column.kind == "number":
             numbers = self.numbers(name)
-            if column.minimum is None:
-                return numbers
-            low = f"a value below {column.minimum:g}. Correct it, or {MAP}."
-            return Reading.of(
-                numbers.values, numbers.faults | {low: numbers.values < column.minimum}
-            )
+            faults = dict(numbers.faults)
+            if column.minimum is not None:
+                low = f"a value below {column.minimum:g}. Correct it, {MAP}."
+                faults[low] = numbers.values < column.minimum
+            if limits := column.fit_within:
+                faults[limits.fault] = ~numbers.values.is_between(limits.low, limits.high)
+            return Reading.of(numbers.values, faults)
         faults = self.numbers(name).faults if name in self.notation.scale else {}
         mark = self.mark(name)
         if column.kind == "level":

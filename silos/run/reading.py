@@ -1,6 +1,7 @@
 """A silo's rows for a run, if its table is fit for one."""
 
-from ...core.errors import CosiloError
+from ...core.errors import DataError
+from ...learning.cells.faults import OnFault, ignore, refuse
 from ...learning.method import Predictor, Rows
 from ...learning.plan import Plan
 from ..config import SiloConfig
@@ -9,18 +10,19 @@ from ..tables.rows import load_rows
 from . import models
 
 
-def read_rows(config: SiloConfig, plan: Plan) -> dict[str, Rows]:
+def read_rows(config: SiloConfig, plan: Plan, tell: OnFault = ignore) -> dict[str, Rows]:
     pasts = {
         name: past
         for name, method in plan.methods.items()
         if isinstance(method, Predictor) and method.champion
         if (past := models.training_of(config, name, method.champion[1], bool(plan.study.privacy)))
     }
-    rows = load_rows(config, plan.study, plan.methods, keys.row_key(config), pasts)
+    rows = load_rows(config, plan.study, plan.methods, keys.row_key(config), pasts, tell=tell)
     if (size := rows[plan.names[0]].in_table) < config.policy.min_rows:
-        raise CosiloError(
+        fault = DataError(
             f"Its table has fewer than {config.policy.min_rows} rows (min_rows). "
             "Leave it out of the study's silos, or its operator can lower [policy] min_rows."
         )
+        (tell if plan.study.privacy else refuse)(fault, "The noise protects its rows instead.")
     sizes.check(config, plan.study, size)
     return rows

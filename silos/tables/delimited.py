@@ -19,9 +19,10 @@ from typing import TextIO
 import polars as pl
 
 from ...core.errors import DataError
+from ...learning.cells.faults import AS_MISSING, LEFT_OUT
 from ...learning.cells.numerals import MarkEvidence
-from ...learning.cells.spelling import SPACES
-from .dialect import Shape, not_text, open_text, shape_of
+from ...learning.cells.spelling import SPACES, fold
+from .dialect import UNDECODED, Shape, not_text, open_text, shape_of
 from .layout import EDGE_ROWS, LINE, data_rows, filled
 from .request import Raw, TableRequest
 
@@ -40,6 +41,8 @@ class _NotPlainError(Exception):
 def read_delimited(file: Path, request: TableRequest) -> Raw:
     try:
         shape = shape_of(file, request)
+        if UNDECODED in "".join(shape.header) and not _has_all(shape.header, request):
+            raise not_text(file, request, shape.above)
         selected = request.select(shape.header, str(file))
         numeric = request.numeric(shape.header, str(file))
         mark = request.source.decimal_mark or _decimal_mark(shape, numeric)
@@ -51,13 +54,19 @@ def read_delimited(file: Path, request: TableRequest) -> Raw:
         except _NotPlainError:
             body, edges = reader.body(set())
     except (UnicodeError, csv.Error):
-        raise not_text(file, request) from None
+        raise not_text(file, request, 1) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(
             "The table's compressed file is damaged. Export it again.", f"{file}: {error}."
         ) from None
     body = data_rows(body, shape.header, edges, request, lambda line: f"{file}, line {line}")
     lines = body[LINE]
+    for at in map(str, selected.values()):
+        if body[at].dtype == pl.String:
+            undecoded = body[at].str.contains(UNDECODED, literal=True).fill_null(False)
+            if undecoded.any():
+                request.on_fault(not_text(file, request, lines.filter(undecoded)[0]), AS_MISSING)
+                body = body.with_columns(body[at].set(undecoded, None))
     return Raw(
         shape.header,
         {name: body[str(at)] for name, at in selected.items()},
@@ -65,6 +74,12 @@ def read_delimited(file: Path, request: TableRequest) -> Raw:
         lambda row: f"{file}, line {lines[row]}",
         "," if shape.separator == ";" else ".",
     )
+
+
+def _has_all(header: list[str], request: TableRequest) -> bool:
+    """Whether no name that is wanted can be one of those that could not be decoded."""
+    known = {*map(fold, header), *map(fold, request.source.rename.values())}
+    return request.expected() <= known
 
 
 def _decimal_mark(shape: Shape, numeric: set[int]) -> str | None:
@@ -162,24 +177,28 @@ class _Reader:
         numbered = pl.int_range(lines.start, lines.stop, eager=True)
         return frame.rechunk().with_columns(numbered.alias(LINE))
 
+    def _split(self, lines: list[str], start: int) -> Iterator[_Record]:
+        separator, at = self.shape.separator, 0
+        while (first := at) < len(lines):
+            rest = map(lines.__getitem__, range(first, len(lines)))
+            reader = csv.reader(
+                rest, delimiter=separator, strict=True, skipinitialspace=separator != " "
+            )
+            try:
+                for cells in reader:
+                    yield start + at, cells
+                    at = first + reader.line_num
+            except csv.Error as error:
+                fault = DataError(
+                    "The table has a quotation mark that is not closed where its cell ends. "
+                    "Correct that cell, or export the table again.",
+                    f"{self.file}, line {start + at}: {error}.",
+                )
+                self.request.on_fault(fault, LEFT_OUT)
+                at += 1
+
     def _records(self, text: str, start: int, footer: int) -> Iterator[_Record]:
-        shape, line, records = self.shape, start, []
-        reader = csv.reader(
-            io.StringIO(text),
-            delimiter=shape.separator,
-            strict=True,
-            skipinitialspace=shape.separator != " ",
-        )
-        try:
-            for cells in reader:
-                records.append((line, cells))
-                line = start + reader.line_num
-        except csv.Error as error:
-            raise DataError(
-                "The table has a quotation mark that is not closed where its cell ends. "
-                "Correct that cell, or export the table again.",
-                f"{self.file}, line {line}: {error}.",
-            ) from None
+        shape, records = self.shape, list(self._split(io.StringIO(text).readlines(), start))
         while footer and records:
             footer -= bool(filled(records.pop()[1]))
         for line, cells in records:
@@ -190,12 +209,13 @@ class _Reader:
             elif len(cells) == shape.width and not filled(cells[len(shape.header) :]):
                 yield line, cells
             elif cells != shape.header:
-                raise DataError(
+                fault = DataError(
                     "The table has a row with more or fewer cells than its header. Correct the "
                     "row, or set `separator`, `header_row` or `footer_rows` in the silo's file.",
                     f"{self.file}, line {line}: {len(cells)} cells, but the header on line "
                     f"{shape.above} has {len(shape.header)}.",
                 )
+                self.request.on_fault(fault, LEFT_OUT)
 
     def _parse_records(self, records: list[_Record], numeric: set[int]) -> pl.DataFrame:
         columns = [pl.Series(LINE, [line for line, _ in records], pl.Int64)]

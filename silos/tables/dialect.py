@@ -1,14 +1,14 @@
 """A text file's encoding, separator and header."""
 
+import codecs
 import csv
 import gzip
 import re
-import zlib
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
 from ...core.errors import DataError
 from ...learning.cells.spelling import SPACES
@@ -16,8 +16,10 @@ from .layout import TOP_ROWS, filled, find_header, matches, no_header
 from .request import TableRequest
 
 MAX_LINE = 1 << 24
+UNDECODED = "\ufdd0"  # for bytes that are not text: a code point that Unicode leaves to programs
 
 csv.field_size_limit(MAX_LINE)
+codecs.register_error("cosilo", lambda error: (UNDECODED, cast(UnicodeDecodeError, error).end))
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,16 @@ class Shape:
     sample: list[list[str]]  # the first rows
 
 
-def open_text(file: Path, request: TableRequest, errors: str = "strict") -> TextIO:
+def open_text(file: Path, request: TableRequest) -> TextIO:
+    """Bytes that are not text are marked, as they matter only in a column that is used."""
     encoding = request.source.encoding or "utf-8"
     encoding = "utf-8-sig" if encoding == "utf-8" else encoding
     if file.suffix.lower() == ".gz":
-        return gzip.open(file, "rt", encoding=encoding, errors=errors)
-    return file.open(encoding=encoding, errors=errors)
+        return gzip.open(file, "rt", encoding=encoding, errors="cosilo")
+    return file.open(encoding=encoding, errors="cosilo")
 
 
-def not_text(file: Path, request: TableRequest) -> DataError:
-    try:
-        with open_text(file, request, "replace") as stream:
-            line = next((n for n, text in enumerate(stream, 1) if "\ufffd" in text), 1)
-    except (UnicodeError, EOFError, zlib.error):
-        line = 1
+def not_text(file: Path, request: TableRequest, line: int) -> DataError:
     return DataError(
         "The table is not text in the expected encoding. Save it as CSV in UTF-8, or set "
         '`encoding` in the silo\'s file, such as "cp1252" or "utf-16".',

@@ -7,6 +7,7 @@ import polars as pl
 
 from ...core.errors import DataError
 from ...core.settings import suggestion
+from ...learning.cells.faults import AS_MISSING
 from ...learning.cells.numerals import unmistakable
 from ...learning.cells.spelling import SPACES, as_text, positions
 from .layout import EDGE_ROWS, LINE, TOP_ROWS, data_rows, filled, find_header, matches, no_header
@@ -86,17 +87,20 @@ def _read(book: Workbook, file: Path, request: TableRequest) -> Raw:
     def having(doubt: Doubt, at: int) -> pl.Series:
         return rows.is_in(doubts[doubt, left + at])
 
-    def refuse(name: str, doubt: Doubt, among: pl.Series) -> None:
+    spoilt: dict[int, list[int]] = {}
+
+    def report(name: str, doubt: Doubt, among: pl.Series) -> None:
         if among.any():
             cell = f"{column_name(left + selected[name])}{rows.filter(among)[0] + 1}"
-            raise DataError(
-                f"{request.label(name)} has {doubt.value}",
-                f"{where}, cell {cell}, column {name!r}.",
+            detail = f"{where}, cell {cell}, column {name!r}."
+            request.on_fault(
+                DataError(f"{request.label(name)} has {doubt.value}", detail), AS_MISSING
             )
+            spoilt.setdefault(selected[name], []).extend(rows.filter(among))
 
     for name, at in selected.items():
         for doubt in (Doubt.UNCALCULATED, Doubt.FAILED, Doubt.MERGED):
-            refuse(name, doubt, having(doubt, at))
+            report(name, doubt, having(doubt, at))
     rows = rows.filter(rows < texts.height)
     numeric = {at: name for name, at in selected.items() if name in request.numbers}
     scaled, columns = request.settings("scale", header, where), []
@@ -108,9 +112,11 @@ def _read(book: Workbook, file: Path, request: TableRequest) -> Raw:
         percentages = having(Doubt.PERCENT, at) & is_number
         if percentages.any() and not (at in scaled and percentages.equals(is_number)):
             if at in numeric:
-                refuse(numeric[at], Doubt.PERCENT, percentages)
+                report(numeric[at], Doubt.PERCENT, percentages)
             shown = as_text((number * 100).round(10)) + "%"
             column = shown.zip_with(percentages, as_text(column))
+        if at in spoilt:
+            column = column.set(rows.is_in(spoilt[at]), None)
         columns.append(column.alias(str(at)))
     body = pl.DataFrame([*columns, (rows + 1).alias(LINE)])
     ends = pl.concat([rows.head(EDGE_ROWS), rows.tail(EDGE_ROWS)])

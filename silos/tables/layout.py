@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import polars as pl
 
 from ...core.errors import DataError
+from ...learning.cells.faults import LEFT_OUT
 from ...learning.cells.spelling import SPACES, fold, is_word, key
 from .request import TableRequest
 from .summaries import summaries
@@ -77,22 +78,27 @@ def data_rows(
 
     top = whole(range(body.height)[:EDGE_ROWS])
     numeric = {at - left for at in request.numeric(header, place(lines[0]))}
+    strays = []
     if 0 in top and _is_units(list(top.values()), numeric, missing):
-        raise DataError(
+        fault = DataError(
             "The table has what looks like a row of units or descriptions under its header. "
             "Delete that row.",
             f"{place(lines[0])}: {_shown(top[0])}.",
         )
+        request.on_fault(fault, LEFT_OUT)
+        strays.append(lines[0])
     if request.source.footer_rows != 0:
         last = whole(range(body.height)[-EDGE_ROWS:])
         for row in summaries(body.drop(LINE), lines, last, missing):
-            raise DataError(
+            fault = DataError(
                 "The table has what looks like a row of totals, of other statistics such as a "
                 "mean, or a note. Delete it, or set `footer_rows` in the silo's file to the number "
                 "of such rows at the end (0 if it is a row like the others).",
                 f"{place(lines[row])}: {_shown(last.get(row) or body.drop(LINE).row(row))}.",
             )
-    return body
+            request.on_fault(fault, LEFT_OUT)
+            strays.append(lines[row])
+    return body.filter(~lines.is_in(strays)) if strays else body
 
 
 def _shown(row: Sequence[object]) -> str:

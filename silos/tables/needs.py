@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from ...core.errors import DataError
 from ...learning.cells.columns import ROW, UNIT, Column
+from ...learning.cells.faults import OnFault
 from ...learning.cells.filters import has_limits
 from ...learning.method import Method, Predictor
 from ..source import Source
@@ -36,7 +37,9 @@ def study_columns(method: Method) -> list[Column]:
     ]
 
 
-def request_for(source: Source, methods: Collection[Method], spare: list[Column]) -> TableRequest:
+def request_for(
+    source: Source, methods: Collection[Method], spare: list[Column], on_fault: OnFault
+) -> TableRequest:
     """`spare` are read too, if the table has them."""
     public, private, shared = [], [], set()
     for method in methods:
@@ -57,4 +60,6 @@ def request_for(source: Source, methods: Collection[Method], spare: list[Column]
         names.keys() - needed - {source.unit},
         {name: label for name, label in labels.items() if name not in shared},
         {column.name for column in private} - shared,
+        public={column.name for column in public},
+        on_fault=on_fault,
     )

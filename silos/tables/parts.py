@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from ...core.arrays import Array
 from ...core.errors import DataError
 from ...learning.cells.columns import ROW, UNIT, Column
+from ...learning.cells.faults import OnFault, refuse
 from ...learning.cells.reader import Cells
 from ...learning.method import Method, Predictor
 from ...learning.method.rows import WholeTable
@@ -28,6 +30,7 @@ class Part:
 
     cells: Cells
     identity: list[pl.Series]  # ROW and UNIT
+    identified: pl.Series  # under [privacy], a row may lack its unit
     held_out: pl.Series
     held_out_then: dict[str, pl.Series]  # by analysis, under its champion's `Holdout`
 
@@ -37,17 +40,21 @@ def basis_of(methods: Collection[Method]) -> Basis:
 
 
 def _read(
-    folder: Path, source: Source, methods: Collection[Method], spare: list[Column]
+    folder: Path,
+    source: Source,
+    methods: Collection[Method],
+    spare: list[Column],
+    on_fault: OnFault,
 ) -> list[Cells]:
-    request = needs.request_for(source, methods, spare)
+    request = needs.request_for(source, methods, spare, on_fault)
     numeric = [name for name, number in basis_of(methods).is_number.items() if number]
     try:
         return [cells_of(raw, request, numeric) for raw in read_table(folder, request)]
     except DataError:
         # A fault in a column that the study does not use may cost a comparison, but not the run.
-        if needs.request_for(source, methods, []) == request:
+        if needs.request_for(source, methods, [], on_fault) == request:
             raise
-    return _read(folder, source, methods, [])
+    return _read(folder, source, methods, [], on_fault)
 
 
 def read_parts(
@@ -57,6 +64,7 @@ def read_parts(
     key: bytes,
     splits: Mapping[str, Holdout],
     remembered: Basis | None,
+    on_fault: OnFault = refuse,
 ) -> tuple[list[Part], WholeTable]:
     """Rows get words only if there are `remembered` columns, even none, to add the study's to."""
     source, file = config.tables[study.table], Basis.file(config.home, study.table)
@@ -69,7 +77,8 @@ def read_parts(
     bases = [split.basis for split in splits.values() if by_row] + ([stored] if stored else [])
     bases += [remembered] if remembered else []
     spare = [column for method in methods for column in needs.champion_columns(method) or ()]
-    tables = _read(config.folder, source, methods, spare + [c for b in bases for c in b.columns()])
+    spare += [column for basis in bases for column in basis.columns()]
+    tables = _read(config.folder, source, methods, spare, on_fault)
     basis = stored if stored and stored.is_number.keys() <= tables[0].raw.keys() else None
     if basis is None:
         basis = basis_of(methods)
@@ -79,9 +88,10 @@ def read_parts(
 
     rows = pl.int_range(sum(cells.height for cells in tables), eager=True).alias(ROW)
     identity = rows.to_frame().with_columns(rows.alias(UNIT))
+    identified = rows.is_not_null()
     if source.unit is not None:
         units = pl.concat([holdout.units_of(cells, source.unit) for cells in tables])
-        identity = identity.with_columns(units.alias(UNIT))
+        identity, identified = identity.with_columns(units.alias(UNIT)), units.is_not_null()
         identity = identity.with_columns(pl.col(ROW).min().over(UNIT).alias(UNIT))
 
     def held_out(split: Holdout) -> pl.Series:
@@ -98,12 +108,14 @@ def read_parts(
         Part(
             cells,
             identity.slice(start, cells.height).get_columns(),
+            identified.slice(start, cells.height),
             now.slice(start, cells.height),
             {name: held.slice(start, cells.height) for name, held in then.items()},
         )
         for start, cells in zip((0, tables[0].height), tables, strict=False)
     ]
-    words, is_number = {}, {}
+    words: dict[str, Array] = {}
+    is_number = {}
     if remembered is not None:
         is_number = basis_of([method for method in methods if method.leverage_tested]).is_number
         is_number |= (stored.is_number if stored else {}) | remembered.is_number

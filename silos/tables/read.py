@@ -101,4 +101,6 @@ def cells_of(raw: Raw, request: TableRequest, numeric: Collection[str]) -> Cells
             if at in scaled
         },
     )
-    return Cells(raw.columns, raw.height, numeric, notation, raw.place, request.labels)
+    return Cells(
+        raw.columns, raw.height, numeric, notation, raw.place, request.labels, request.on_fault
+    )

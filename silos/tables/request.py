@@ -7,7 +7,7 @@ import polars as pl
 
 from ...core.errors import DataError
 from ...core.settings import suggestion
-from ...learning.cells.faults import find_column
+from ...learning.cells.faults import OnFault, find_column, refuse
 from ...learning.cells.numerals import unmistakable
 from ...learning.cells.spelling import as_text, fold, positions
 from ..source import Source
@@ -49,6 +49,8 @@ class TableRequest:
     labels: Mapping[str, str] = field(default_factory=dict)  # for names that are not public
     private: Collection[str] = ()  # those that may be a column which the silo keeps private
     to_predict: bool = False  # empty rows count, and the silo's file may name absent columns
+    public: Collection[str] = ()  # those that the study itself names
+    on_fault: OnFault = refuse
 
     def label(self, name: str) -> str:
         return self.labels.get(name) or f"Column {name!r}"
@@ -101,10 +103,19 @@ class TableRequest:
 
         private = () if self.to_predict else self.source.private
         hidden = {at for name in private for at in positions(name, own(name))}
+        unit = None if self.to_predict else self.source.unit
+        units = positions(unit, own(unit)) if unit else []
         found: dict[str, int] = {}
         for name in self.names:
             label = self.labels.get(name, "")
             position = find_column(name, own(name) if label else renamed, where, label)
+            if position in units and name in self.public:
+                raise DataError(
+                    f"Column {name!r} tells whose a row is (the table's `unit`), so it cannot be "
+                    "a feature, filter or outcome. Leave it out of the study."
+                )
+            if position in units and not label:  # an earlier study's column
+                continue
             if position is not None and (position not in hidden or name in self.private):
                 found[name] = position
             elif name not in self.optional:

@@ -11,9 +11,17 @@ from ...core.errors import DataError
 from ...core.settings import listed
 from ...learning.cells import spelling
 from ...learning.cells.columns import ROW
-from ...learning.cells.faults import SEVERAL, own_errors
-from ...learning.cells.filters import passing
-from ...learning.cells.reader import Cells, complete
+from ...learning.cells.faults import (
+    SEVERAL,
+    STILL_READ,
+    OnFault,
+    Reading,
+    ignore,
+    own_errors,
+    refuse,
+)
+from ...learning.cells.filters import judged, passing
+from ...learning.cells.reader import complete
 from ...learning.method import Method, Predictor, Rows
 from ...learning.method.study import Study
 from ...learning.model import Model
@@ -49,21 +57,24 @@ def load_rows(
     key: bytes,
     pasts: Mapping[str, Trained | Holdout] = {},
     remembered: holdout.Basis | None = None,
+    tell: OnFault = ignore,
 ) -> dict[str, Rows]:
     """Reads the table once. `key` is the silo's own, and decides which rows are held out.
 
     `pasts` tells for each analysis what its champion was trained on here. `remembered` are the
-    columns by which the table's memory of earlier releases knows its rows.
+    columns by which the table's memory of earlier releases knows its rows. Under
+    `[privacy]` no row can cause a refusal, and its fault goes to `tell`, for the operator alone.
     """
     source = _source(config, study.table)
     splits = {name: past for name, past in pasts.items() if isinstance(past, Holdout)}
-    parts, whole = read_parts(config, study, methods.values(), key, splits, remembered)
+    on_fault = tell if study.privacy else refuse
+    parts, whole = read_parts(config, study, methods.values(), key, splits, remembered, on_fault)
     share = study.holdout if len(parts) == 1 else None
     typed, champions = {}, {}
     for name, method in methods.items():
         typed[name] = pieces = [_typed(part, method, source, share) for part in parts]
         test = pl.concat(piece.test for piece in pieces)
-        if (found := _champions_table(parts, method)) is None:
+        if (found := _champions_table(parts, method, source)) is None:
             continue
         table, usable = found
         unseen = test & pl.concat(p.held_out_then.get(name, p.cells.all_rows()) for p in parts)
@@ -86,7 +97,7 @@ def load_rows(
             {column: sum(p.filtered[column] for p in pieces) for column in method.analysis.where},
             [pl.concat(own) for own in zip(*(piece.unused for piece in pieces), strict=True)],
             whole,
-            _other_codes(method, pieces),
+            _other_codes(method, pieces, on_fault),
             private=tuple(column.name for column in needs.private_columns(method, source)),
             champion=champions.get(name),
         )
@@ -147,53 +158,58 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
     )
     passed, removed = passing(cells, where, columns)
     filtered = {name: int(rows.sum()) for name, rows in removed.items()}
-    typed = cells.typed(columns, passed)
-    kept = complete(columns, typed, passed)
-    if cells.height and not kept.any():
-        needed = [values for column, values in zip(columns, typed, strict=True) if column.required]
-        _refuse_empty(cells, needed + [cells.text(c).alias(c) for c, n in filtered.items() if n])
+    typed, others = [], {}
+    for column in columns:
+        among = judged(cells, column, where.get(column.name))
+        typed += cells.typed([column], among)
+        if column.required and not (reading := cells.read(column)).faults:
+            cells.check_filled(reading.values.alias(column.name))
+        if column.positive and not column.negative:
+            others[column.name] = cells.others(column, among).max()
+    kept = complete(columns, typed, passed & part.identified)
     held_out = part.held_out & (isinstance(method, Predictor) and not method.training.all_rows)
     if share and isinstance(method, Predictor) and not method.training.all_rows:
         families = method.families(pl.DataFrame(typed))
         held_out = held_out if families is None else holdout.by_family(families, share)
     dropped, dropped_test = (int((passed & ~kept & side).sum()) for side in (~held_out, held_out))
-    coded = (column for column in columns if column.positive and not column.negative)
-    others = {c.name: str(v) for c in coded if (v := cells.others(c, passed).max()) is not None}
+    codes = {name: str(value) for name, value in others.items() if value is not None}
     sides = kept & ~held_out, kept & held_out
     unused = [passed & held_out, *removed.values(), passed & ~kept & ~held_out]
-    return _Typed(typed + part.identity, *sides, dropped, dropped_test, filtered, unused, others)
+    return _Typed(typed + part.identity, *sides, dropped, dropped_test, filtered, unused, codes)
 
 
-def _other_codes(method: Method, pieces: list[_Typed]) -> dict[str, int]:
+def _other_codes(method: Method, pieces: list[_Typed], on_fault: OnFault) -> dict[str, int]:
     sides = {}
     for column in method.columns():
         found = {p.others[column.name] for p in pieces if column.name in p.others}
         if len(found) > 1:
             detail = f"The table has one of {listed(sorted(found))}, and its test rows the other."
-            raise DataError(f"Column {column.name!r} has {SEVERAL}", detail)
+            on_fault(
+                DataError(f"Column {column.name!r} has {SEVERAL}", detail), STILL_READ[SEVERAL]
+            )
         match spelling.key(min(found, default="")), spelling.key(column.positive or ""):
             case Decimal() as other, Decimal() as positive:
                 sides[column.name] = int(other.compare(positive))
     return sides
 
 
-def _refuse_empty(cells: Cells, needed: list[pl.Series]) -> None:
-    for values in (values for values in needed if not values.count()):
-        raise DataError(
-            f"{cells.label(values.name)} is empty in every row, so no row can be used. Fill it in, "
-            "leave it out of the study, or leave this silo out of the study's silos."
-        )
-
-
-def _champions_table(parts: list[Part], method: Method) -> tuple[pl.DataFrame, pl.Series] | None:
+def _champions_table(
+    parts: list[Part], method: Method, source: Source
+) -> tuple[pl.DataFrame, pl.Series] | None:
     """All rows as the champion reads them, and which it can score: none with a new level."""
-    if (columns := needs.champion_columns(method)) is None:
+    columns = needs.champion_columns(method)
+    if columns is None or any(column.name == source.unit for column in columns):
         return None
     frames, usable = [], []
     for part in parts:
         if any(c.name not in part.cells.raw and not c.may_be_absent for c in columns):
             return None
         readings = [part.cells.read(column) for column in columns]
+        if method.analysis.privacy:  # bad cells count as missing, as they did when it was trained
+            readings = [
+                Reading(part.cells.checked(c.name, r))
+                for r, c in zip(readings, columns, strict=True)
+            ]
         typed = [r.values.alias(column.name) for r, column in zip(readings, columns, strict=True)]
         rows = complete(columns, typed, part.cells.all_rows())
         for unreadable in (at for reading in readings for at in reading.faults.values()):

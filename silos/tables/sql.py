@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import polars as pl
 
 from ...core.errors import DataError
+from ...learning.cells.faults import AS_MISSING
 from ...learning.cells.numerals import unmistakable
 from .request import Raw, TableRequest, joined
 
@@ -163,10 +164,13 @@ def _fetch(
             try:
                 batches[name].append(_series(cells[at], name in request.numbers))
             except UnicodeError as error:
-                raise DataError(
+                fault = DataError(
                     f"{request.label(name)} has text that is not UTF-8. Store it again as UTF-8.",
                     f"The result of `{key}`, column {name!r}: {error}.",
-                ) from None
+                )
+                request.on_fault(fault, AS_MISSING)
+                text = [cell if _is_text(cell) else None for cell in cells[at]]
+                batches[name].append(_series(text, name in request.numbers))
     columns = {name: joined(parts) for name, parts in batches.items()}
     return Raw(header, columns, height, lambda row: f"The result of `{key}`, row {row + 1}")
 
@@ -183,6 +187,10 @@ def _series(cells: Sequence[Any], is_numeric: bool) -> pl.Series:
         is_number = pl.Series([isinstance(cell, float | Decimal) for cell in cells])
         return unmistakable(text).zip_with(is_number, text)
     return text
+
+
+def _is_text(cell: object) -> bool:
+    return not isinstance(cell, bytearray) or cell.decode(errors="ignore").encode() == cell
 
 
 def _text(cell: object) -> str:

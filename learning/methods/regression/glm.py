@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 from typing_extensions import TypeVar
 
-from ....core.errors import CosiloError, DataError
-from ...cells.columns import UNIT, Column, binary_outcome
+from ....core.errors import CosiloError
+from ...cells.columns import UNIT, Column, Limits, binary_outcome
 from ...evaluation.scores import METRICS, binary_sums, curves_of, metrics_of, regression_sums
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
 from ...method.outcome import FLOW
@@ -163,10 +163,19 @@ class Poisson(Glm[PoissonOptions]):
 
     def outcomes(self) -> list[Column]:
         columns = [Column(self.target, "number", minimum=0, outcome=True)]
-        if self.options.offset is not None:
-            columns.append(Column(self.options.offset, "number"))
-        if self.options.exposure is not None:
-            columns.append(Column(self.options.exposure, "number", minimum=0))
+        if (offset := self.options.offset) is not None:
+            fault = (
+                "a value too large to be a logarithm, as an offset must be. For a column such as "
+                "person-years, write exposure in place of offset."
+            )
+            columns.append(Column(offset, "number", fit_within=Limits(-40, 40, fault)))
+        if (exposure := self.options.exposure) is not None:
+            fault = (
+                "an exposure that is zero in some rows. Leave them out with "
+                f"[where] {exposure} = {{ above = 0 }}."
+            )
+            limits = Limits(1e-300, np.inf, fault)
+            columns.append(Column(exposure, "number", minimum=0, fit_within=limits))
         return columns
 
     def offset(self, frame: pl.DataFrame) -> Array:
@@ -176,19 +185,6 @@ class Poisson(Glm[PoissonOptions]):
         if self.options.exposure is not None:
             offset += np.log(np.maximum(frame[self.options.exposure].to_numpy(), 1e-300))
         return offset
-
-    def totals(self, frame: pl.DataFrame) -> Array:
-        if self.options.exposure is not None and (frame[self.options.exposure] <= 0).any():
-            raise DataError(
-                f"The exposure {self.options.exposure!r} is zero in some rows. Leave them out with "
-                f"[where] {self.options.exposure} = {{ above = 0 }}."
-            )
-        if self.options.offset is not None and (frame[self.options.offset].abs() > 40).any():
-            raise DataError(
-                f"The offset {self.options.offset!r} is too large to be a logarithm. For a "
-                "column such as person-years, write exposure in place of offset."
-            )
-        return super().totals(frame)
 
     def null_model(self, totals: Array) -> NullModel:
         if totals[0] <= 0:

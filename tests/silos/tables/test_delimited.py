@@ -63,9 +63,16 @@ def test_gzip(site):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
 def test_another_encoding_is_named_and_then_read(site, encoding):
-    table = CLEAN.replace(",b\n", ",é\n").encode(encoding)
-    assert "`encoding`" in str(site.fault(table))
-    assert site.train(table, f'encoding = "{encoding}"') == ROWS
+    table, keys = CLEAN.replace(",m,", ",mâle,").encode(encoding), 'recode.sex."mâle" = "m"\n'
+    assert "`encoding`" in str(site.fault(table, keys))
+    assert site.train(table, f'{keys}encoding = "{encoding}"') == ROWS
+
+
+def test_the_encoding_of_an_unused_column_does_not_matter(site, blocks):
+    table = CLEAN.replace(",b\n", ",é\n").replace("note", "Größe").encode("cp1252")
+    assert site.train(table) == ROWS
+    assert "`encoding`" in str(site.fault(table, 'rename."Größe" = "size"'))
+    assert "line 4:" in site.fault(table.replace(b"1070", b"1\xa0070")).detail
 
 
 @pytest.mark.parametrize(

@@ -255,8 +255,6 @@ def test_a_small_cell_of_an_interaction_is_refused():
         ("logistic", "initial.agee = 1", "did you mean 'age'"),
         ("logistic", 'interactions = ["age:dos"]', "did you mean 'dose'"),
         ("logistic", 'interactions = ["age", "dose"]', "two or three different"),
-        ("poisson", 'offset = "age"', "write exposure in place of offset"),
-        ("poisson", 'exposure = "event"', "'event' is zero in some rows"),
         ("poisson", 'offset = "poisson"', "one column for two roles"),
     ],
 )
