@@ -93,7 +93,7 @@ class Federation:
         self.bounds = dict.fromkeys(about["numeric"], (0, 1)) | bounds
         self.features = dict.fromkeys(about["numeric"], "number") | about["categorical"]
         self.model = {"kind": kind or KINDS[about["family"]], "target": about["target"]}
-        if kind == "mlp" and about["family"] != "binomial":
+        if kind and about["family"] != "binomial":
             self.model["task"] = "regression"
         self.silos = [silo(self.method(None), folder, site) for site in about["sites"]]
 
@@ -113,7 +113,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("sets", nargs="*", default=["gusto", "heart_flamby"])
     parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--kind", choices=["mlp"])
+    parser.add_argument("--kind", choices=["mlp", "trees"])
     parser.add_argument("--epsilons", type=float, nargs="+", default=EPSILONS)
     parser.add_argument("--study", type=Path)
     given = parser.parse_args()

@@ -26,6 +26,7 @@ PRIVATE_KINDS = {
     "logistic": "regression.private:PrivateLogistic",
     "poisson": "regression.private:PrivatePoisson",
     "describe": "descriptive.private:PrivateDescribe",
+    "trees": "trees.private:PrivateTrees",
     "mlp": "neural.private:PrivateMlp",
     "next_word": "next_word.private:PrivateNextWord",
 }

@@ -1,8 +1,7 @@
 """The sums that private models share, and how they divide a run's privacy."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -12,14 +11,15 @@ from ...core.arrays import NO_ARRAYS, Array, Arrays
 from ...core.errors import CosiloError
 from ..features.design import Design
 from ..features.scaling import target_scaling
-from ..method import Agreement, AnalysisSettings, Fit, Loop, Own, Predictor, Rows, Sum, Sums, Total
+from ..method import Agreement, AnalysisSettings, Fit, Own, Predictor, Rows, Sum, Sums
 from .bounds import Bounds
 from .calibration import ClassCalibration, MeanCalibration
 from .evaluation import NoisyEvaluation
+from .fit import NoisyFit
 from .patients import finite, row_weights
 from .scaling import NoisyCount, NoisyImpute, NoisyScale, Spread
 from .scorecard import Scored
-from .sums import Noisy, NoisySum
+from .sums import NoisySum
 from .tail import NoisyTail
 
 # Shares of the cost to a training patient. The fit gets the rest.
@@ -27,45 +27,6 @@ _COUNT, _IMPUTE, _SCALE, _TAIL, _TRAINING_SCORE = 0.015, 0.04, 0.12, 0.06, 0.05
 _CALIBRATE_MEAN, _CALIBRATE_CLASSES = 0.16, 0.1
 
 _BOUNDED = {"bounded": np.array(True)}
-
-
-class NoisyFit(Loop):
-    """Noisy gradient steps on all rows. Its result is the mean of the weights after a burn-in."""
-
-    reveals: ClassVar[str]
-    rounds: ClassVar[int]  # by default
-    steps: ClassVar[int]  # at the least
-    burn_in: ClassVar[float]  # the share of the steps that the mean leaves out
-    sum: NoisySum
-
-    def __init__(self, method: Predictor, share: float) -> None:
-        rounds = method.training.rounds or self.rounds
-        each = math.ceil(self.steps / rounds)
-        sum = Sum(self.measure, self.reveals, name="fit", times=each * rounds, per_round=each)
-        self.sum, self._model = NoisySum(method, share, sum, self.blocks), method.model
-
-    @abstractmethod
-    def run(self, model: Arrays, patients: float, spread: Spread) -> Sums[Arrays]:
-        """`model` holds the scaling, and for a network any warm start."""
-
-    def blocks(self, state: Arrays) -> dict[str, float]:
-        return {"gradient": 1}
-
-    @abstractmethod
-    def measure(self, state: Arrays, rows: Rows) -> Arrays: ...
-
-    @abstractmethod
-    def moved(self, state: Arrays, noisy: Noisy, step: int) -> Arrays:
-        """The next `weights`, and any other entries of the state that change."""
-
-    def advance(self, state: Arrays, total: Total, step: int) -> Arrays:
-        moved = self.moved(state, self.sum.read(state, total), step)
-        weights, news = moved["weights"], 1 / max(1, step + 1 - int(self.burn_in * self.sum.times))
-        moved["_mean"] = (1 - news) * state.get("_mean", 0) + news * weights
-        return state | moved | {"weights": weights.astype(state["weights"].dtype)}
-
-    def end(self, state: Arrays) -> Arrays:
-        return self._model(state) | {"weights": state["_mean"].astype(state["weights"].dtype)}
 
 
 class PrivatePredictor(Predictor[Own]):
@@ -134,25 +95,38 @@ class PrivatePredictor(Predictor[Own]):
     @abstractmethod
     def descent(self, share: float) -> NoisyFit: ...
 
-    def sums(self) -> list[Sum]:
-        design, bounds, task = self.design, self.bounds, self.task
-        self._limits = limits = bounds.limits.get(self.target, (0.0, 1.0))
-        self._count = NoisyCount(self, _COUNT)
+    def survey(self) -> list[NoisySum]:
+        """The sums that `surveyed` makes."""
+        design, bounds = self.design, self.bounds
         self._impute = [NoisyImpute(self, _IMPUTE, design, bounds)] if design.imputed else []
         self._scale = NoisyScale(self, _SCALE, design, bounds, self.outcome_columns)
-        self._tail = [NoisyTail(self, _TAIL, self.target, limits)] * (self.target in bounds.limits)
-        calibrate = _CALIBRATE_MEAN if self._tail else _CALIBRATE_CLASSES
-        left = 1 - _COUNT - _SCALE - calibrate - _TRAINING_SCORE
-        self._fit = self.descent(left - _IMPUTE * len(self._impute) - _TAIL * len(self._tail))
-        parts = self, calibrate, self._trained_on, self.shifted
-        self._calibration = (
-            MeanCalibration(*parts, limits, multiplies=task == "poisson")
-            if self._tail
-            else ClassCalibration(*parts, binary=task == "binary")
-        )
-        self._evaluation = NoisyEvaluation(self, _TRAINING_SCORE, task, limits, self._scored)
-        before = self._count, *self._impute, self._scale, *self._tail
-        return [*before, self._fit.sum, self._calibration, *self._evaluation.sums]
+        return [*self._impute, self._scale]
+
+    def surveyed(self, model: Arrays, patients: float) -> Sums[tuple[Arrays, Spread]]:
+        """A warm start's `model`, if any, with what the fit must know of the features."""
+        for impute in self._impute if "fill" not in model else ():
+            model = model | {"fill": (yield from impute.run())}
+        spread = yield from self._scale.run(model.get("fill", np.zeros(0)), patients)
+        return spread.terms | model, spread
+
+    def calibration(self) -> Sequence[MeanCalibration | ClassCalibration]:
+        """The sum, if any, that undoes the bias of clipping."""
+        parts, task = (self._trained_on, self.shifted), self.task
+        if not self._tail:
+            return [ClassCalibration(self, _CALIBRATE_CLASSES, *parts, binary=task == "binary")]
+        counts = task == "poisson"
+        return [MeanCalibration(self, _CALIBRATE_MEAN, *parts, self._limits, multiplies=counts)]
+
+    def sums(self) -> list[Sum]:
+        bounded = self.bounds.limits
+        self._limits = limits = bounded.get(self.target, (0.0, 1.0))
+        self._count = NoisyCount(self, _COUNT)
+        self._tail = [NoisyTail(self, _TAIL, self.target, limits)] * (self.target in bounded)
+        before, self._calibration = [self._count, *self.survey(), *self._tail], self.calibration()
+        taken = _TRAINING_SCORE + sum(each.share for each in (*before, *self._calibration))
+        self._fit = self.descent(1 - taken)
+        self._evaluation = NoisyEvaluation(self, _TRAINING_SCORE, self.task, limits, self._scored)
+        return [*before, self._fit.sum, *self._calibration, *self._evaluation.sums]
 
     def _reaches(self, model: Arrays, center: float) -> Arrays:
         """How far the bounds let a prediction lie from its target, and from the center."""
@@ -165,18 +139,16 @@ class PrivatePredictor(Predictor[Own]):
 
     def run(self) -> Sums[Fit]:
         model, patients = NO_ARRAYS if self.rescales else self.start, (yield from self._count.run())
-        for impute in self._impute if "fill" not in model else ():
-            model = model | {"fill": (yield from impute.run())}
-        spread = yield from self._scale.run(model.get("fill", np.zeros(0)), patients.divisor)
+        model, spread = yield from self.surveyed(model, patients.divisor)
+        known: Arrays = {}
         for tail in self._tail:
             spread = yield from tail.run(spread)
-        scaling, known = spread.terms, {}
-        if self._tail:
             known = {"center": spread.centers[0], "scale": spread.deviations[0]}
         if self.task == "regression":
-            scaling = scaling | target_scaling(spread.centers[0], spread.deviations[0])
-        model = (yield from self._fit.run(scaling | model, patients.divisor, spread)) | _BOUNDED
-        model = yield from self._calibration.run(model, patients.divisor, known)
+            model = target_scaling(spread.centers[0], spread.deviations[0]) | model
+        model = (yield from self._fit.run(model, patients.divisor, spread)) | _BOUNDED
+        for calibration in self._calibration:
+            model = yield from calibration.run(model, patients.divisor, known)
         if self._tail:
             known |= self._reaches(model, spread.centers[0])
         return (yield from self._evaluation.run(model, patients, known))

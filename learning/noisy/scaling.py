@@ -92,7 +92,7 @@ class Spread(NamedTuple):
 
 
 class NoisyScale(NoisySum):
-    """Of the terms, and of what `outcomes` gives.
+    """Of the terms, if there is a design, and of what `outcomes` gives.
 
     Bounds are often far wider than the data, so each sum is taken about the last one's estimates:
     Biswas et al., "CoinPress: Practical Private Mean and Covariance Estimation" (NeurIPS 2020).
@@ -100,19 +100,25 @@ class NoisyScale(NoisySum):
     """
 
     def __init__(
-        self, method: Method, share: float, design: Design, bounds: Bounds, outcomes: Outcomes
+        self,
+        method: Method,
+        share: float,
+        design: Design | None,
+        bounds: Bounds,
+        outcomes: Outcomes,
     ) -> None:
         reveals = "each term's clipped sum and absolute deviation"
         clipped = Sum(self._clipped, reveals, name="scale", times=4)
         super().__init__(method, share, clipped, self._blocks)
         self.design, self.bounds, self.outcomes = design, bounds, outcomes
-        probe = self._terms(np.zeros(len(design.imputed)), bounds.made_up())
+        probe = self._terms(np.zeros(len(design.imputed) if design else 0), bounds.made_up())
         self.low, self.high, self.middle = probe.min(axis=0), probe.max(axis=0), probe.mean(axis=0)
         self.width = np.where(self.high > self.low, self.high - self.low, 1.0)
         self.numeric = self.width != 1
 
     def _terms(self, fill: Array, frame: pl.DataFrame) -> Array:
-        return np.vstack([self.design.matrix({"fill": fill}, frame).T, *self.outcomes(frame)]).T
+        terms = [self.design.matrix({"fill": fill}, frame).T] if self.design else []
+        return np.vstack([*terms, *self.outcomes(frame)]).T
 
     def _blocks(self, guess: Arrays) -> dict[str, float]:
         spread = guess["again"] and self.numeric.any()
@@ -165,7 +171,7 @@ class NoisyScale(NoisySum):
             center = np.clip(center + shift, self.low, self.high)
             scale = np.clip(scale, 1e-6 * self.width, self.width / 2)
             doubt = (1 - gain) * doubt + (0.3 * shift) ** 2  # clipping cuts a long shift short
-        variances, terms = self._variances(center), len(self.design.names)
+        variances, terms = self._variances(center), len(self.design.names) if self.design else 0
         deviations, radius = scale * np.sqrt(variances), math.sqrt(1 + variances[:terms].sum())
         found = {"center": center[:terms], "scale": scale[:terms]}
         return Spread(found, center[terms:], deviations[terms:], radius)

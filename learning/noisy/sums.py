@@ -43,6 +43,7 @@ class NoisySum(Sum):
     ) -> None:
         super().__init__(**vars(replace(sum, exact=False, reveals=f"{sum.reveals}, with noise")))
         privacy, agreed = method.analysis.privacy, method.agreed
+        self.share = share
         self.blocks = blocks if callable(blocks) else lambda shown: blocks
         assert privacy is not None
         self.release = calibrated(privacy.epsilon, privacy.delta, share, self.times, reads)

@@ -20,6 +20,9 @@ MODELS = {
     "mlp": 'kind = "mlp"\ntarget = "died"\nhidden = [8]',
     "mlp-regression": 'kind = "mlp"\ntarget = "cost"\ntask = "regression"\nhidden = [8]',
     "mlp-multiclass": 'kind = "mlp"\ntarget = "band"\nclasses = ["x", "y", "z"]\nhidden = [8]',
+    "trees": 'kind = "trees"\ntarget = "died"',
+    "trees-regression": 'kind = "trees"\ntarget = "cost"\ntask = "regression"',
+    "trees-multiclass": 'kind = "trees"\ntarget = "band"\nclasses = ["x", "y", "z"]',
 }
 
 

@@ -14,8 +14,9 @@ import polars as pl
 from ....core.arrays import NO_ARRAYS, Array, Arrays
 from ...features.scaling import scaling_key
 from ...method import Rows, Sums
+from ...noisy.fit import GradientSteps, NoisyFit
 from ...noisy.patients import finite, norms, row_weights
-from ...noisy.predictor import NoisyFit, PrivatePredictor
+from ...noisy.predictor import PrivatePredictor
 from ...noisy.scaling import Spread
 from ...noisy.sums import Noisy
 from .mlp import Mlp, MlpOptions
@@ -62,7 +63,7 @@ class PrivateMlp(PrivatePredictor[MlpOptions], Mlp):
         return NoisyBackprop(self, share)
 
 
-class NoisyBackprop(NoisyFit):
+class NoisyBackprop(GradientSteps):
     reveals = "the sum of the patients' clipped gradients"
     rounds, steps, burn_in = 20, 120, 0.7
 

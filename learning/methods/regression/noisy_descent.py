@@ -17,8 +17,8 @@ import numpy as np
 from ...features.scaling import scaling_key
 from ...method import Array, Arrays, Rows, Sums
 from ...noisy.bounds import Bounds
+from ...noisy.fit import GradientSteps
 from ...noisy.patients import finite, in_blocks, norms, row_weights
-from ...noisy.predictor import NoisyFit
 from ...noisy.scaling import Spread
 from ...noisy.sums import Noisy
 from .glm import Glm
@@ -30,7 +30,7 @@ _STRIDE = 0.7  # of a Newton step, since clipping understates the curvature
 _PRIOR = 3.0  # a generous norm for the scaled coefficients
 
 
-class NoisyDescent(NoisyFit):
+class NoisyDescent(GradientSteps):
     reveals = "the sum of the patients' clipped gradients and curvatures"
     rounds, steps, burn_in = 10, 40, 0.25
 

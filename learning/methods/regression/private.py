@@ -7,7 +7,8 @@ import polars as pl
 
 from ....core.errors import CosiloError
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Sums
-from ...noisy.predictor import NoisyFit, PrivatePredictor
+from ...noisy.fit import NoisyFit
+from ...noisy.predictor import PrivatePredictor
 from ...noisy.scaling import Spread
 from .glm import Glm, Linear, Linked, Logistic, Poisson
 from .inference import coefficient_outcome

@@ -31,7 +31,8 @@ class Bins:
 
     def __init__(self, columns: Sequence[Column], model: Arrays) -> None:
         self.columns, self._merged = columns, {"merged": model.get("merged", np.zeros((0, 3)))}
-        self.edges = np.split(model["edges"], np.cumsum(model["edge_counts"])[:-1])
+        # Among edges that are out of order, a row's bin would depend on the row before it.
+        self.edges = [*map(np.sort, np.split(model["edges"], np.cumsum(model["edge_counts"])[:-1]))]
         levels = np.array([len(column.levels) for column in columns])
         self.is_category = levels > 0
         self.counts = np.where(self.is_category, levels, model["edge_counts"] + 1) + 1
@@ -113,19 +114,29 @@ class Forest:
             "values": np.vstack([self.arrays["values"], values.astype(np.float32)]),
         }
 
-    def outputs(self, frame: pl.DataFrame) -> Array:
-        cells = self.bins.of(frame)
-        outputs = np.tile(self.arrays["baseline"], (frame.height, 1))
-        for tree in range(self.trees):
-            leaves = [np.arange(frame.height)]
-            descend(leaves, self.splits(tree), cells, _divide)
-            for rows, value in zip(leaves, self.values(tree), strict=True):
+    def leaves(self, tree: int, cells: Array) -> list[Array]:
+        """The rows in each of a tree's leaves."""
+        leaves = [np.arange(cells.shape[1])]
+        descend(leaves, self.splits(tree), cells, _divide)
+        return leaves
+
+    def continues(self, seen: Arrays) -> bool:
+        """Whether each of these arrays is the start of the forest's own."""
+        return all(np.array_equal(old, self.arrays[name][: len(old)]) for name, old in seen.items())
+
+    def add(self, outputs: Array, cells: Array, trees: range) -> None:
+        for tree in trees:
+            for rows, value in zip(self.leaves(tree, cells), self.values(tree), strict=True):
                 outputs[rows] += value
+
+    def outputs(self, frame: pl.DataFrame) -> Array:
+        outputs = np.tile(self.arrays["baseline"], (frame.height, 1))
+        self.add(outputs, self.bins.of(frame), range(self.trees))
         return outputs
 
 
 def _divide(rows: Array, cells: Array, left: Array) -> tuple[Array, Array]:
-    goes_left = left.take(cells.take(rows))
+    goes_left = left.take(cells.take(rows), mode="clip")  # no state makes one row an error
     return rows.compress(goes_left), rows.compress(~goes_left)
 
 

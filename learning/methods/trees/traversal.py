@@ -32,9 +32,9 @@ class Walk:
         self.leaves: list[Array] = [np.arange(len(self.labels), dtype=np.uint32)]
 
     def follow(self, state: Arrays) -> None:
-        if not all(np.array_equal(old, state[name][: len(old)]) for name, old in self.seen.items()):
-            self._restart(state)
         forest = Forest(self.bins, state)
+        if not forest.continues(self.seen):
+            self._restart(state)
         while True:
             splits = forest.splits(self.trees, skip=len(self.leaves) - 1)
             descend(self.leaves, splits, self.cells, kernels.divide)

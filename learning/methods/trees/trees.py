@@ -46,12 +46,15 @@ class Trees(Supervised[TreeOptions]):
                 )
         self.check_size(0, 1)
 
-    def check_size(self, bins: int, width: int) -> None:
-        leaves = min(self.options.leaves, 2**self.options.depth)
-        if self.rounds * leaves * width > MAX_LEAF_VALUES:
+    def check_forest(self, values: int) -> None:
+        if values > MAX_LEAF_VALUES:
             raise CosiloError(
                 f"The forest could hold over {MAX_LEAF_VALUES:,} values; lower rounds or leaves."
             )
+
+    def check_size(self, bins: int, width: int) -> None:
+        leaves = min(self.options.leaves, 2**self.options.depth)
+        self.check_forest(self.rounds * leaves * width)
         if 16 * bins * width * leaves > MAX_TREE_BYTES:
             raise CosiloError(
                 f"One tree's histograms would take over {MAX_TREE_BYTES >> 20} MB. "
@@ -86,7 +89,8 @@ class Trees(Supervised[TreeOptions]):
             state |= yield from self.quantiles.run(self.counts.usable)
         self.check_size(int(Bins(self.features(), state).counts.sum()), self.width(state))
         state = yield from self.boost(state)
-        return (yield from self.evaluation.run(state)) | self.left_out() | self._importance(state)
+        fit = yield from self.evaluation.run(state)
+        return fit | self.left_out() | self._ending(state) | self.importance(state)
 
     def final_scores(self, model: Arrays, rows: Rows) -> Arrays:
         return walked_scores(self, model, rows)
@@ -94,17 +98,18 @@ class Trees(Supervised[TreeOptions]):
     def outputs(self, model: Arrays, frame: pl.DataFrame) -> Array:
         return Forest(Bins(self.features(), model), model).outputs(frame)
 
-    def _importance(self, state: Arrays) -> Outcome:
-        names, trees = [column.name for column in self.features()], len(state["sizes"])
-        notes = []
-        if state["barren"]:
-            notes.append(
-                f"Boosting ended with {trees} trees: no further split with {self.min_leaf} rows "
-                "a side (min_leaf) gained more than chance would (pruning)."
-            )
+    def _ending(self, state: Arrays) -> Outcome:
+        note = (
+            f"Boosting ended with {len(state['sizes'])} trees: no further split with "
+            f"{self.min_leaf} rows a side (min_leaf) gained more than chance would (pruning)."
+        )
+        return Outcome(notes=[note] if state["barren"] else [])
+
+    def importance(self, state: Arrays) -> Outcome:
+        names = [column.name for column in self.features()]
         shares = state["importance"] / (state["importance"].sum() or 1)
         ranked = [(names[i], float(shares[i])) for i in np.argsort(-shares, kind="stable")]
         labels, values = map(list, zip(*ranked[:_PLOTTED], strict=True))
         plot = ForestPlot("Feature importance", "Share of the gain", labels, values)
         table: Table = [{"feature": name, "share_of_gain": share} for name, share in ranked]
-        return Outcome(tables={"importance": table}, plots={"importance": plot}, notes=notes)
+        return Outcome(tables={"importance": table}, plots={"importance": plot})

@@ -18,10 +18,12 @@ from cosilo.privacy.accounting import epsilon
 
 
 def with_champion(kind, stated, more=""):
+    if "trees" in kind:  # later rounds are like the first four
+        more += "[training]\nrounds = 4"
     made = method(kind, stated, more)
     silos = silos_of(made, 100, 100)
     if hasattr(made, "champion"):
-        champion = method(kind, stated)
+        champion = method(kind, stated, more)
         made.champion = champion, fit_here(champion, silos)[0].model
     return made, [replace(rows, champion=rows.test) for rows in silos]
 
@@ -61,7 +63,7 @@ def test_one_patient_moves_no_block_by_more_than_one_whatever_the_state(kind, me
                 # A patient pays for the sums of one side only, that of training if on both.
                 limit = 1 + 1e-9 if noisy.release.reads == splits[0] else 1e-9
                 assert all(np.linalg.norm(block) <= limit for block in change.values()), noisy.name
-    fitted = {"fit", "calibrate", "evaluate", "compare"}
+    fitted = {"fit", "quantiles" if "trees" in kind else "calibrate", "evaluate", "compare"}
     assert "count" in seen and (kind == "describe" or fitted <= seen)
 
 
@@ -88,16 +90,16 @@ def test_no_chances_move_the_calibration_of_classes_by_more_than_one():
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_every_value_sent_is_noisy_and_has_the_same_shape_without_rows(kind):
-    made = method(kind)
+    made = method(kind, more="[training]\nrounds = 2" * ("trees" in kind))
     silos = silos_of(made, 100)
     empty = replace(silos[0], train=silos[0].train.clear(), memo={})
     for noisy, step, _, state, *_ in sums_of(made, silos):
         if step < 2:
-            draws = [noisy.contribute(state, rows) for rows in [silos[0]] * 7 + [empty]]
+            draws = [noisy.contribute(state, rows) for rows in [silos[0]] * 10 + [empty]]
             for name in draws[0]:
                 values = np.stack([draw[name] for draw in draws])
                 assert values.dtype == np.int64
-                assert (values[:7].std(axis=0) > 2).all()
+                assert (values[:10].std(axis=0) > 2).all()
 
 
 @pytest.mark.parametrize("kind", MODELS)

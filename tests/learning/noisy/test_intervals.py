@@ -25,7 +25,7 @@ def scored_again(made, silos, runs=20):
         yield from ()
         return model
 
-    made._fit.run = made._calibration.run = finished
+    made._fit.run, made._calibration = finished, []
     return true, [fit_here(made, silos)[0].outcome for _ in range(runs)]
 
 

@@ -145,7 +145,10 @@ def test_fedavg_may_be_named_and_rounds_are_kept():
         (study("logistic", more='[training]\nmetric = "rmse"'), "gives no 'rmse'"),
         (study("logistic", more='protect = "silo"'), "protects each patient"),
         (study('kind = "linear"\ntarget = "cost"\nrobust = true'), "robust"),
-        (study('kind = "trees"\ntarget = "died"'), "no differentially private form"),
+        (study('kind = "trees"\ntarget = "died"\nmin_leaf = 5'), "min_leaf has no use"),
+        (study('kind = "trees"\ntarget = "died"\npruning = 0'), "pruning has no use"),
+        (study("trees", more="clip = 1"), "remove .privacy. clip"),
+        (study("trees", more="[training]\npatience = 3"), "patience has no use"),
         (study('kind = "cox"\ntime = "days"\nevent = "died"'), "no differentially private form"),
     ],
 )
