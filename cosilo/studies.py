@@ -31,6 +31,11 @@ def _refuse_idle(study: Study, methods: list[Method]) -> None:
             "holdout has no effect: tables, curves and models with all_rows use every row. "
             "Remove it."
         )
+    if study.waive and not any(method.leverage_tested for method in methods):
+        why = "[privacy] takes its place" if study.privacy else "it covers none of these analyses"
+        raise CosiloError(
+            f"waive has no effect: it sets the leverage test aside, and {why}. Remove it."
+        )
     if study.schedule and study.schedule.interval and study.schedule.timezone != "UTC":
         raise CosiloError("schedule: timezone is for cron, and not for interval. Remove it.")
 

@@ -58,12 +58,15 @@ def _subject(entry: "Candidate") -> str:
     return "every study of the protocol " * entry.study.under_protocol + entry.names[-1]
 
 
-def _show(config: "SiloConfig", entry: "Candidate") -> None:
+def _show(config: "SiloConfig", entry: "Candidate", deciding: bool = False) -> None:
     from ..silos.approval.quoting import laid_out
     from ..silos.approval.screen import in_words
+    from ..silos.diagnosis import private_faults
 
     _approvals(config).mark_seen(entry)
-    say("\n".join(laid_out(in_words(config, entry), shutil.get_terminal_size().columns)) + "\n")
+    deciding |= entry.status == "waiting"  # or else reading the table is not worth the wait
+    facts = in_words(config, entry, lambda plan: private_faults(config, plan) if deciding else [])
+    say("\n".join(laid_out(facts, shutil.get_terminal_size().columns)) + "\n")
 
 
 @app.command()
@@ -147,7 +150,7 @@ def approve(
     config = _config(silo)
     entry = _proposed(config, study)[-1]
     surprise = _approvals(config).is_a_surprise(entry)
-    _show(config, entry)
+    _show(config, entry, deciding=True)
     if yes and surprise:
         raise CosiloError(
             "This is not the proposal, or these are not the identities, that you saw before. "

@@ -1,5 +1,6 @@
 """Commands that run a study and use its results."""
 
+import shlex
 import shutil
 import sys
 from dataclasses import asdict
@@ -39,10 +40,39 @@ def demo(json: Json = False) -> None:
 
 @app.command()
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    example: Annotated[str, typer.Option(help="Which bundled example to copy.")] = DEMO,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="DIR", help="A new or empty folder.")
+    ] = None,
+    example: Annotated[
+        str | None, typer.Option(help=f"Which bundled example to copy. Default: {DEMO}.")
+    ] = None,
+    study: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="STUDY.toml", help="Make up silos that fit this study."),
+    ] = None,
 ) -> None:
-    """Write a study and silo files to start from."""
+    """Write a study and silo files to start from, or made-up silos for your own study."""
+    if study and example:
+        raise CosiloError("Give either --example or --from.")
+    if study:
+        _make_up(study, (folder or Path()) / "silos")
+    elif folder:
+        _copy_example(example or DEMO, folder)
+    else:
+        raise CosiloError("Name a new folder, as in `cosilo init my-study`, or give --from.")
+
+
+def _make_up(study: Path, folder: Path) -> None:
+    from ..made_up.files import write_silos
+    from ..studies import load_study
+
+    silos, rows = write_silos(load_study(study), folder)
+    say(f"Wrote {silos} made-up silos with {rows:,} rows to {folder}.")
+    say("Their results show only that the study runs, and say nothing about patients. Next:")
+    say("  " + shlex.join(["cosilo", "run", str(study), "--silos", str(folder)]))
+
+
+def _copy_example(example: str, folder: Path) -> None:
     from ..core.settings import suggestion
 
     known = sorted(file.parent.name for file in EXAMPLES.glob("*/study.toml"))

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
+from .agreement import Agreement
+from .interface import method_for
 from .kinds import method_class
 from .study import Study
 
-WAIVER = "waiver"
 _UNTESTED = (
     "It is neither tested against this table's other releases nor remembered for later ones, so "
     "setting it against them can give a patient away too."
@@ -17,6 +18,10 @@ _NETWORK = (
 _PACKAGE = (
     "It runs a package's own code on your rows. cosilo cannot tell what that code sums, nor "
     "whether any noise that it adds is enough, so it can reveal any patient's values."
+)
+_STATED_START = (
+    "Gradient steps from coefficients that the analyst states can be aimed at single patients, "
+    "whose values the coordinator can then read."
 )
 _OF_KIND = {
     "trees": "Trees are grown from histograms, and a bin often holds one patient, whose outcome "
@@ -38,10 +43,14 @@ def _of_kinds(kinds: Iterable[str], study: Study) -> dict[str, str]:
 
 
 def risks(study: Study) -> dict[str, str]:
-    """What the study can reveal, by kind of model and under `WAIVER`."""
-    found = _of_kinds((analysis.model.kind for analysis in study.parts().values()), study)
+    """What the study can reveal, by kind of model, or by the setting that is the cause."""
+    analyses = study.parts().values()
+    found = _of_kinds((analysis.model.kind for analysis in analyses), study)
+    linear = (a for a in analyses if not (study.privacy or a.model.kind in found))
+    if not all(method_for(a, Agreement(silos=3, quorum=3)).leverage_tested for a in linear):
+        found["initial"] = f"{_STATED_START} {_UNTESTED}"
     if study.waive is not None:
-        found[WAIVER] = (
+        found["waive"] = (
             "The study sets the leverage test aside. The values of patients who differ from an "
             "earlier run, or who stand out within this one, can be read from the results."
         )

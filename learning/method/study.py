@@ -240,16 +240,6 @@ class Study(Settings):
                 raise ValueError(f"analyses.{name}: set quorum in the study's [training]")
         return self
 
-    @model_validator(mode="after")
-    def _waives_something(self) -> Self:
-        if self.waive is None:
-            return self
-        if self.privacy is not None:
-            raise ValueError("waive has no effect, since [privacy] replaces the test; remove it")
-        if not any(method_class(part.model.kind).is_linear for part in self.parts().values()):
-            raise ValueError("waive has no effect, since the test covers no such kind; remove it")
-        return self
-
     @property
     def under_protocol(self) -> bool:
         """Whether its approval is its protocol's. That of a waiver never is."""

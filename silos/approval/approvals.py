@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 
 from ...core.errors import CosiloError
@@ -66,6 +67,11 @@ def study_of(proposal: Proposal) -> Study:
     if len(set(proposal.members.values())) < len(proposal.members):
         raise Violation("Two members have the same identity.")
     return study
+
+
+@lru_cache(maxsize=8)  # each step of a run asks
+def _risks_of(study: str) -> frozenset[str]:
+    return frozenset(risks(Study.model_validate_json(study)))
 
 
 def require_consent(study: Study, accept_risk: bool) -> None:
@@ -151,7 +157,7 @@ class Approvals:
     def status(self, id: str, proposal: Proposal, study: Study) -> str:
         """The operator's decision or, without one, the policy's approval in advance."""
         decision, rule = self.decision(id), self.config.policy.auto_approve
-        if risks(study).keys() - set(decision.accepted if decision else ()):
+        if _risks_of(proposal.study).difference(decision.accepted if decision else ()):
             return "waiting" if (status := status_of(decision)) == "approved" else status
         if decision is None and rule and (study.privacy or not rule.needs_privacy):
             others = {n: key for n, key in proposal.members.items() if n != self.config.name}
@@ -187,6 +193,7 @@ class Approvals:
 
     def mark_seen(self, entry: Candidate) -> None:
         self._file(entry.id, "seen").touch(0o600)
+        (self.folder / f"{entry.id}.seen").touch(0o600)
 
     def changed_identities(self, entry: Candidate) -> list[str]:
         """Members whose identity differs from the one in the latest approval that has them."""
@@ -198,8 +205,9 @@ class Approvals:
 
     def is_a_surprise(self, entry: Candidate) -> bool:
         """Whether approving it unread could approve other than what the operator has checked."""
-        if self._has_been_seen(entry.id):
-            return False
+        if self._has_been_seen(entry.id):  # its protocol may have been, without its own risk
+            unread = not (self.folder / f"{entry.id}.seen").exists()
+            return entry.study.under_protocol and unread and "initial" in risks(entry.study)
         undecided = [e for name in entry.names for e in self.find(name) if e.decision is None]
         return any(self._has_been_seen(e.id) for e in undecided) or bool(
             self.changed_identities(entry)

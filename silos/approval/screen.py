@@ -1,6 +1,6 @@
 """The whole of a proposed study in plain words, for the operator who decides on it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 
 from ...core.errors import CosiloError
@@ -152,17 +152,22 @@ def _risks(entry: Candidate) -> list[str]:
         f"{key}{' (accepted)' * (key in accepted)}: {text}"
         for key, text in risks_to_accept(entry.study).items()
     ]
+    lines += ["Accepting holds for every study of the protocol."] * bool(
+        lines and entry.study.under_protocol
+    )
     return lines + [f"The waiver's reason: {quoted(entry.study.waive)}"] * bool(entry.study.waive)
 
 
-def in_words(config: SiloConfig, entry: Candidate) -> Facts:
+def in_words(config: SiloConfig, entry: Candidate, faults: Callable[[Plan], list[str]]) -> Facts:
     """A vocabulary comes first, so that it cannot scroll the rest away, and any risk last."""
     study, plan, refused = entry.study, None, []
+    status, dangers = [entry.status], []
+    record = standing(config.home, entry.id, entry.decision) if study.under_protocol else None
     try:
+        status, dangers = _status(config, entry, record), _risks(entry)
         plan = allowed_plan(config, study, len(entry.proposal.members))
     except CosiloError as error:
         refused = [str(error)]
-    record = standing(config.home, entry.id, entry.decision) if study.under_protocol else None
     lists = dict.fromkeys(getattr(part.model, "words", ()) for part in study.parts().values())
     held_out = f", {100 * study.holdout:.10g}% held out for testing" if study.holdout else ""
     others = {key: value for key, value in study.stated().items() if key not in _IN_WORDS}
@@ -172,7 +177,7 @@ def in_words(config: SiloConfig, entry: Candidate) -> Facts:
     return [
         ("Vocabulary", [" ".join(map(named, words)) for words in lists]),
         ("Study", [f"{study.name}  (id {entry.id[:ID_DIGITS]})"]),
-        ("Status", _status(config, entry, record)),
+        ("Status", status),
         ("Purpose", [quoted(study.purpose) if study.purpose else "none given"]),
         ("Table", [named(study.table) + held_out]),
         ("Members", _members(config, entry)),
@@ -184,7 +189,8 @@ def in_words(config: SiloConfig, entry: Candidate) -> Facts:
         ("Protocol", _protocol(study, study.protocol) if study.protocol else []),
         *(_history(record) if record else []),
         ("Privacy", _privacy(config, study, plan)),
+        ("Your table", faults(plan) if plan else []),
         ("How often", [_how_often(study)]),
-        ("Risk", _risks(entry)),
+        ("Risk", dangers),
         ("Refused", refused),
     ]

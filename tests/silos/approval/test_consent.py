@@ -14,10 +14,12 @@ from cosilo.learning.method.risks import risks
 from cosilo.learning.method.study import Study
 from cosilo.silos import messages as m
 from cosilo.silos.approval.approvals import proposal_id
+from cosilo.studies import load_study
 
 BOUNDS = "bounds = { age = [0, 110], dose = [0, 20] }"
 PRIVATE = f"[privacy]\nepsilon = 1.0\ndelta = 1e-6\n{BOUNDS}"
 TREES = study_text("s", model='kind = "trees"')
+AIMED = 'kind = "logistic"\ninitial = { age = 50 }'
 WAIVED = study_text("s", top='waive = "One corrected value."')
 CUSTOM = """name = "s"\ntable = "patients"\n[model]\nkind = "custom"\npackage = "absent:X"\n"""
 
@@ -32,8 +34,9 @@ def study(text):
         (TREES, ["one patient", "nor remembered"]),
         (study_text("s", model='kind = "mlp"'), ["memorise"]),
         (WAIVED, ["One corrected value.", "who differ from an earlier run"]),
+        (study_text("s", 'strategy = "fedavg"', AIMED), ["aimed at single patients"]),
     ],
-    ids=["trees", "network", "waiver"],
+    ids=["trees", "network", "waiver", "initial"],
 )
 def test_only_the_flag_accepts_a_risk(tmp_path, text, told):
     operator = Operator(tmp_path)
@@ -92,9 +95,10 @@ def test_noise_covers_a_network_but_no_package():
 @pytest.mark.parametrize(
     "text", [WAIVED + PRIVATE, 'waive = "x"\n' + TREES], ids=["noise", "trees"]
 )
-def test_a_waiver_with_nothing_to_waive_is_an_error(text):
+def test_a_waiver_with_nothing_to_waive_is_an_error(tmp_path, text):
+    (tmp_path / "study.toml").write_text(text)
     with pytest.raises(CosiloError, match="waive has no effect"):
-        study(text)
+        load_study(tmp_path / "study.toml")
 
 
 @pytest.mark.parametrize(

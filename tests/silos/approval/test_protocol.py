@@ -173,3 +173,13 @@ def test_the_docs_example_loads(tmp_path, request):
     (file := tmp_path / "study.toml").write_text(page.split("```")[1].removeprefix("toml"))
     (analysis,) = load_study(file).parts().values()
     assert analysis.where["sex"].stated() == {"one_of": ["female"], "known": True}
+
+
+def test_a_risk_that_came_after_the_operator_read_it_is_not_accepted_unread(operator):
+    aimed = within(
+        "aimed", training='strategy = "fedavg"', model='kind = "logistic"\ninitial.age = 9'
+    )
+    assert operator.hears(aimed) is False
+    assert "Nothing was approved" in operator.types("approve", "stroke", "--yes", "--accept-risk")
+    assert "Approved" in operator.types("approve", "stroke", "--yes", "--accept-risk")
+    assert operator.hears(aimed) is True

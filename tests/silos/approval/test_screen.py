@@ -77,3 +77,16 @@ def test_a_study_that_the_policy_now_refuses_is_still_shown(tmp_path):
     operator.file.write_text(operator.file.read_text() + '[policy]\nkinds = ["describe"]')
     screen = operator.types("studies")
     assert 'health: one_of = ["good"]' in screen and "does not allow the kind" in screen
+
+
+def test_the_operator_alone_hears_of_bad_cells_before_approving_a_private_study(tmp_path):
+    operator = Operator(tmp_path)
+    with (tmp_path / "s0.csv").open("a") as table:
+        table.write("SECRET-7,1,good,0,1\n")
+    cost = "[privacy]\nepsilon = 1\ndelta = 1e-6\nbounds = { age = [0, 110], dose = [0, 20] }"
+    assert operator.hears(study_text("s", more=cost)) is False
+    screen = operator.types("approve", "s", answer="n")
+    assert "SECRET-7" in screen.partition("Approve")[0] and "age = [0, 110]" in " ".join(
+        screen.split()
+    )
+    assert "SECRET" not in operator.types("log")

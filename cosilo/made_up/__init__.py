@@ -1,0 +1,1 @@
+"""Made-up silos that fit a study, so that it can be rehearsed before anyone is asked."""
