@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection, Iterable, Mapping
+from functools import reduce
 
 import polars as pl
 
