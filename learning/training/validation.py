@@ -23,7 +23,7 @@ from ..method.sums import Call, Measure
 T = TypeVar("T")
 _SHARE = "validation.share"
 _USUAL, _MOST = 0.2, 0.5
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # multiples of it scatter evenly (Knuth's hash)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # multiples of it scatter evenly (Knuth's hash)
 _REMEDY = "Add rows or silos, or remove patience and stop_at and set rounds."
 
 
@@ -40,7 +40,7 @@ def set_aside(frame: pl.DataFrame, classes: Sequence[str], share: float, silo: s
     units, strata = patients[UNIT].to_numpy(), np.zeros(patients.height, np.int64)
     if classes:
         strata = patients.drop(UNIT).to_struct().rank("dense").to_numpy()
-    order = np.argsort(units.astype(np.uint64) * _GOLDEN)
+    order = np.argsort(units.astype(np.uint64) * GOLDEN)
     # Rounding at random keeps the share right over many silos that have an event or two each.
     rng, chosen = np.random.default_rng(zlib.crc32(silo.encode())), np.zeros(len(units), bool)
     for stratum in np.unique(strata):

@@ -4,7 +4,10 @@ They are computed on a fine life table, whatever the times at which the curves a
 """
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -12,19 +15,47 @@ from pydantic import Field, field_validator
 from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...cells.columns import Column, exactly
+from ...disclosure.suppression import cover
 from ...features.follow_up import FollowUpOptions
-from ...method import Agreement, AnalysisSettings, Array, Method, Outcome, Sum, Sums
-from ...method.outcome import SUPPRESSED, Cell, Curves, Line, Table
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Method, Outcome, Sum, Sums
+from ...method.outcome import SUPPRESSED, Cell, Curves, Line, Plot, Table
 from ...method.rules import Group, Pooled, Rule
 from .groups import Groups
+from .jackknife import Jackknife, Variances
 from .life_table import LifeTable, Tabulation
 from .log_rank import log_rank
 from .product_limit import ProductLimit, product_limit
-from .published_steps import publishable
-from .round_times import clear_of_small_ties, round_times
+from .published_steps import Showable, showable
+from .round_times import nearest, spaced
 
 _MEDIANS = ("median", "median_low", "median_high")
-_TOO_COARSE = 8  # a curve gives up its counts if that lets it show over this many times more steps
+_BAND = ProductLimit._fields
+_MERGED = (
+    "Steps are merged for {groups}: times are left out, so that no step tells of fewer than "
+    "{least} (min_cell) patients, in this result or beside one with another grid. Rounder times "
+    "are likelier to be shown."
+)
+_STOOD_IN = "None of the grid's times can be shown for {groups}. The nearest that can stand in."
+_SHORT = "The grid's times at which {few} at risk are left out: {groups}."
+_OUTLASTED = (
+    "There are events after the last time shown for {groups}. The groups' events, the medians and "
+    "any test cover all of follow-up."
+)
+_BARE = (
+    "For {groups}, the numbers at risk would date a few patients' events or censoring. They are "
+    "suppressed, and the estimates are rounded."
+)
+_HIDDEN = (
+    "The events of {groups} are suppressed, since they would give a count of fewer than {least} "
+    "(min_cell) censored patients."
+)
+
+
+class _Curve(NamedTuple):
+    rows: Table
+    line: Line
+    is_staircase: bool  # the line falls only at its own times
+    notes: list[str]
 
 
 class SurvivalOptions(FollowUpOptions):
@@ -54,7 +85,7 @@ class Survival(Method[SurvivalOptions]):
             raise CosiloError("[model] names one column for two roles. Give each its own column.")
         self.groups = Groups(analysis, options.by)
         listed_time = analysis.features.get(options.time)
-        self.grid = options.grid or (listed_time.grid if listed_time else ())
+        self.grid = np.array(options.grid or (listed_time.grid if listed_time else ()), np.float64)
 
     def outcomes(self) -> list[Column]:
         return self.options.columns()
@@ -67,115 +98,132 @@ class Survival(Method[SurvivalOptions]):
         rules: list[Rule] = []
         for g in range(len(self.groups) if self.groups.by else 0):
             label, rows = self.groups.label([g]), self.groups.code() == g
-            rules.append(Pooled(label, rows))
-            for value, what in enumerate(("censored rows", "events")):
-                part = rows & (exactly(self.options.event) == value)
-                rules.append(Group(f"The group {label!r}, counting {what} only,", part))
+            events = rows & (exactly(self.options.event) == 1)
+            rules += [
+                Pooled(label, rows),
+                Group(f"The group {label!r}, counting events only,", events),
+            ]
         return rules
 
     def sums(self) -> list[Sum]:
-        self.tabulation = Tabulation(self.options, self.groups)
-        return self.tabulation.sums
+        stated = self.grid.tolist() if self.agreed.min_cell <= 1 else []
+        self.tabulation = Tabulation(self.options, self.groups, stated)
+        self.jackknife = Jackknife(self.tabulation)
+        return [*self.tabulation.sums, self.jackknife.sum, self.tabulation.search]
 
     def run(self) -> Sums[Outcome]:
-        table = yield from self.tabulation.run(_median_intervals)
-        asked = np.array(self.grid, np.float64) if self.grid else round_times(table, self.agreed)
-        table = yield from self.tabulation.counted_at(table, asked)
-        if self.grid:
-            return self._outcome(table, asked)
-        plain = self._outcome(table, asked[:, 0])
-        shifted = self._outcome(table, clear_of_small_ties(table, asked, self.agreed))
-        # Round times read better, and are kept unless they cost many of the steps.
-        steps = [len(outcome.tables["kaplan_meier"]) for outcome in (plain, shifted)]
-        return plain if steps[0] >= 0.6 * steps[1] else shifted
-
-    def _outcome(self, table: LifeTable, times: Array) -> Outcome:
-        used = np.flatnonzero(table.at_risk[:, 0])
-        summary: Table = []
-        curves: Table = []
-        lines, merged, short, outlasted, uncounted = [], [], [], [], []
-        for g in used.tolist():
-            label = self.groups.label([g])
-            estimate = product_limit(table.events[g], table.at_risk[g])
-            followed = times[table.at_risk_at(g, times) >= max(self.agreed.min_cell, 1)]
-            shown = publishable(table, g, followed, self.agreed)
-            curve, hidden = _curve(table, g, estimate, shown), {}
-            bare = publishable(table, g, followed, self.agreed, counted=False)
-            if len(bare) > _TOO_COARSE * len(shown):  # a few rows lost early spoil every step
-                curve = _curve(table, g, estimate, bare)
-                curve |= {name: np.round(curve[name], 3).tolist() for name in ProductLimit._fields}
-                hidden = dict.fromkeys(("at_risk", "events"), SUPPRESSED)
-                uncounted.append(label)
-            for cells in zip(*curve.values(), strict=True):
-                curves.append({"group": label} | dict(zip(curve, cells, strict=True)) | hidden)
-            y, low, high = ([1.0, *curve[name]] for name in ProductLimit._fields)
-            lines.append(Line(label, [0.0, *curve["time"]], y, low, high))
-            summary.append({"group": label} | _summary(table, g, estimate))
-            merged += [label] * (len(curve["time"]) < len(followed))
-            short += [label] * (len(followed) < len(self.grid))
-            outlasted += [label] * int(sum(curve["events"]) < table.events[g].sum())
-        tables, metrics = {"groups": summary, "kaplan_meier": curves}, {}
-        if test := log_rank(table.events[used], table.at_risk[used]):
+        clustered, variances = self.counts.clustered, None
+        table = yield from self.tabulation.run(_median_intervals, clustered=clustered)
+        if clustered:
+            variances = yield from self.jackknife.run(table)
+            wanted = partial(_median_intervals, variances=variances)
+            table = yield from self.tabulation.narrowed(table, wanted)
+        used, estimates = np.flatnonzero(table.at_risk[:, 0]), _estimates(table, variances)
+        curves = [self._curve(table, g, estimates[g]) for g in used.tolist()]
+        summary = [
+            {"group": self.groups.label([g])} | _summary(table, g, estimates[g])
+            for g in used.tolist()
+        ]
+        censored = table.layers[:, 0, used, -1]
+        hidden = cover((censored[0] > 0) & (censored[-1] < self.agreed.min_cell))
+        for place in np.flatnonzero(hidden):
+            summary[place]["events"] = SUPPRESSED
+        rows = [row for curve in curves for row in curve.rows]
+        tables, metrics = {"groups": summary, "kaplan_meier": rows}, {}
+        robust = variances.test[np.ix_(used, used)] if variances else None
+        if test := log_rank(table.events[used], table.at_risk[used], robust):
             tables["log_rank"] = [test]
             metrics = {
                 f"train_log_rank_{key}": float(test[key] or 0) for key in ("chi2", "p_value")
             }
-        plot = Curves("Kaplan-Meier", self.options.time, "Survival", lines, steps=True)
-        notes, counts = self._notes(merged, short, outlasted), self.counts
-        if uncounted:
-            notes.append(
-                f"For {listed(uncounted)}, the numbers at risk would date a few patients' events "
-                "or censoring. They are suppressed, and the estimates are rounded."
-            )
-        return Outcome(
-            counts.rows, counts.dropped, {}, metrics, tables, {"kaplan_meier": plot}, notes
-        )
+        lines, steps = [curve.line for curve in curves], all(c.is_staircase for c in curves)
+        plots: dict[str, Plot] = {
+            "kaplan_meier": Curves("Kaplan-Meier", self.options.time, "Survival", lines, steps)
+        }
+        causes = [(note, curve.line.label) for curve in curves for note in curve.notes]
+        causes += [(_HIDDEN, curves[place].line.label) for place in np.flatnonzero(hidden)]
+        counts = self.counts
+        return Outcome(counts.rows, counts.dropped, {}, metrics, tables, plots, self._notes(causes))
 
-    def _notes(self, merged: list[str], short: list[str], outlasted: list[str]) -> list[str]:
-        notes, least = [], self.agreed.min_cell
-        if merged:
-            notes.append(
-                f"Steps are merged for {listed(merged)}: times are left out, so that no step tells "
-                f"of fewer than {least} (min_cell) events or censored rows."
-            )
-        if short:
-            few = f"fewer than {least} rows (min_cell) are" if least > 1 else "nobody is"
-            notes.append(f"The grid's times at which {few} at risk are left out: {listed(short)}.")
-        if outlasted:
-            notes.append(
-                f"There are events after the last time shown for {listed(outlasted)}. The groups' "
-                "events, the medians and any test cover all of follow-up."
-            )
+    def _curve(self, table: LifeTable, group: int, estimate: ProductLimit) -> _Curve:
+        label, grid = self.groups.label([group]), self.grid
+        safe = showable(table, group, grid, self.agreed.min_cell)
+        at = partial(_values, table, group, estimate)
+        drawn = Showable(*(spaced(times, at(times)["survival"]) for times in safe))
+        if len(grid):
+            asked = Showable(*(_among(table, grid, times) for times in safe))
+            shown = asked if len(asked.bare) else Showable(*(nearest(t, grid) for t in safe))
+        else:
+            asked = shown = drawn
+        bare = shown.needs_bare()
+        columns = {name: values.tolist() for name, values in at(shown[bare], bare).items()}
+        rows: Table = [
+            {"group": label} | dict(zip(columns, cells, strict=True))
+            for cells in zip(*columns.values(), strict=True)
+        ]
+        rounded = bare or drawn.needs_bare()  # the plot has all of follow-up, whatever the grid
+        plotted = at(times := np.union1d(drawn[rounded], shown[bare]), rounded)
+        line = Line(label, [0.0, *times.tolist()], *([1.0, *plotted[n].tolist()] for n in _BAND))
+        before, after = table.before[1, group][np.array(table.around(times))]
+        followed = int((table.at_risk_at(group, grid) >= max(self.agreed.min_cell, 1)).sum())
+        reached = table.before[1, group, table.around(shown[bare])[1]].max(initial=0)
+        notes = {
+            _MERGED: len(asked[bare]) < followed,
+            _STOOD_IN: asked is not shown and bool(rows),
+            _SHORT: followed < len(grid),
+            _OUTLASTED: reached < table.before[1, group, -1],
+            _BARE: bare,
+        }
+        is_staircase = bool((before[1:] == after[:-1]).all() and not before[:1].any())
+        return _Curve(rows, line, is_staircase, [note for note, holds in notes.items() if holds])
+
+    def _notes(self, causes: list[tuple[str, str]]) -> list[str]:
+        least = self.agreed.min_cell
+        few = f"fewer than {least} rows (min_cell) are" if least > 1 else "nobody is"
+        notes = [
+            note.format(groups=listed([g for n, g in causes if n == note]), least=least, few=few)
+            for note in dict.fromkeys(note for note, _ in causes)
+        ]
         if self.counts.clustered:
-            notes.append(
-                "Some patients have several rows, which the bands and the log-rank test take as "
-                'independent. For errors that allow for that, use kind = "cox".'
-            )
+            notes.append("The bands and any test are robust, clustered by patient.")
         others = self.analysis.features.keys() - {self.options.time, self.options.event}
         if self.groups.by is None and others:
             notes.append("There is one curve for all rows. For one a group, set by in [model].")
         return notes
 
 
-def _median_intervals(table: LifeTable) -> list[int]:
-    estimates = map(product_limit, table.events, table.at_risk)
-    return [i for estimate in estimates for i in estimate.medians() if i is not None]
+def _estimates(table: LifeTable, variances: Variances | None) -> list[ProductLimit]:
+    return [
+        product_limit(events, table.at_risk[g], variances.of_curve(table, g) if variances else None)
+        for g, events in enumerate(table.events)
+    ]
 
 
-def _curve(
-    table: LifeTable, group: int, estimate: ProductLimit, times: Array
-) -> dict[str, list[float]]:
+def _median_intervals(table: LifeTable, variances: Variances | None = None) -> list[int]:
+    medians = (estimate.medians() for estimate in _estimates(table, variances))
+    return [interval for three in medians for intervals in three for interval in intervals]
+
+
+def _among(table: LifeTable, grid: Array, times: Array) -> Array:
+    return np.asarray(grid[np.isin(table.clock.ticks(grid), table.clock.ticks(times))])
+
+
+def _values(
+    table: LifeTable, group: int, estimate: ProductLimit, times: Array, bare: bool = False
+) -> Arrays:
     _, after = table.around(times)
-    columns = {
-        "time": times,
+    counts = {
         "at_risk": table.at_risk_at(group, times),
         "events": np.diff(table.before[1, group, after], prepend=0),
     }
-    columns |= {name: np.append(1, values)[after] for name, values in estimate._asdict().items()}
-    return {name: values.tolist() for name, values in columns.items()}
+    band = {name: np.append(1, values)[after] for name, values in estimate._asdict().items()}
+    if bare:
+        counts = dict.fromkeys(counts, np.full(len(times), SUPPRESSED))
+        band = {name: values.round(3) for name, values in band.items()}
+    return {"time": times} | counts | band
 
 
 def _summary(table: LifeTable, group: int, estimate: ProductLimit) -> dict[str, Cell]:
-    medians = (None if i is None else table.start(i) for i in estimate.medians())
+    medians = (fmean(map(table.start, ends)) if ends else None for ends in estimate.medians())
     sizes = {"rows": int(table.at_risk[group, 0]), "events": int(table.events[group].sum())}
     return {**sizes, **dict(zip(_MEDIANS, medians, strict=True))}

@@ -4,17 +4,22 @@ Estimates treat an interval's rows as tied. That is exact once it holds one row,
 event. The table is finer than any result, and stays at the coordinator.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
+import polars as pl
 
 from ....core.errors import CosiloError
+from ...cells.columns import UNIT
 from ...features.follow_up import FollowUpOptions
 from ...features.ties import Clock, magnitudes
 from ...method import Array, Arrays, Rows, Sum, Sums
+from ...training.validation import GOLDEN
 from .groups import Groups
+from .round_times import round_times
 
 _FIRST_CUTS = 4096
 _MOST_PIECES = 1024  # into which one sum splits an interval
@@ -28,11 +33,22 @@ class LifeTable:
 
     clock: Clock
     cuts: Array
-    before: Array  # by outcome (censored, event), group and cut: the rows with an earlier tick
+    # By layer, outcome (censored, event), group and cut: the rows with an earlier tick. Where
+    # patients have several rows, a second layer counts one row of each, in each outcome and group.
+    layers: Array
+
+    @property
+    def before(self) -> Array:
+        return np.asarray(self.layers[0])
+
+    @property
+    def shown(self) -> Arrays:
+        """What a silo needs to count as this table does."""
+        return {"power": np.array(self.clock.power), "clustered": np.array(len(self.layers) - 1)}
 
     @cached_property
     def events(self) -> Array:
-        return np.asarray(np.diff(self.before[1]))
+        return np.asarray(np.diff(self.before[1]), np.int64)
 
     @cached_property
     def leaving(self) -> Array:
@@ -58,13 +74,13 @@ class LifeTable:
     def start(self, interval: int) -> float:
         return self.clock.time(int(self.cuts[interval]))
 
-    def joined(self, cuts: Array, before: Array) -> "LifeTable":
+    def joined(self, cuts: Array, layers: Array) -> "LifeTable":
         """With more cuts, less those that only part two empty intervals."""
         cuts, order = np.unique(np.concatenate([self.cuts, cuts]), return_index=True)
-        before = np.concatenate([self.before, before], axis=2)[..., order]
-        held = np.diff(before.sum(axis=(0, 1))) > 0
+        layers = np.concatenate([self.layers, layers], axis=-1)[..., order]
+        held = np.diff(layers[0].sum(axis=(0, 1))) > 0
         needed = np.concatenate([[True], held[:-1] | held[1:], [True]])
-        return LifeTable(self.clock, cuts[needed], before[..., needed])
+        return LifeTable(self.clock, cuts[needed], layers[..., needed])
 
     def mixture(self) -> Array:
         """How far the unknown order within each interval could move an estimate, relatively."""
@@ -79,67 +95,113 @@ class LifeTable:
         """At most so many new cuts, shared among the intervals by their weights."""
         widths = np.diff(self.cuts)
         weights = weights * (widths > 1)
-        shares = (most * weights / (weights.sum() or 1)).astype(np.int64)
+        # Rounding the running total leaves no cut unused, however many intervals there are.
+        shares = np.diff((most * weights.cumsum() / (weights.sum() or 1)).astype(int), prepend=0)
         added = np.minimum(shares, np.minimum(widths, _MOST_PIECES) - 1)
         owner = np.repeat(np.arange(len(added)), added)
         place = np.arange(len(owner)) - (np.cumsum(added) - added)[owner] + 1
         return np.asarray(self.cuts[owner] + widths[owner] * place // (added[owner] + 1))
 
 
-class Tabulation:
-    """The sums from which a life table is made. Their number and size are bounded."""
+def within(size: int, most: int) -> None:
+    """At a silo, of the length of an array that it was shown."""
+    if size > most:
+        raise CosiloError(
+            f"The coordinator asked about {size:,} times or groups, and the study allows "
+            f"{most:,}. Ask its operator to check that it runs unaltered cosilo."
+        )
 
-    def __init__(self, options: FollowUpOptions, groups: Groups) -> None:
-        self._options, self._groups = options, groups
+
+Wanted = Callable[[LifeTable], list[int]]
+
+
+class Tabulation:
+    """The sums from which a life table is made. Their number and size are bounded.
+
+    `stated` are the study's own times, which are counted at besides the round ones.
+    """
+
+    def __init__(self, options: FollowUpOptions, groups: Groups, stated: Sequence[float]) -> None:
+        self._options, self.groups, self._stated = options, groups, stated
         self._most = max(2 * _FIRST_CUTS, 2**17 // max(len(groups), 2))  # cuts in one sum
+        self.finest = self._most * (_SPLITS + _SEARCHES + 3)  # the cuts of a whole table
         self._scale = Sum(self._magnitudes, "the number of times in each power of ten", name="grid")
         reveals = (
             f"each group's events and censorings before each of up to {self._most:,} times, "
             "which can be close enough to part one patient from the next"
         )
-        self._count = Sum(self._before, reveals, name="events", times=_SPLITS + _SEARCHES + 2)
-        self.sums = [self._scale, self._count]
+        self._count = Sum(self._at_cuts, reveals, name="events", times=_SPLITS + _SEARCHES + 1)
+        self._report = Sum(self._at_times, "the same at round times", name="events")
+        self.sums = [self._scale, self._count, self._report]
+        self.search = replace(self._count, name="medians", times=_SEARCHES)
 
     def _magnitudes(self, shown: Arrays, rows: Rows) -> Arrays:
         return {"rows": magnitudes(rows.train[self._options.time].to_numpy())}
 
-    def _sorted_ticks(self, clock: Clock, rows: Rows) -> list[list[Array]]:
-        ticks = clock.ticks(rows.train[self._options.time].to_numpy())
-        seen = rows.train[self._options.event].to_numpy() == 1
-        kinds, size = self._groups.codes(rows.train) * 2 + seen, 2 * len(self._groups)
-        return [[np.sort(ticks[kinds == k]) for k in range(first, size, 2)] for first in (0, 1)]
+    def ticked(self, shown: Arrays, rows: Rows) -> pl.DataFrame:
+        """Each row's `UNIT`, `group`, `event` and `tick`."""
+        frame, clock = rows.train, Clock(int(shown["power"]))
+        return frame.select(UNIT).with_columns(
+            group=self.groups.codes(frame),
+            event=frame[self._options.event].cast(pl.Int64),
+            tick=clock.ticks(frame[self._options.time].to_numpy()),
+        )
 
-    def _before(self, shown: Arrays, rows: Rows) -> Arrays:
-        clock, cuts = Clock(int(shown["power"])), shown["cuts"]
-        if cuts.size > self._most:
-            raise CosiloError(
-                f"The coordinator asked for counts at {cuts.size:,} times, and the study allows "
-                f"{self._most:,}. Ask its operator to check that it runs unaltered cosilo."
-            )
-        ticks = rows.remember((self, clock), lambda: self._sorted_ticks(clock, rows))
-        counts = [[np.searchsorted(group, cuts) for group in outcome] for outcome in ticks]
-        return {"before": np.array(counts, np.int32)}
+    def _sorted_ticks(self, shown: Arrays, rows: Rows) -> list[Array]:
+        layers = [frame := self.ticked(shown, rows)]
+        if shown["clustered"]:  # one row stands for a patient, picked without regard to its order
+            scattered = frame["tick"].to_numpy().astype(np.uint64) * GOLDEN
+            layers.append(frame[scattered.argsort()].unique([UNIT, "group", "event"], keep="first"))
+        return [
+            layer.filter(event=event, group=group)["tick"].sort().to_numpy()
+            for layer, event, group in product(layers, (0, 1), range(len(self.groups)))
+        ]
 
-    def _with(self, table: LifeTable, cuts: Array) -> Sums[LifeTable]:
-        total = yield from self._count({"power": np.array(table.clock.power), "cuts": cuts})
-        return table.joined(cuts, total["before"])
+    def _before(self, cuts: Array, shown: Arrays, rows: Rows) -> Arrays:
+        key = self, int(shown["power"]), bool(shown["clustered"])
+        ticks = rows.remember(key, lambda: self._sorted_ticks(shown, rows))
+        counts = np.array([np.searchsorted(each, cuts) for each in ticks], np.int32)
+        return {"before": counts.reshape(-1, 2, len(self.groups), len(cuts))}
 
-    def run(self, wanted: Callable[[LifeTable], list[int]]) -> Sums[LifeTable]:
-        """The intervals that are `wanted` are narrowed to one tick, so that they give a time."""
-        clock, end = Clock.spanning((yield from self._scale())["rows"])
-        table = LifeTable(clock, np.zeros(1, np.int64), np.zeros((2, len(self._groups), 1), int))
-        table = yield from self._with(table, np.arange(1, _FIRST_CUTS + 1) * end // _FIRST_CUTS)
-        for step in range(_SPLITS + _SEARCHES):
+    def _at_cuts(self, shown: Arrays, rows: Rows) -> Arrays:
+        within(shown["cuts"].size, self._most)
+        return self._before(shown["cuts"], shown, rows)
+
+    def _around_times(self, clock: Clock) -> Array:
+        ticks = clock.ticks(np.append(round_times(clock.power)[0], self._stated))
+        return np.union1d(ticks, ticks + 1)
+
+    def _at_times(self, shown: Arrays, rows: Rows) -> Arrays:
+        return self._before(self._around_times(Clock(int(shown["power"]))), shown, rows)
+
+    def _with(self, sum: Sum, table: LifeTable, cuts: Array) -> Sums[LifeTable]:
+        return table.joined(cuts, (yield from sum(table.shown | {"cuts": cuts}))["before"])
+
+    def _split(self, sum: Sum, table: LifeTable, wanted: Wanted, splits: int) -> Sums[LifeTable]:
+        for step in range(splits + _SEARCHES):
             chosen = np.isin(np.arange(len(table.cuts) - 1), wanted(table))
             cuts = table.splitting(chosen, self._most // 2)
-            if step < _SPLITS:
+            if step < splits:
                 cuts = np.union1d(cuts, table.splitting(table.mixture(), self._most - len(cuts)))
             if not len(cuts):
                 break
-            table = yield from self._with(table, cuts)
+            table = yield from self._with(sum, table, cuts)
         return table
 
-    def counted_at(self, table: LifeTable, times: Array) -> Sums[LifeTable]:
-        """Once, after `run`: the table with the rows at these times parted from all others."""
-        ticks = table.clock.ticks(times)
-        return (yield from self._with(table, np.union1d(ticks, ticks + 1)))
+    def run(self, wanted: Wanted, *, clustered: bool) -> Sums[LifeTable]:
+        """The table, with the rows at each round or stated time parted from all others.
+
+        The intervals that are `wanted` are narrowed to one tick, so that they give a time.
+        """
+        clock, end = Clock.spanning((yield from self._scale())["rows"])
+        nobody = np.zeros((1 + clustered, 2, len(self.groups), 1), np.int32)
+        table = LifeTable(clock, np.zeros(1, np.int64), nobody)
+        first = np.arange(1, _FIRST_CUTS + 1) * end // _FIRST_CUTS
+        table = yield from self._with(self._count, table, first)
+        table = yield from self._split(self._count, table, wanted, _SPLITS)
+        total = yield from self._report(table.shown)
+        return table.joined(self._around_times(clock), total["before"])
+
+    def narrowed(self, table: LifeTable, wanted: Wanted) -> Sums[LifeTable]:
+        """By `search`, for intervals that were not known to be wanted during `run`."""
+        return self._split(self.search, table, wanted, 0)

@@ -6,15 +6,19 @@ from ...method import Array
 from ...method.outcome import Cell
 
 
-def log_rank(events: Array, at_risk: Array) -> dict[str, Cell]:
-    """From counts by group and time. Empty where no two groups can be compared."""
+def log_rank(events: Array, at_risk: Array, robust: Array | None = None) -> dict[str, Cell]:
+    """From counts by group and time. Empty where no two groups can be compared.
+
+    `robust` is a covariance of the groups' excess events, to use in place of the usual one.
+    """
     from scipy import special
 
     deaths, rows = events.sum(axis=0), np.maximum(at_risk.sum(axis=0), 1).astype(np.float64)
     shares = at_risk / rows
     excess = (events - shares * deaths).sum(axis=1)[1:]
     weighted = shares * deaths * (rows - deaths) / np.maximum(rows - 1, 1)
-    covariance = (np.diag(weighted.sum(axis=1)) - weighted @ shares.T)[1:, 1:]
+    usual = np.diag(weighted.sum(axis=1)) - weighted @ shares.T
+    covariance = (usual if robust is None else robust)[1:, 1:]
     if not (np.abs(covariance) > 1e-12).any():
         return {}
     solution, _, freedom, _ = np.linalg.lstsq(covariance, excess, 1e-12)

@@ -10,7 +10,7 @@ import numpy as np
 from ...method import Array
 
 _Z = 1.959963984540054  # the normal quantile of a 95% band
-_HALF = 0.5 + 1e-10  # a long product misses a half by rounding
+_ROUNDING = 1e-10  # by which a long product can miss a half
 
 
 class ProductLimit(NamedTuple):
@@ -18,18 +18,28 @@ class ProductLimit(NamedTuple):
     ci_low: Array
     ci_high: Array
 
-    def medians(self) -> list[int | None]:
-        """Where the curve, and each edge of its band, first is a half or less."""
-        banded = self.survival > 0
-        reached = self.survival <= _HALF, *(banded & (edge <= _HALF) for edge in self[1:])
-        return [int(below.argmax()) if below.any() else None for below in reached]
+    def medians(self) -> list[list[int]]:
+        """Where the curve, and each edge of its band, first is a half or less, if it ever is.
+
+        One that rests at a half also has the place where it falls further. R takes their middle.
+        """
+        edges = (edge[self.survival > 0] for edge in self[1:])
+        return [
+            [
+                int(below.argmax())
+                for below in (curve <= 0.5 + _ROUNDING, curve < 0.5 - _ROUNDING)
+                if below.any()
+            ]
+            for curve in (self.survival, *edges)
+        ]
 
 
-def product_limit(events: Array, at_risk: Array) -> ProductLimit:
-    """The 95% band is from Greenwood's variance, on the log-log scale."""
+def product_limit(events: Array, at_risk: Array, variance: Array | None = None) -> ProductLimit:
+    """The 95% band is log-log, from the `variance` of log survival: by default, Greenwood's."""
     at_risk = np.maximum(at_risk, 1)
     survival = np.cumprod(1 - events / at_risk)
     with np.errstate(divide="ignore", invalid="ignore"):  # the band is nil at 0 and at 1
-        variance = np.cumsum(events / at_risk / (at_risk - events))
+        if variance is None:
+            variance = np.cumsum(events / at_risk / (at_risk - events))
         spread = np.exp(_Z * np.nan_to_num(np.sqrt(variance) / -np.log(survival)))
     return ProductLimit(survival, survival**spread, survival ** (1 / spread))

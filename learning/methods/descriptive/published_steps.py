@@ -1,21 +1,40 @@
 """The times at which a survival curve may be shown, so that no step tells of a few patients.
 
+They follow from the rows alone, and a study's grid only picks among them. So any number of grids
+reveal no more than this one set. It is found by splitting follow-up again and again, each time at
+the roundest time that leaves both parts safe.
+
 A reader has the group's rows and events and, at each time shown, the number at risk, the events
-since the last, and the estimate. No count that follows from these may be 1 to `min_cell` - 1.
-Leaving a time out merges two steps, and changes no estimate.
+since the last, and the estimate. No count that follows from these may be of 1 to `min_cell` - 1
+patients. Leaving a time out merges two steps, and changes no estimate.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from ...method import Agreement, Array
+from ...method import Array
 from .life_table import LifeTable
+from .round_times import FINE, round_times
+
+# The least length of a step in which nothing happens, beside the other part of what was split.
+# Shorter ones, or ones that end at a fine time, would close in on the next patient to leave.
+_EMPTY = 1 / 4
+_TOO_COARSE = 8  # a curve gives up its counts if that lets it show over this many times more steps
+
+
+class Showable(NamedTuple):
+    counted: Array  # times that may have their numbers at risk and events, and exact estimates
+    bare: Array  # those and more, for rounded estimates alone, which tell only of events
+
+    def needs_bare(self) -> bool:
+        """A few rows that are lost early can spoil almost every step that is counted."""
+        return len(self.bare) > _TOO_COARSE * len(self.counted)
 
 
 class _Passed(NamedTuple):
-    """For each time, the rows that had left by then."""
+    """By layer of the life table and time, the rows that had left by then."""
 
     events_before: Array
     events: Array  # those at the time included
@@ -24,90 +43,94 @@ class _Passed(NamedTuple):
     censored_before_last_event: Array
     censored_before_next_event: Array
 
-    def at(self, place: int | slice) -> "_Passed":
-        return _Passed(*(counts[place] for counts in self))
+    def at(self, places: Array) -> "_Passed":
+        return _Passed(*(counts[:, places] for counts in self))
 
 
 def _passed(table: LifeTable, group: int, times: Array) -> _Passed:
     """At the start of follow-up, at each of the times, and at its end."""
-    censored, events = table.before[:, group]
+    censored, events = table.layers[:, 0, group], table.layers[:, 1, group]
     before, after = (np.concatenate([[0], cuts, [-1]]) for cuts in table.around(times))
-    last = np.maximum(np.searchsorted(events, events[after]) - 1, 0)
-    following = np.searchsorted(events, events[after], "right") - 1
-    by_event = censored[last], censored[following]
-    return _Passed(events[before], events[after], censored[before], censored[after], *by_event)
+    last = np.maximum(np.searchsorted(events[0], events[0, after]) - 1, 0)
+    following = np.searchsorted(events[0], events[0, after], "right") - 1
+    cuts = before, after, last, following
+    return _Passed(*(events[:, c] for c in cuts[:2]), *(censored[:, c] for c in cuts))
 
 
-@dataclass(frozen=True)
-class _Steps:
-    """Steps from several times to one, or each from its own time to the next."""
+def _derivable(start: _Passed, end: _Passed, is_rest: Array) -> list[Array]:
+    """A step's events, its censored rows, and what else can be had from its two ends.
 
-    start: _Passed
-    end: _Passed
-
-    @property
-    def events(self) -> Array:
-        return np.asarray(self.end.events - self.start.events)
-
-    @property
-    def censored(self) -> Array:
-        return np.asarray(self.end.censored - self.start.censored)
-
-    @property
-    def coarseness(self) -> Array:
-        return np.asarray((self.events + self.censored) ** 2.0)
-
-    def safe(self, agreed: Agreement, *, estimated: bool = True) -> Array:
-        start, end = self.start, self.end
-        # The number at risk falls only after a time, while the events include those at it.
-        first_events = start.events - start.events_before
-        lost = end.censored_before - start.censored_before
-        fewer_at_risk = end.events_before - start.events_before + lost
-        counts = [self.events, self.censored, lost, fewer_at_risk]
-        if estimated:
-            # With no censoring among a step's events, its fall gives the number at risk at the
-            # first of them. That parts the rows before, among and after those events.
-            unbroken = end.censored_before_last_event == start.censored_before_next_event
-            early = start.censored_before_next_event - start.censored_before
-            last_events = end.events - end.events_before
-            parts = early, early + first_events, lost - early, last_events
-            counts += [
-                part * unbroken * (self.events > 0) for part in (*parts, self.events - last_events)
-            ]
-        else:
-            counts.append(lost + first_events)
-        return np.asarray(~agreed.small(np.array(np.broadcast_arrays(*counts))).any(axis=0))
-
-
-def publishable(
-    table: LifeTable, group: int, times: Array, agreed: Agreement, *, counted: bool = True
-) -> Array:
-    """Which of these times to show. Each of them must have enough rows at risk.
-
-    That is all of them if it is safe. Otherwise it is the safe choice with the finest steps, and
-    with the last time if that can be had. A curve that is not `counted` shows only rounded
-    estimates, which tell of its events and not of its censored rows.
+    The rest of follow-up, after the last time shown, has no estimate at its end.
     """
-    passed, last = _passed(table, group, times), len(times)
-    if not counted:
-        passed = _Passed(passed.events, passed.events, *[0 * passed.events] * 4)
-    rest = _Steps(passed.at(slice(-1)), passed.at(-1))  # from a time to the end of follow-up
-    may_end = rest.safe(agreed, estimated=False)
-    neighbours = _Steps(passed.at(slice(last)), passed.at(slice(1, -1)))
-    if may_end[last] and neighbours.safe(agreed).all():
-        return times
+    events = end.events - start.events
+    # The number at risk falls only after a time, while the events include those at it.
+    first_events, last_events = start.events - start.events_before, end.events - end.events_before
+    lost = end.censored_before - start.censored_before
+    fewer_at_risk = end.events_before - start.events_before + lost
+    # With no censoring among a step's events, its fall gives the number at risk at the first of
+    # them. That parts the rows before, among and after those events.
+    unbroken = end.censored_before_last_event[0] == start.censored_before_next_event[0]
+    early = start.censored_before_next_event - start.censored_before
+    parts = early, early + first_events, lost - early, last_events, events - last_events
+    return [
+        *(events, end.censored - start.censored, lost, fewer_at_risk),
+        (lost + first_events) * is_rest,
+        *(part * (unbroken & (events[0] > 0) & ~is_rest) for part in parts),
+    ]
 
-    # A shortest path. Empty steps are not taken: a run of them would date the rows on each side.
-    costs, previous = np.zeros(last + 1), np.zeros(last + 1, np.int64)
-    for end in range(1, last + 1):
-        steps = _Steps(passed.at(slice(end)), passed.at(end))
-        allowed = steps.safe(agreed) & ((steps.coarseness > 0) | (end == last))
-        totals = np.where(allowed, costs[:end] + steps.coarseness, np.inf)
-        previous[end], costs[end] = totals.argmin(), totals.min()
-    totals = np.where(may_end, costs + rest.coarseness, np.inf)
-    end = last if np.isfinite(totals[last]) else int(totals.argmin())
-    chosen = []
-    while end:
-        chosen.append(end - 1)
-        end = int(previous[end])
-    return times[chosen[::-1]]
+
+def _split(
+    times: Array,
+    ranks: Array,
+    chosen: Array,
+    counts: Callable[[Array, Array], list[Array]],
+    min_cell: int,
+) -> Array:
+    """Which times end a step, given those `chosen` already, of which are the first and the last.
+
+    `counts(starts, ends)` tells of the steps between these places: first their events, and then
+    their censored rows or anything else. None may be small.
+    """
+    chosen, free = chosen.copy(), np.flatnonzero(~chosen)
+    while len(free):
+        ends = np.flatnonzero(chosen)
+        step = ends.searchsorted(free)
+        start, end = ends[step - 1], ends[step]
+        sides = np.array([counts(start, free), counts(free, end)])  # side, count, layer, time
+        lengths = np.array([times[free] - times[start], times[end] - times[free]])
+        small = (sides[:, :, 0] > 0) & (sides[:, :, -1] < min_cell)
+        narrow = (lengths < _EMPTY * lengths[::-1]) | (ranks[free] >= FINE)
+        narrow &= ~sides[:, :2, 0].any(axis=1)
+        narrow[1] &= end < len(times) - 1  # the rest of follow-up may be empty
+        safe = np.flatnonzero(~small.any(axis=(0, 1)) & ~narrow.any(axis=0))
+        safe = safe[np.lexsort((np.abs(lengths[0] - lengths[1])[safe], ranks[free[safe]]))]
+        parted, best = np.unique(step[safe], return_index=True)
+        chosen[free[safe[best]]] = True
+        free = free[np.isin(step, parted) & ~chosen[free]]
+    return chosen
+
+
+def showable(table: LifeTable, group: int, stated: Array, min_cell: int) -> Showable:
+    """The `stated` times count only where nothing is small, so that any time is safe."""
+    times, ranks = round_times(table.clock.power)
+    if min_cell <= 1:
+        times = np.union1d(times, stated)
+        return Showable(*[times[table.at_risk_at(group, times) > 0]] * 2)
+    patients = table.layers[-1, :, group].sum(axis=0)
+    followed = patients[-1] - patients[table.interval(times)] >= min_cell
+    times, ranks = times[followed], np.pad(ranks[followed], 1)
+    passed = _passed(table, group, times)
+    times = np.concatenate([[0], times, [times.max(initial=0)]])
+    last = len(times) - 1
+
+    def all_counts(starts: Array, ends: Array) -> list[Array]:
+        return _derivable(passed.at(starts), passed.at(ends), ends == last)
+
+    def events(starts: Array, ends: Array) -> list[Array]:
+        """Where the end is counted, the events at that very time may be known too."""
+        before = np.where(counted[ends], passed.events_before[:, ends], passed.events[:, ends])
+        return [then - passed.events[:, starts] for then in (passed.events[:, ends], before)]
+
+    counted = _split(times, ranks, np.isin(np.arange(last + 1), (0, last)), all_counts, min_cell)
+    bare = _split(times, ranks, counted, events, min_cell)
+    return Showable(times[counted][1:-1], times[bare][1:-1])

@@ -1,18 +1,47 @@
-"""The times at which survival curves are reported where the study states none."""
+"""The times at which a survival curve can be reported, and those that it is by default."""
 
 from decimal import Decimal
-from itertools import pairwise
+from functools import cache
+from itertools import product
 
 import numpy as np
 
-from ...method import Agreement, Array
-from .life_table import LifeTable
-from .product_limit import product_limit
+from ...method import Array
 
 _EVEN = 60  # the most evenly spaced times
 _MOST = 1000
 _STEEP = 0.05  # the fall of a curve between two times at which more are put in
-_SHIFTS = ("0", "0.5", "0.05", "0.005")  # of the way to the next time
+_YEARS = range(1, 21)
+_LONG = [365 * k for k in _YEARS], [180]
+_DAYS, _MONTHS = ([30, 90], [14, 28], [7, 60]), ([12, 24, 36, 60], [6, 48, 120], [18])
+_MULTIPLES = range(30, 721, 30), range(6, 361, 6), [365.25 * k for k in _YEARS]
+# Leading digits, and how many powers of ten from the typical time they are used for.
+_ONE_DIGIT = ((100, 500), 12), (range(100, 1000, 100), 12)
+_MORE_DIGITS = (range(150, 1000, 100), 4), (range(100, 1000, 10), 4), (range(100, 1000), 1)
+FINE = len((*_LONG, *_DAYS, *_MONTHS, *_ONE_DIGIT, *_MULTIPLES))  # the first rank of more digits
+
+
+@cache
+def round_times(power: int) -> tuple[Array, Array]:
+    """In rising order, with the rank of each. A time that people quote more often has a lower one.
+
+    `power` is that of ten in the typical time, which tells whether days or months are likelier.
+    """
+    first, finer = (
+        [
+            [float(f"{d}e{power + p - 2}") for d, p in product(digits, range(-reach, reach + 1))]
+            for digits, reach in kind
+        ]
+        for kind in (_ONE_DIGIT, _MORE_DIGITS)
+    )
+    calendar = (*_DAYS, *_MONTHS) if power >= 2 else (*_MONTHS, *_DAYS)
+    ahead = len(calendar) if power >= 1 else 1  # short times may as well be years
+    coarse = *calendar[:ahead], *first, *calendar[ahead:]
+    tiers = [np.array(tier, np.float64) for tier in (*_LONG, *coarse, *_MULTIPLES, *finer, [0])]
+    times, places = np.unique(np.concatenate(tiers), return_index=True)
+    ranks = np.repeat(np.arange(len(tiers)), [len(tier) for tier in tiers])[places]
+    near = (times == 0) | ((times >= 10.0 ** (power - 6)) & (times < 10.0 ** min(power + 13, 308)))
+    return times[near], ranks[near]
 
 
 def _even(end: float) -> list[Decimal]:
@@ -27,33 +56,22 @@ def _between(start: Decimal, end: Decimal) -> list[Decimal]:
     return [start + (end - start) * k / pieces for k in range(1, pieces)]
 
 
-def round_times(table: LifeTable, agreed: Agreement) -> Array:
-    """Evenly spaced over follow-up, and closer where a curve is steep.
+def nearest(times: Array, wanted: Array) -> Array:
+    """Of rising `times`, the nearest to each that is wanted."""
+    places = np.searchsorted((times[:-1] + times[1:]) / 2, wanted)
+    return np.asarray(times[np.unique(places)] if len(times) else times)
 
-    Each has a row, in which later times follow that may stand in for it.
-    """
-    followed = (table.at_risk >= max(agreed.min_cell, 1)).any(axis=0)
-    end = table.start(int(followed.sum()) - 1)
-    if not end:
-        return np.zeros((1, 1))
-    estimates = map(product_limit, table.events, table.at_risk)
-    survival = np.array([np.append(1, estimate.survival) for estimate in estimates])
-    events, times = table.before[1], _even(end)
+
+def spaced(times: Array, survival: Array) -> Array:
+    """Some of a curve's times: evenly over all of it, and closer where it is steep."""
+    if len(times) <= _EVEN // 2:
+        return times
+    wanted, after = _even(times[-1]), np.append(1, survival)
     while True:
-        places = table.interval(np.array(times, np.float64))
-        after, before = np.minimum(places[:-1] + 1, places[1:]), places[1:]
-        steep = survival[:, after] - survival[:, before] > _STEEP
-        steep &= events[:, before] - events[:, after] >= 2 * max(agreed.min_cell, 1)
-        more = [t for i in np.flatnonzero(steep.any(axis=0)) for t in _between(*times[i : i + 2])]
-        if not more or len(times) + len(more) > _MOST:
-            break
-        times = sorted(times + more)
-    spans = pairwise([*times[1:], 2 * times[-1] - times[-2]])
-    return np.array([[a + (b - a) * Decimal(s) for s in _SHIFTS] for a, b in spans], np.float64)
-
-
-def clear_of_small_ties(table: LifeTable, choices: Array, agreed: Agreement) -> Array:
-    """Of each row, the first time at which no few patients leave, as a step can seldom end then."""
-    before, after = table.around(choices)
-    small = agreed.small(table.before[..., after] - table.before[..., before]).any(axis=(0, 1))
-    return np.asarray(choices[np.arange(len(choices)), small.argmin(axis=1)])
+        ends = np.array(wanted, np.float64)
+        first, last = times.searchsorted(ends[:-1], "right"), times.searchsorted(ends[1:])
+        steep = (first < last) & (-np.diff(after[times.searchsorted(ends, "right")]) > _STEEP)
+        more = [t for i in np.flatnonzero(steep) for t in _between(*wanted[i : i + 2])]
+        if not more or len(wanted) + len(more) > _MOST:
+            return nearest(times, ends[1:])
+        wanted = sorted(wanted + more)

@@ -70,7 +70,9 @@ def assert_exact(outcome, data, tolerance=1e-9):
         found = [summary[key] or np.inf for key in ("median", "median_low", "median_high")]
         band = expected.confidence_interval_[both.KM_estimate > 0].cummin()  # R has none at zero
         ends = median_survival_times(band).iloc[0]
-        assert found == pytest.approx([expected.median_survival_time_, *ends], rel=1e-4)
+        level = both.KM_estimate.round(9)
+        median = pd.Series([level.index[level <= 0.5].min(), level.index[level < 0.5].min()]).mean()
+        assert found == pytest.approx([np.nan_to_num(median, nan=np.inf), *ends], rel=1e-4)
     expected = multivariate_logrank_test(data.time, data.arm, data.event)
     freedom = expected.degrees_of_freedom
     assert outcome.tables["log_rank"][0] == pytest.approx(
@@ -116,9 +118,10 @@ def test_lung_cancer_by_sex():
     assert_exact(outcome, lung())
 
 
-def test_a_median_is_the_first_time_at_a_half_and_a_curve_at_zero_has_no_band():
-    (group,) = survival(trial(np.repeat([3, 7], 6), 1), "").tables["groups"]
-    assert (group["median"], group["median_low"], group["median_high"]) == (3, 3, None)
+@pytest.mark.parametrize(("events", "median"), [(12, 5), (6, 3)])
+def test_a_curve_that_rests_at_a_half_has_rs_median_and_at_zero_no_band(events, median):
+    (group,) = survival(trial(np.repeat([3, 7], 6), np.arange(12) < events), "").tables["groups"]
+    assert (group["median"], group["median_low"], group["median_high"]) == (median, 3, None)
 
 
 def test_three_groups_and_an_empty_level():
@@ -171,9 +174,19 @@ def test_many_continuous_times_take_few_sums_of_bounded_size():
 def test_a_silo_refuses_more_times_than_it_approved():
     method = method_of(STUDY)
     silos = rows_of(method, sites(DATA))
-    made = recorded(method, silos)[1][-1]
+    made = recorded(method, silos)[1][-2]
     with pytest.raises(CosiloError, match="the study allows 65,536"):
         made.sum.contribute(made.state | {"cuts": np.arange(70_000)}, silos[0])
+
+
+@pytest.mark.parametrize("min_cell", [1, 5])
+def test_a_silo_takes_the_times_to_report_from_the_study_alone(min_cell):
+    method = method_of(STUDY + "grid = [0.123456]", min_cell=min_cell)
+    silos = rows_of(method, sites(DATA))
+    result, (*_, made) = recorded(method, silos)
+    again = made.sum.contribute(made.state | {"cuts": np.arange(1200)}, silos[0])
+    assert np.array_equal(again["before"], made.given[0]["before"])
+    assert (result.outcome.tables["kaplan_meier"][0]["time"] == 0.123456) == (min_cell == 1)
 
 
 @pytest.mark.parametrize("shape", ["heavy censoring", "ties", "days", "days, none lost"])
@@ -189,7 +202,7 @@ def test_no_step_tells_of_a_few_patients(shape, grid, seed):
     assert_exact(outcome, data)
     lines = outcome.plots["kaplan_meier"].lines
     for line, (curve, rows) in zip(lines, curves(outcome, data), strict=True):
-        assert (line.x[1:], line.y[1:]) == (curve.time.tolist(), curve.survival.tolist())
+        assert np.interp(curve.time, line.x, line.y) == pytest.approx(curve.survival, abs=5e-4)
         if "suppressed" in set(curve.at_risk):
             deaths, _ = np.histogram(-rows.time[rows.event == 1], [-1e9, *-curve.time[::-1], 1])
             assert set(curve.events) == {"suppressed"} and not set(deaths) & {1, 2, 3, 4}
@@ -207,6 +220,68 @@ def test_no_step_tells_of_a_few_patients(shape, grid, seed):
         assert not [count for count in counts if 0 < count < 5]
 
 
+@pytest.mark.parametrize("shape", ["heavy censoring", "days", "days, none lost"])
+def test_no_two_grids_can_be_subtracted(shape):
+    data = generated(shape, 600)
+    grids = [[100], [101], [10.5], list(range(1, 400, 2)), list(range(0, 400, 2)), []]
+    outcomes = [survival(data, f"grid = {grid}") for grid in grids]
+    shown = pd.DataFrame([row for outcome in outcomes for row in outcome.tables["kaplan_meier"]])
+    drawn = [t for outcome in outcomes for t in outcome.plots["kaplan_meier"].lines[0].x[1:]]
+    counted = set(shown.time[shown.at_risk != "suppressed"])
+    for event, times in ((1, {*shown.time, *drawn}), (0, counted)):
+        left = data.time[data.event == event]
+        steps = np.diff([0, *((left <= t).sum() for t in sorted(times)), len(left)])
+        assert len(steps) > 10 and not set(steps) & {1, 2, 3, 4}
+
+
+def test_the_plot_covers_follow_up_and_does_not_stay_flat_over_a_merged_step():
+    plot = survival(lung(), BY + "grid = [365]").plots["kaplan_meier"]
+    assert not plot.steps and all(len(line.x) > 5 for line in plot.lines)
+    assert survival(trial(np.repeat([3, 7], 6), 1), "").plots["kaplan_meier"].steps
+
+
+def test_a_group_with_a_few_censored_rows_runs_and_hides_their_number():
+    data = DATA.assign(event=DATA.event.mask(FEW, 1))
+    outcome = survival(data)
+    assert [g["events"] == "suppressed" for g in outcome.tables["groups"]] == [False, True, True]
+    curve, rows = curves(outcome, data)[2]
+    expected = KaplanMeierFitter().fit(rows.time, rows.event)
+    assert set(curve.at_risk) == {"suppressed"} and len(curve) > 10
+    assert curve.survival.tolist() == pytest.approx(expected.predict(curve.time).tolist(), abs=5e-4)
+    assert medians(outcome)[2] == pytest.approx(expected.median_survival_time_, rel=0.01)
+
+
+def visits(each):
+    rng, patient = np.random.default_rng(0), np.arange(150).repeat(each)
+    death = rng.exponential(20 / (rng.gamma(0.5, 2, 150)[patient] + 0.01))
+    end, arm = rng.uniform(10, 60, len(patient)), np.array(list("abc"))[patient // 50]
+    data = trial(np.minimum(death, end).round(1), death <= end, arm)
+    return data.assign(patient=patient, site=patient % 3)
+
+
+def test_bands_and_the_test_are_clustered_by_patient_as_in_r():
+    """With `visits(4)` as d, and survival 3.5:
+
+    summary(survfit(Surv(time, event) ~ arm, d, cluster = patient, conf.type = "log-log"), 12)
+    coxph(Surv(time, event) ~ arm, d, cluster = patient, ties = "breslow")$rscore
+    """
+    outcome = survival(visits(4), BY + "grid = [12]", unit="patient", min_cell=1)
+    bands = [(row["ci_low"], row["ci_high"]) for row in outcome.tables["kaplan_meier"]]
+    expected = [0.566900958, 0.761421754, 0.520504094, 0.726680567, 0.512599692, 0.699578474]
+    assert np.ravel(bands) == pytest.approx(expected)
+    assert [group["median_low"] for group in outcome.tables["groups"]] == [17.9, 12.6, 12.5]
+    assert outcome.tables["log_rank"][0]["chi2"] == pytest.approx(0.811491229)
+
+
+def test_steps_count_patients_and_not_rows():
+    data = visits(8)
+    for curve, rows in curves(survival(data, unit="patient"), data):
+        assert len(curve) > 2
+        for start, end in pairwise([-1, *curve.time, np.inf]):
+            step = rows[rows.time.between(start, end, "right")]
+            assert (step.groupby("event").patient.nunique() >= 5).all()
+
+
 def test_a_daily_grid_is_merged_with_a_note_unless_every_policy_allows_it():
     data, grid = lung(), f"grid = {list(range(1, 901))}"
     merged, whole = (survival(data, BY + grid, min_cell=least) for least in (5, 1))
@@ -220,7 +295,7 @@ def test_a_daily_grid_is_merged_with_a_note_unless_every_policy_allows_it():
 def test_deaths_are_not_put_off_to_a_late_step_of_censoring():
     data = trial(np.repeat([1, 2, 3, 900], [7, 3, 3, 9]), np.arange(22) < 13)
     table = survival(data, "grid = [1, 2, 10, 500, 900]").tables["kaplan_meier"]
-    assert [(row["time"], row["events"]) for row in table] == [(1, 7), (10, 6), (900, 0)]
+    assert [(row["time"], row["events"]) for row in table] == [(1, 7), (10, 6), (500, 0), (900, 0)]
 
 
 def test_a_small_step_costs_the_earlier_time():
@@ -244,7 +319,6 @@ FEW = (DATA.arm == "c") & (DATA.index >= 12)
     [
         ({"arm": DATA.arm.mask((DATA.arm == "c") & (DATA.site > 0), "a")}, "hold rows of 'arm=c'"),
         ({"event": DATA.event.mask(FEW, 0)}, "'arm=c', counting events"),
-        ({"event": DATA.event.mask(FEW, 1)}, "'arm=c', counting censored"),
     ],
 )
 def test_small_groups_are_refused(change, message):
