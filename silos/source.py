@@ -34,7 +34,7 @@ def format_of(file: PurePath) -> Format:
 
 
 class Budget(Settings):
-    """`budget`: the privacy that all studies of a table may spend together."""
+    """`budget`: the privacy that all studies of a table's patients may spend together."""
 
     epsilon: float = Field(gt=0, description="The most epsilon, over all runs.")
     delta: float = Field(gt=0, lt=1, description="The delta at which that is measured.")
@@ -110,6 +110,10 @@ class Source(Settings):
         (), description="Assays of a `multitask` model whose names and heads stay in the silo."
     )
     budget: Budget | None = Field(None, description="The privacy budget for all studies together.")
+    other_patients: bool = Field(
+        False,
+        description="No patient here is in another of the silo's tables, however alike they look.",
+    )
 
     @property
     def is_postgres(self) -> bool:

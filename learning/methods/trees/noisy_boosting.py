@@ -120,7 +120,7 @@ class NoisyBoost(NoisyFit):
         if self.task == "regression":
             return steps
         # Friedman, "Greedy Function Approximation" (2001), equation 32.
-        return np.clip(steps, -_LONGEST_STEP, _LONGEST_STEP) * (max(width - 1, 1) / width)
+        return steps.clip(-_LONGEST_STEP, _LONGEST_STEP) * (max(width - 1, 1) / int(width))
 
     def end(self, state: Arrays) -> Arrays:
         rounds, values = self.sum.times, state["values"].copy()

@@ -1,8 +1,13 @@
+import json
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 
+import polars as pl
 import pytest
+from private_cases import people
 
 from cosilo.core.errors import CosiloError
 from cosilo.privacy.accounting import Release, calibrated, epsilon
@@ -29,7 +34,8 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 def ledger_of(folder, budget="budget = { epsilon = 1.2, delta = 1e-5 }", table="t"):
     file = folder / "silo.toml"
-    file.write_text(f'name = "a"\n[tables.t]\npath = "t.csv"\n{budget}\n[tables.u]\npath = "u.csv"')
+    other = '[tables.u]\npath = "u.csv"\nother_patients = true'
+    file.write_text(f'name = "a"\n[tables.t]\npath = "t.csv"\n{budget}\n{other}')
     return Ledger(SiloConfig.load(file), table)
 
 
@@ -117,7 +123,7 @@ def test_protecting_whole_silos_costs_a_patient_more(tmp_path):
         lambda text: "",
         lambda text: text[:-20],
         lambda text: "{}",
-        lambda text: text.replace('"format": 1', '"format": 2'),
+        lambda text: text.replace('"format": 2', '"format": 3'),
         lambda text: text.replace('"cost": ', '"cost": -'),
     ],
 )
@@ -129,3 +135,92 @@ def test_a_damaged_ledger_refuses_and_is_left_alone(tmp_path, damage):
     with pytest.raises(CosiloError, match="damaged"):
         ledger.charge("next", "study", plan(0.1))
     assert ledger.file.read_text() == damaged
+
+
+BUDGET = "budget = { epsilon = 1.2, delta = 1e-5 }"
+SECOND = {
+    "the same file": ('path = "./t.csv"', True),
+    "a link": ('path = "link.csv"', True),
+    "a copy": ('path = "copy.csv"\nrename = { age = "years" }', True),
+    "some rows and columns": ('path = "some.parquet"', True),
+    "a column that changed": ('path = "later.csv"', True),
+    "a query": ('database = "t.db"\nquery = "SELECT age, cost FROM t WHERE died = 1"', True),
+    "only coarse columns": ('path = "coarse.csv"', True),
+    "their visits": ('path = "visits.csv"\nunit = "id"', True),
+    "a file that cannot be read": ('path = "absent.csv"', True),
+    "others, with the same columns": ('path = "others.csv"', False),
+    "others, with a broken row": ('path = "broken.csv"', False),
+    "others, with one column in common": ('path = "wards.csv"', False),
+    "a copy, on the operator's word": ('path = "copy.csv"\nother_patients = true', False),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    table = people(300, 0).with_row_index("id")
+    files = {
+        "t": table,
+        "copy": table.reverse(),
+        "later": table.with_columns(days=pl.col("days") + 1),
+        "coarse": table.select("smoker", "ward", "died"),
+        "visits": pl.concat([table.select("id", pulse=70)] * 3),
+        "others": people(300, 1).with_row_index("id"),
+        "wards": people(300, 1).select("ward", beds="days", staff="cost"),
+    }
+    for name, frame in files.items():
+        frame.write_csv(tmp_path / f"{name}.csv")
+    text = (tmp_path / "others.csv").read_text()
+    (tmp_path / "broken.csv").write_text(text.replace("\n150,", "\n150,1,"))
+    (tmp_path / "link.csv").symlink_to("t.csv")
+    table[::9].select("age", "ward").write_parquet(tmp_path / "some.parquet")
+    with closing(sqlite3.connect(tmp_path / "t.db")) as database:
+        table.to_pandas().to_sql("t", database)
+    return tmp_path
+
+
+def silo(folder, name="a", file="silo.toml", **tables):
+    text = "".join(f"[tables.{table}]\n{source}\n" for table, source in tables.items())
+    (folder / file).write_text(f'name = "{name}"\n{text}')
+    return {table: Ledger(SiloConfig.load(folder / file), table) for table in tables}
+
+
+def budgeted(file):
+    return f'path = "{file}.csv"\n{BUDGET}'
+
+
+@pytest.mark.parametrize(("second", "same"), SECOND.values(), ids=SECOND)
+def test_a_second_table_shares_the_budget_if_it_holds_the_same_patients(folder, second, same):
+    t, u = silo(folder, t=budgeted("t"), u=second).values()
+    if same:
+        with pytest.raises(CosiloError, match=r"\[privacy\].*same patients"):
+            u.check([])
+    else:
+        u.check([])
+    u.charge("run", "study", plan())
+    assert (t.runs_left(plan()), u.runs_left(plan())) == ((0, 0) if same else (1, None))
+
+
+@pytest.mark.parametrize("name", ["a", "renamed"])
+def test_what_was_spent_follows_the_patients_to_other_names_and_files(folder, name):
+    silo(folder, t=budgeted("t"), u=budgeted("others"))["t"].charge("run", "study", plan())
+    ledgers = silo(folder, name, v=budgeted("copy"), u=budgeted("others"))
+    assert [each.runs_left(plan()) for each in ledgers.values()] == [0, 1]
+    (folder / "t.csv").unlink()
+    assert ledgers["v"].runs_left(plan()) == 0
+
+
+def test_silos_in_one_folder_share_only_what_was_spent_on_the_same_file(folder):
+    silo(folder, t=budgeted("t"))["t"].charge("run", "study", plan())
+    ledgers = silo(folder, "b", "b.toml", t=budgeted("others"), u=budgeted("link"))
+    assert [each.runs_left(plan()) for each in ledgers.values()] == [1, 0]
+
+
+@pytest.mark.parametrize(("name", "table"), [("a", "t"), ("a", "v"), ("b", "t"), ("b", "v")])
+def test_a_ledger_of_the_first_format_counts_under_any_name(folder, name, table):
+    charge = {"time": "2026-01-01T00:00:00Z", "table": "t", "run": "r", "study": "s", "cost": 0.048}
+    (home := folder / ".cosilo" / "a").mkdir(parents=True)
+    (home / "ledger.json").write_text(json.dumps({"format": 1, "charges": [charge]}))
+    ledger = silo(folder, name, **{table: budgeted("t")})[table]
+    assert ledger.runs_left(plan()) == 0
+    ledger.charge("next", "study", plan(0.1))
+    assert [entry.run for entry in ledger.statement().entries] == ["r", "next"]
