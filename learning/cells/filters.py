@@ -59,9 +59,9 @@ def _is_among(
 
 def _listed(cells: Cells, column: Column, condition: Condition) -> Reading:
     listed, meets = (*(condition.one_of or ()), *condition.none_of), cells.all_rows()
-    if condition.known:  # a cell that is no number is at fault as one, unless it is missing
-        numbers = cells.numbers(column.name)
-        meets = reduce(operator.or_, numbers.faults.values(), numbers.values.is_not_null())
+    if condition.known:  # a cell that is at fault is not missing
+        read = cells.numbers(column.name) if column.kind == "text" else cells.read(column)
+        meets = reduce(operator.or_, read.faults.values(), read.values.is_not_null())
     if condition.one_of is not None:
         meets &= _is_among(cells, column, condition.one_of, listed)
     if condition.none_of:

@@ -92,8 +92,8 @@ def data_rows(
         for row in summaries(body.drop(LINE), lines, last, missing):
             fault = DataError(
                 "The table has what looks like a row of totals, of other statistics such as a "
-                "mean, or a note. Delete it, or set `footer_rows` in the silo's file to the number "
-                "of such rows at the end (0 if it is a row like the others).",
+                "mean, or a note. Delete it and any like it, or set `footer_rows` in the silo's "
+                "file to the number of such rows at the end (0 if it is like the others).",
                 f"{place(lines[row])}: {_shown(last.get(row) or body.drop(LINE).row(row))}.",
             )
             request.on_fault(fault, LEFT_OUT)

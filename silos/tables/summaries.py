@@ -6,38 +6,17 @@ No sign is enough alone, since Max is a name and "total" a kind of gastrectomy.
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import polars as pl
 
-from ...learning.cells.numerals import read_numerals, tidy
-from ...learning.cells.spelling import SPACES, fold, is_word, key
+from ...learning.cells.spelling import SPACES, fold, is_word
+from .subtotals import HEADCOUNT, MEAN, OVERALL, STATISTICS, SUM, as_numbers, has_number, subtotals
 
-_Statistic = Callable[[pl.Series], Any]
-
-
-def _standard_error(numbers: Any) -> float:
-    return math.sqrt(numbers.var() / numbers.count())
-
-
-_SUM = "(grand |sub[ -]?)?totals?|totale|totaal|sum|summe|summa|somme|suma|(ins)?gesamt(ergebnis)?"
-_MEAN = "mean|average|avg|mittelwert|durchschnitt|moyenne|promedio|gemiddelde"
-_STATISTICS: dict[str, _Statistic] = {
-    _SUM: pl.Series.sum,
-    f"{_MEAN}|media": pl.Series.mean,
-    r"s\.?d|st(an)?d(ard)?[. _]*(dev(iation)?|abw(eichung)?)?|stabw|[ée]cart.type": pl.Series.std,
-    r"s\.?e\.?m?|st(an)?d(ard)?[. _]*err(or)?": _standard_error,
-    "var(iance|ianz)?": pl.Series.var,
-    "m[ée]dian[ae]?": pl.Series.median,
-    "m[ií]n(imum|imo)?|lowest": pl.Series.min,
-    "m[aá]x(imum|imo)?|highest": pl.Series.max,
-    "n|count|anzahl|valid n": pl.Series.count,
-    "range|iqr|mode|cv|q[1-3]|p(25|50|75)|(25|50|75) ?%|95 ?% ?ci": lambda _: None,
-}
+_OTHERS = "range|iqr|mode|cv|q[1-3]|p(25|50|75)|(25|50|75) ?%|95 ?% ?ci"
 _TAIL = r"\.?( ?[:(=±+].{0,20}| (of|all|values?)\b.{0,20})?"
-_LABEL = f"({'|'.join(_STATISTICS)}){_TAIL}"
-_PLAIN_LABEL = f"({_SUM}|{_MEAN}){_TAIL}"
+_LABEL = f"({'|'.join(STATISTICS)}|{_OTHERS}){_TAIL}"
+_PLAIN_LABEL = f"({SUM}|{MEAN}|{OVERALL}|{HEADCOUNT}){_TAIL}"
 
 
 def summaries(
@@ -52,7 +31,8 @@ def summaries(
     if _last_is_sum(cells) or _last_is_note(cells, lines):
         plain.append(end)
     yield from (row for row in plain if not _is_like_others(cells, row))
-    yield from _in_last_block(cells, lines, last, missing)
+    yield from _in_last_block(lines, last, missing)
+    yield from subtotals(cells, lines)
 
 
 def _among_identifiers(first: pl.Series) -> list[int]:
@@ -94,20 +74,11 @@ def _last_is_note(cells: pl.DataFrame, lines: pl.Series) -> bool:
     return is_set_apart or not cells.to_series().head(-1).tail(50).str.contains(r"\S \S").any()
 
 
-def _numbers_at(cells: pl.DataFrame, row: int) -> Iterator[pl.Series]:
-    """As numbers, the columns that have one in this row."""
-    for column in cells:
-        if column.dtype == pl.String:
-            if isinstance(key(column[row] or ""), str):
-                continue
-            column, _ = read_numerals(tidy(column), None, False, frozenset)
-        if column[row] is not None:
-            yield column
-
-
 def _last_is_sum(cells: pl.DataFrame) -> bool:
     evidence = 0
-    for column in _numbers_at(cells, -1):
+    for column in (as_numbers(column) for column in cells if has_number(column, -1)):
+        if column[-1] is None:
+            continue
         above = column.head(-1)
         if not math.isclose(column[-1], above.sum(), rel_tol=1e-4):
             return False
@@ -117,7 +88,7 @@ def _last_is_sum(cells: pl.DataFrame) -> bool:
 
 
 def _in_last_block(
-    cells: pl.DataFrame, lines: pl.Series, last: dict[int, list[str]], missing: set[str]
+    lines: pl.Series, last: dict[int, list[str]], missing: set[str]
 ) -> Iterator[int]:
     """Of the last rows that have a label or lack an identifier, those with a second sign."""
     rows = {row: [fold(cell) for cell in whole] for row, whole in last.items()}
@@ -148,9 +119,7 @@ def _in_last_block(
     for row, found in sorted(labels.items()):
         is_listed = any(at in labels.get(row + 1, ()) for at in found)
         signs = [bool(found), row in nameless, is_set_apart, is_listed]
-        if sum(signs) > 1 or (
-            (found or row in nameless) and _is_statistic(cells, row, start, list(found.values()))
-        ):
+        if sum(signs) > 1:
             yield row
 
 
@@ -163,23 +132,3 @@ def _is_label(cell: str, above: list[str]) -> bool:
     if not re.fullmatch(_LABEL, cell) or cell in above:
         return False
     return not (_has_digit(cell) and any(is_word(other) and _has_digit(other) for other in above))
-
-
-def _is_statistic(cells: pl.DataFrame, row: int, start: int, labels: list[str]) -> bool:
-    """Whether its numbers are what its label says of the rows above `start`, or else their mean."""
-    statistics = [
-        statistic
-        for pattern, statistic in _STATISTICS.items()
-        if any(re.fullmatch(f"({pattern}){_TAIL}", label) for label in labels or ["mean"])
-    ]
-    columns = [column for column in _numbers_at(cells, row) if column.head(start).n_unique() > 3]
-    return bool(columns) and any(
-        all(_is_rounded(column[row], statistic(column.head(start))) for column in columns)
-        for statistic in statistics
-    )
-
-
-def _is_rounded(shown: float, exact: float | None) -> bool:
-    """To one decimal or more: a whole number is too often near a mean by chance."""
-    decimals = len(repr(shown).partition(".")[2])
-    return exact is not None and abs(shown - exact) <= 0.51 * 10**-decimals + 1e-9 * abs(exact)

@@ -144,6 +144,16 @@ def test_excel_97(site):
     assert "percentage" in fault(site, name="t.xls") and "cell B4" in fault(site, name="t.xls")
 
 
+def test_a_formula_that_xlwt_never_calculated_is_not_a_missing_value(site):
+    book = xlwt.Workbook()
+    sheet = book.add_sheet("Data")
+    for row, (x, y) in enumerate([("x", "y"), (55, 1), ("", 2), (xlwt.Formula("B2*2"), 3)]):
+        sheet.write(row, 0, x)
+        sheet.write(row, 1, y)
+    book.save(site.folder / "t.xls")
+    assert "not stored" in fault(site, name="t.xls") and "cell A4" in fault(site, name="t.xls")
+
+
 @pytest.mark.parametrize(
     ("cell", "cause"),
     [

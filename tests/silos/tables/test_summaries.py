@@ -13,6 +13,7 @@ NAMES = ["Ann", "Bo", "Cy", "Di", "Ed", "Flo", "Gus", "Hal", "Ida"]
 ROWS = "".join(f"{i + 1},{NAMES[i]},{X[i]},{Y[i]}\n" for i in range(9))
 TABLE = "id,name,x,y\n" + ROWS
 BY_NAME = "".join(line.partition(",")[2] for line in TABLE.splitlines(keepends=True))
+BARE = "".join(line.partition(",")[2] for line in BY_NAME.splitlines(keepends=True))
 
 FOOTERS = {
     "a block": TABLE + "\nMean,,61,3.06\nSD,,12.1,1.47\nMin,,44,1\nMax,,80,5.5\n",
@@ -24,6 +25,11 @@ FOOTERS = {
     "a note below": TABLE + ",Median,61,3\nChecked,,,\n",
     "under names": BY_NAME + "Min,44,1\nMax,80,5.5\n",
     "one row under names": BY_NAME + "SD,12.1,1.47\n",
+    "overall": BY_NAME + "Overall,61,3\n",
+    "a count": BY_NAME + "No. of patients,9,9\n",
+    "a count of missing values": TABLE + "Missing,,0,0\n",
+    "no label under a gap": BARE + "\n61,3.06\n12.1,1.47\n",
+    "no label and no gap": BARE + "61,3.0555555556\n",
 }
 
 
@@ -52,6 +58,15 @@ def test_statistics_under_the_rows_are_refused_until_declared(site, saved, form)
     assert site.train(None, keys, linear(), name) == list(zip(X, Y, strict=True))
 
 
+@pytest.mark.parametrize(
+    "row", ["A Average,61,2.7", "A Total,305,13.5", "Subtotal,305,13.5", "A Count,5,5", ",305,13.5"]
+)
+def test_a_subtotal_in_the_middle_is_refused(site, saved, row):
+    lines = [f"{'AB'[i > 4]},{X[i]},{Y[i]}\n" for i in range(9)]
+    name = saved("".join(["arm,x,y\n", *lines[:5], f"{row}\n", *lines[5:]]))
+    assert " 7: " in site.fault(None, "", linear(), name).detail
+
+
 def test_a_footer_that_has_grown_is_refused(site, saved):
     assert "totals" in str(site.fault(None, "footer_rows = 2", linear(), saved(FOOTERS["a block"])))
 
@@ -65,6 +80,8 @@ def test_statistics_above_the_rows_are_refused(site, saved):
     "table",
     [
         BY_NAME + "Max,50,2\n",
+        BY_NAME.replace("Di,", "Total hip,").replace("Flo,", "Subtotal,") + "Min Li,44,2\n",
+        BARE + "61,3\n",
         TABLE + "10,Max,50,2\n",
         TABLE + "\n10,Jo,50,2\n",
         TABLE + ",Jo,50,2\n",
