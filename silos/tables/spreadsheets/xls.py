@@ -7,8 +7,9 @@ import xlrd
 
 from .doubts import Doubt, Doubts, is_percentage
 
-# xlwt stores empty text for a formula's result, as Excel does for ="". Only the author differs.
-_XLWT = "None"
+# xlwt stores empty text for a formula's result, as Excel does for ="". Its own mark is a
+# WriteAccess record that names "None" as the author, without the length that Excel puts first.
+_XLWT = b"\x5c\0\x70\0None "
 
 
 def doubts_in(content: bytes, sheet: str) -> Doubts:
@@ -23,7 +24,7 @@ def doubts_in(content: bytes, sheet: str) -> Doubts:
     for column in range(cells.ncols if styles else 0):
         rows = [row for row in range(cells.nrows) if cells.cell_xf_index(row, column) in styles]
         doubts.add(Doubt.PERCENT, rows, [column])
-    for column in range(cells.ncols if book.user_name == _XLWT else 0):
+    for column in range(cells.ncols if _XLWT in content else 0):
         empty = (cell.ctype == xlrd.XL_CELL_TEXT and not cell.value for cell in cells.col(column))
         doubts.add(Doubt.UNCALCULATED, list(compress(count(), empty)), [column])
     return doubts
