@@ -129,7 +129,8 @@ class Coordinator:
         if isinstance(method, Predictor):
             self._models[name] = Model(method.analysis, fit.model)
             metric = method.compared_metric if fit.compared else method.metric
-            self._compared[name] = Comparison(metric, self.run.champions.get(name), fit.compared)
+            rival = self.run.champions.get(name)
+            self._compared[name] = Comparison(metric, rival, fit.compared, fit.margin)
             await self._deliver(name)
 
     async def _deliver(self, name: str) -> None:

@@ -75,6 +75,7 @@ class Fit:
     outcome: Outcome
     model: Arrays = field(default_factory=dict)
     compared: tuple[float, float] | None = None  # its score and the champion's, on the same rows
+    margin: float = 0.0  # the lead over the champion that privacy noise alone could give it
 
     def __or__(self, more: Outcome) -> "Fit":
         return replace(self, outcome=self.outcome | more)

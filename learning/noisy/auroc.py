@@ -4,6 +4,8 @@ Few bins hide the order of the scores, and many add noise. So each sum's bins ar
 that the last one found, and the interval allows for the order within a bin.
 """
 
+from statistics import NormalDist
+
 import numpy as np
 
 from ...core.arrays import Array
@@ -12,6 +14,7 @@ from .intervals import COVERS, Estimate
 from .patients import finite
 
 _FARTHEST = 40.0  # log odds
+_HIDDEN_NOISE = 0.3  # about that of an area, when a class hardly shows
 FIRST_EDGES = np.array([-12, -9, -7, *np.arange(-6, 7.0), 7, 9, 12])
 
 
@@ -37,6 +40,15 @@ def _area(shares: Array) -> float:
     return float(shares[1] @ (np.cumsum(shares[0]) - shares[0] / 2))
 
 
+def _likely(value: float, noise: float) -> float:
+    """The mean of the areas from 0 to 1 that noise could have turned into this one.
+
+    So a noisy area is drawn in from the ends, and never reads as a perfect one.
+    """
+    seen = NormalDist(min(max(value, 0.0), 1.0), noise)
+    return seen.mean + noise**2 * (seen.pdf(0) - seen.pdf(1)) / (seen.cdf(1) - seen.cdf(0))
+
+
 def area(edges: Array, counts: Array, error: float) -> Estimate:
     """Negative counts stay as they are, since raising them to zero would bias it."""
     sizes, bins = counts.sum(axis=1), counts.shape[1]
@@ -44,7 +56,7 @@ def area(edges: Array, counts: Array, error: float) -> Estimate:
     if sizes.min() <= COVERS * blur:  # a class hardly shows, so the estimate is drawn to a half
         signal = _area(counts) - sizes.prod() / 2
         value = 0.5 + signal / np.maximum(sizes, COVERS * blur).prod()
-        return Estimate(float(np.clip(value, 0, 1)), 0.0, 1.0)
+        return Estimate(_likely(float(value), _HIDDEN_NOISE), 0.0, 1.0)
     shares = counts / sizes[:, None]
     value, middles = _area(shares), np.cumsum(shares, axis=1) - shares / 2
     # The delta method: how far one more patient in each cell would move the area.
@@ -58,7 +70,8 @@ def area(edges: Array, counts: Array, error: float) -> Estimate:
     merged = [np.add.reduceat(shares, [0, *range(at, bins, 2)], axis=1) for at in (1, 2)]
     lost = float(np.clip((value - np.mean([_area(m) for m in merged])) / 3, -hidden, hidden))
     margin = float(np.hypot(COVERS * noise, hidden))
-    return Estimate(value + lost, value + lost - margin, value + lost + margin).within(0, 1)
+    value = min(max(value + lost, 0.0), 1.0)
+    return Estimate(_likely(value, noise + 1e-12), value - margin, value + margin).within(0, 1)
 
 
 def roc(counts: Array) -> Curves:

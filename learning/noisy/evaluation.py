@@ -1,5 +1,6 @@
 """Scoring the final model with noise, and the champion on the same held-out rows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,15 +10,17 @@ import polars as pl
 from ...core.arrays import Arrays, nested, under
 from ...privacy.accounting import Reads
 from ..cells.columns import ROW, exactly
+from ..evaluation.scores import gain
 from ..method import Fit, Outcome, Predictor, Rows, Sum, Sums
 from . import auroc
-from .intervals import Estimate, rounded_up, stated
+from .intervals import COVERS, Estimate, rounded_up, stated
 from .patients import held_out
 from .scaling import Patients
 from .scorecard import LOSSES, SUMS, Scorecard, Scored, metrics
 from .sums import Noisy, NoisySum
 
 _COMPARE, _LOCATE = 0.4, 0.08  # of the cost to a held-out patient
+_ONE_SIDED = 1.645 / COVERS  # of a margin, which noise passes in one direction 1 time in 20
 # The blocks that a metric is read from, where that is not the one of its own name.
 _BLOCKS = {
     "auroc": ["ranks"],
@@ -134,8 +137,8 @@ class NoisyEvaluation:
 
     def _compared(
         self, model: Arrays, known: Arrays, evaluated: dict[str, Estimate]
-    ) -> Sums[tuple[Estimate, Estimate] | None]:
-        """The study's metric for the new model and for the champion."""
+    ) -> Sums[tuple[float, float, float] | None]:
+        """The metric of the new model and of the champion, and the lead that noise can give."""
         method, theirs, shown = self.method, known, nested("model", model) | nested("new", known)
         if method.champion is None or method.champion[0].outcomes()[:1] != method.outcomes()[:1]:
             return None
@@ -157,13 +160,28 @@ class NoisyEvaluation:
             )
             if evaluated["rows"].value <= rows.high:  # the same rows, measured with less noise
                 new = evaluated
-            old = new | {block: new[block].plus(more).within(0, np.inf)}
-            if method.metric == "r2":
-                old["gain"] = new["gain"].plus(Estimate(-more.value, -more.high, -more.low))
-        else:
-            old = self._card(self.compare, theirs).means(_side("old", noisy))
+            return self._by_difference(new, more)
+        old = self._card(self.compare, theirs).means(_side("old", noisy))
         first, second = (metrics(means).get(method.metric) for means in (new, old))
-        return (first, second) if first and second else None
+        if not first or not second:
+            return None
+        down, up = (first, second) if gain(method.metric, 1, 0) > 0 else (second, first)
+        margin = math.hypot(down.value - down.low, up.high - up.value)
+        return first.value, second.value, _ONE_SIDED * margin
+
+    def _by_difference(
+        self, new: dict[str, Estimate], more: Estimate
+    ) -> tuple[float, float, float] | None:
+        """As `_compared`, where the champion's mean loss is `more` than the new model's."""
+        block, scores = self.blocks[0], []
+        for extra in (0.0, more.value, _ONE_SIDED * more.margin):
+            old = new | {block: new[block].plus(Estimate(extra, extra, extra)).within(0, np.inf)}
+            if "gain" in new:
+                old["gain"] = new["gain"].plus(Estimate(-extra, -extra, -extra))
+            if (score := metrics(old).get(self.method.metric)) is None:
+                return None
+            scores.append(score.value)
+        return scores[0], scores[1], abs(scores[2] - scores[0])
 
     def run(self, model: Arrays, patients: Patients, known: Arrays) -> Sums[Fit]:
         """`known` is what a `Scorecard` needs to know of a numeric target."""
@@ -176,9 +194,6 @@ class NoisyEvaluation:
             compared = yield from self._compared(model, card.known, means)
         else:
             notes.append("Metrics are on the training rows: noise hides the held-out ones, if any.")
-        if compared:
-            margin = rounded_up(max(score.margin for score in compared))
-            notes.append(f"In the comparison with the champion, each score is within {margin}.")
         if noisy.shows("outside"):
             notes.append(
                 f"About {float(noisy.sums['outside']):.0f} of the scored patients have a target "
@@ -197,4 +212,4 @@ class NoisyEvaluation:
         rows = Estimate.around(patients.estimate, patients.error)
         outcome = Outcome(round(rows.value)) | stated(metrics(means), split, {"rows": rows})
         outcome |= Outcome(plots={**plots}, notes=notes)
-        return Fit(outcome, model, (compared[0].value, compared[1].value) if compared else None)
+        return Fit(outcome, model, compared[:2], compared[2]) if compared else Fit(outcome, model)

@@ -12,6 +12,11 @@ FALL = 0.8
 _SLOWEST = 0.6  # the greatest share of a cell's patients that is left in the next
 
 
+def too_few(count: Array | float, error: Array | float, min_cell: int) -> Array:
+    """Whether a noisy count is under `min_cell`, or could be that of one or two patients."""
+    return np.asarray((min_cell > 1) & (count < np.maximum(min_cell, 2 + STANDS_OUT * error)))
+
+
 def linear_binning(
     values: Array, points: Array, weights: Array, groups: Array | int = 0, size: int = 1
 ) -> Array:

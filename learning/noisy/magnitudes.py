@@ -16,7 +16,7 @@ from .intervals import Estimate
 _BELOW, _BEYOND = 36, 12  # points on either side of the reach
 _LIKELY = 0.1  # patients expected at a point past the reach, from which it is allowed for
 # By ratio. Squares grow so fast that a bold guess at their tail would be mostly noise.
-_FALL = {2: FALL, 4: 0.55}
+_FALL = {2: FALL, 4: 0.7}
 # In standard deviations. The lower end is the best of several tries, and so needs more.
 _LOWER, _UPPER = 3.1, 2.0
 

@@ -10,6 +10,7 @@ import polars as pl
 from ..features.design import Design
 from ..method import Array, Arrays, Method, Rows, Sum, Sums
 from .bounds import Bounds
+from .histogram import too_few
 from .magnitudes import Counted
 from .patients import clipped_sum, in_blocks, row_weights
 from .sums import NoisySum
@@ -17,6 +18,7 @@ from .sums import NoisySum
 Outcomes = Callable[[pl.DataFrame], list[Array]]
 
 _INDICATOR_SCALE = 0.4  # one scale for all 0/1 terms, so that a rare level does not loom large
+_NEVER_RARE = 4  # times `min_cell`: a noisier count would take terms that many patients have
 _GOOD_ENOUGH = 0.03  # noise in a mean, in standard deviations, below which less is clipped
 
 
@@ -81,6 +83,7 @@ class Spread(NamedTuple):
     centers: Array  # of the outcomes
     deviations: Array
     radius: float  # the usual norm of a row's scaled terms
+    rare: Array = np.zeros(0, bool)  # the 0/1 terms that only a few patients differ in
     tail: Counted | None = None  # of a numeric target, about its center
 
     def residual_bound(self, least: float, noise: float) -> float:
@@ -111,6 +114,7 @@ class NoisyScale(NoisySum):
         clipped = Sum(self._clipped, reveals, name="scale", times=4)
         super().__init__(method, share, clipped, self._blocks)
         self.design, self.bounds, self.outcomes = design, bounds, outcomes
+        self.min_cell = method.agreed.min_cell
         probe = self._terms(np.zeros(len(design.imputed) if design else 0), bounds.made_up())
         self.low, self.high, self.middle = probe.min(axis=0), probe.max(axis=0), probe.mean(axis=0)
         self.width = np.where(self.high > self.low, self.high - self.low, 1.0)
@@ -174,4 +178,7 @@ class NoisyScale(NoisySum):
         variances, terms = self._variances(center), len(self.design.names) if self.design else 0
         deviations, radius = scale * np.sqrt(variances), math.sqrt(1 + variances[:terms].sum())
         found = {"center": center[:terms], "scale": scale[:terms]}
-        return Spread(found, center[terms:], deviations[terms:], radius)
+        fewer = rows * np.minimum(center - self.low, self.high - center)
+        rare = too_few(fewer, rows * np.sqrt(doubt), self.min_cell) & ~self.numeric
+        rare &= fewer < _NEVER_RARE * self.min_cell
+        return Spread(found, center[terms:], deviations[terms:], radius, rare[:terms])

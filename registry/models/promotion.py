@@ -16,6 +16,7 @@ class Comparison:
     metric: str  # without "test_"
     champion_version: int | None  # when the run began
     scores: tuple[float, float] | None  # the new model's and the champion's, on the same rows
+    margin: float = 0.0  # the lead that privacy noise alone could give the new model
 
 
 def champion_version(client: "MlflowClient", name: str) -> int | None:
@@ -47,8 +48,14 @@ def verdict(
     new, old = compared.scores
     digits = next((n for n in range(4, 17) if f"{new:.{n}g}" != f"{old:.{n}g}"), 4)
     scores = f"{metric} {new:.{digits}g} against {old:.{digits}g} on the same held-out rows"
-    if gain(metric, new, old) >= 0:
+    lead = gain(metric, new, old)
+    if lead >= compared.margin:
         return True, f"Version {version} replaces version {holder} as the champion: {scores}."
+    if lead > -compared.margin:
+        return False, (
+            f"{stays}: with {scores}, privacy noise hides which is better. Version {version} "
+            f"needed a lead of {compared.margin:.2g}."
+        )
     return False, f"{stays}: version {version} is worse, with {scores}."
 
 

@@ -12,9 +12,9 @@ import polars as pl
 
 from ...cells.columns import MISSING_LEVEL
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Outcome, Rows, Sum, Sums
-from ...method.outcome import Cell, Table
+from ...method.outcome import SUPPRESSED, Cell, Table
 from ...noisy.bounds import Bounds
-from ...noisy.histogram import STANDS_OUT, linear_binning, thinning_out
+from ...noisy.histogram import STANDS_OUT, linear_binning, thinning_out, too_few
 from ...noisy.intervals import COVERS, rounded_up
 from ...noisy.patients import row_weights
 from ...noisy.scaling import NoisyCount
@@ -54,14 +54,14 @@ def _side(distances: Array, counts: Array, error: float) -> Array:
     )
 
 
-def _measures(points: Array, counts: Array, error: float) -> list[float | None]:
+def _measures(points: Array, counts: Array, error: float, min_cell: int) -> list[float | None]:
     """The mean, standard deviation and quartiles, if the counts stand out from their noise."""
     held = np.cumsum(np.where(counts > _SURE * error, counts, 0))
     middle, counts = int(np.searchsorted(held, held[-1] / 2)), counts.copy()
     for side in (np.arange(middle + 1, len(points)), np.arange(middle)[::-1]):
         if len(side):
             counts[side] = _side(np.abs(points[side] - points[middle]), counts[side], error)
-    if not held[-1] or counts.sum() <= STANDS_OUT * error:
+    if not held[-1] or counts.sum() <= STANDS_OUT * error or too_few(held[-1], error, min_cell):
         return [None] * len(MEASURES)
     shares, gaps = counts / counts.sum(), np.gradient(points)
     mean = float(np.clip(shares @ points, points[0], points[-1]))
@@ -146,15 +146,24 @@ class PrivateDescribe(Describe):
             if between.sum() <= _SURE * error * math.sqrt(between.size):
                 levels, counts = ("0", "1"), counts[[0, -2, -1]]
         shown = np.clip(counts, 0, size)
+        hidden, error = self._is_hidden(noisy, members), error * math.sqrt(len(members))
+
+        def cell(count: float, figure: Cell) -> Cell:
+            return SUPPRESSED if hidden or self.agreed.small(round(count)) else figure
+
         for level, count in zip(levels, shown, strict=False):
-            yield level, "count", round(count)
-            yield level, "percent", float(100 * count / max(1.0, shown.sum()))
+            yield level, "count", cell(count, round(count))
+            yield level, "percent", cell(count, float(100 * count / max(1.0, shown.sum())))
         if not levels:
-            yield None, "count", round(size - shown[-1])
-            found = _measures(points[str(i)], counts[:-1], error * math.sqrt(len(members)))
+            yield None, "count", cell(size - shown[-1], round(size - shown[-1]))
+            found = _measures(points[str(i)], counts[:-1], error, self.agreed.min_cell)
             for statistic, value in zip(MEASURES, found, strict=True):
-                yield None, statistic, value
-        yield MISSING_LEVEL, "count", round(shown[-1])
+                yield None, statistic, None if value is None else cell(size - shown[-1], value)
+        yield MISSING_LEVEL, "count", cell(shown[-1], round(shown[-1]))
+
+    def _is_hidden(self, noisy: Noisy, members: list[int]) -> bool:
+        size, error = noisy.sums["sizes"][members].sum(), noisy.errors["sizes"]
+        return bool(too_few(size, error * math.sqrt(len(members)), self.agreed.min_cell))
 
     def run(self) -> Sums[Outcome]:
         each = (yield from self.count.run()).divisor / len(self.groups)
@@ -169,7 +178,8 @@ class PrivateDescribe(Describe):
         if len(groups) > 1:
             places |= {self.groups.label([g]): [g] for g in groups}
         counts = {name: max(0, round(sizes[members].sum())) for name, members in places.items()}
-        table: Table = [{"feature": None, "level": None, "statistic": "rows", **counts}]
+        hidden = {name: SUPPRESSED for name in places if self._is_hidden(noisy, places[name])}
+        table: Table = [{"feature": None, "level": None, "statistic": "rows", **counts, **hidden}]
         for i, column in enumerate(self.described):
             figures = [self._figures(noisy, points, i, members) for members in places.values()]
             for line in zip(*figures, strict=True):
@@ -183,6 +193,7 @@ class PrivateDescribe(Describe):
             "Every figure here has noise, and counts a patient once however many rows they have. "
             f"A group's count is off by at most {rounded_up(COVERS * worst)}, 19 times in 20, so "
             "counts need not add up. Means, deviations and quartiles are read from a noisy "
-            "histogram, and are empty where noise swamps it."
+            "histogram, and are empty where noise swamps it. A count under min_cell is "
+            "suppressed, and so is a group that noise cannot tell from one or two patients."
         )
         return Outcome(counts[OVERALL], tables={"table_1": table}, notes=[note])

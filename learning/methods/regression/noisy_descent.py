@@ -61,7 +61,11 @@ class NoisyDescent(GradientSteps):
         height = 1.7 * objective.curvature * reach**2  # the most that a row adds to the curvature
         blur = error * height * math.sqrt(2 * self.size / _CURVATURE_SHARE) / rows
         limits = [reach, residual, height if blur < 1.5 * objective.curvature else 0]
-        return self(state | {"limits": np.array(limits)})
+        return self(state | {"limits": np.array(limits), "_rare": np.append(False, spread.rare)})
+
+    def end(self, state: Arrays) -> Arrays:
+        model = super().end(state)
+        return model | {"weights": np.where(state["_rare"], 0.0, model["weights"])}
 
     def blocks(self, state: Arrays) -> dict[str, float]:
         blocks = {"curvature": _CURVATURE_SHARE} if state["limits"][2] > 0 else {}

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from ....core.errors import CosiloError
-from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Sums
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Sums
 from ...noisy.fit import NoisyFit
 from ...noisy.predictor import PrivatePredictor
 from ...noisy.scaling import Spread
@@ -43,6 +43,9 @@ class PrivateGlm(PrivatePredictor[Linked], Glm[Linked]):
 
     def run(self) -> Sums[Fit]:
         fit = yield from super().run()
+        if rare := [self.names[i] for i in np.flatnonzero(fit.model["weights"] == 0)]:
+            note = "These terms are set to 0, since noisy counts show too few patients for them"
+            fit |= Outcome(notes=[f"{note}: {', '.join(rare)}."])
         return fit | coefficient_outcome(self.names, self.estimates(fit.model), ratio=self.ratio)
 
 

@@ -116,11 +116,10 @@ class NoisyBoost(NoisyFit):
         return self._planted(state) if step + 1 < self.sum.times else state
 
     def _step(self, slopes: Array, curvatures: Array) -> Array:
-        steps, width = np.asarray(-slopes / curvatures), slopes.shape[-1]
-        if self.task == "regression":
-            return steps
-        # Friedman, "Greedy Function Approximation" (2001), equation 32.
-        return steps.clip(-_LONGEST_STEP, _LONGEST_STEP) * (max(width - 1, 1) / int(width))
+        steps, width = -slopes / curvatures, slopes.shape[-1]
+        if self.task != "regression":  # Friedman, "Greedy Function Approximation", equation 32
+            steps = steps.clip(-_LONGEST_STEP, _LONGEST_STEP) * max(width - 1, 1) / width
+        return np.asarray(steps)
 
     def end(self, state: Arrays) -> Arrays:
         rounds, values = self.sum.times, state["values"].copy()

@@ -74,3 +74,20 @@ def test_a_skewed_number_keeps_its_mean_and_quartiles():
     for statistic, value in true.items():
         found = [row["overall"] for run in runs for row in run if row["statistic"] == statistic]
         assert np.mean(found) == pytest.approx(value, rel=0.07)
+
+
+@pytest.mark.parametrize("few", [1, 2])
+def test_a_group_of_one_or_two_is_never_shown_at_the_greatest_epsilon(few):
+    first = pl.int_range(pl.len()) < few
+    frames = [people(100, i).with_columns(ward=pl.lit("ab"[i % 2]), visits=None) for i in range(3)]
+    frames[0] = frames[0].with_columns(
+        ward=pl.when(first).then(pl.lit("c")).otherwise("ward"), visits=pl.when(first).then(7)
+    )
+    features = '[features]\nvisits = "number"\nband = ["x", "y", "z"]\nward = ["a", "b", "c"]\n'
+    for _ in range(20):
+        table = described(frames, 10, features=features)
+        assert {row["ward=c"] for row in table.values()} <= {"suppressed", None}
+        assert table["visits", None, "mean"]["overall"] in ("suppressed", None)
+        assert table[None, None, "rows"]["ward=b"] == pytest.approx(100, abs=8)
+        counts = [row["overall"] for key, row in table.items() if key[2] == "count"]
+        assert {1, 2, 3, 4}.isdisjoint(counts)

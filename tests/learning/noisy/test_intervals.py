@@ -8,9 +8,25 @@ import polars as pl
 import pytest
 from federation import method_of
 from private_cases import method, people, silos_of, skewed, skewed_method, study, true_metrics
+from sklearn import metrics
 
 from cosilo.learning.driver import fit_here
+from cosilo.learning.evaluation.scores import gain
+from cosilo.learning.method.interface import method_for
+from cosilo.learning.noisy import auroc
 from cosilo.learning.noisy.intervals import rounded_up
+
+
+def rescored(made, model, silos, runs=20):
+    """Runs that end in this model, and score it with fresh noise."""
+
+    def finished(*_):
+        yield from ()
+        return model
+
+    assert made.listed
+    made._fit.run, made._calibration = finished, []
+    return [fit_here(made, silos)[0] for _ in range(runs)]
 
 
 def scored_again(made, silos, runs=20):
@@ -20,13 +36,7 @@ def scored_again(made, silos, runs=20):
     if "accuracy" in true:
         chosen = [made.metrics(made.score(model, rows.test))["accuracy"] for rows in silos]
         true["accuracy_silo_mean"] = np.mean(chosen)
-
-    def finished(*_):
-        yield from ()
-        return model
-
-    made._fit.run, made._calibration = finished, []
-    return true, [fit_here(made, silos)[0].outcome for _ in range(runs)]
+    return true, [fit.outcome for fit in rescored(made, model, silos, runs)]
 
 
 def assert_covered(true, outcomes):
@@ -118,6 +128,7 @@ def test_the_better_model_beats_the_champion_on_any_metric(kind, metric, source,
     true = [true_metrics(*model, frame)[name] for model in ((made, result.model), made.champion)]
     assert result.compared == pytest.approx(true, rel=slack, abs=slack / 2)
     assert np.diff(result.compared) == pytest.approx(np.diff(true), rel=0.6)
+    assert 0 < result.margin < abs(np.diff(result.compared))
 
 
 @pytest.mark.parametrize(
@@ -125,3 +136,29 @@ def test_the_better_model_beats_the_champion_on_any_metric(kind, metric, source,
 )
 def test_a_margin_is_rounded_up_and_has_no_exponent(margin, shown):
     assert rounded_up(margin) == shown
+
+
+@pytest.mark.parametrize("positives", [10, 25, 40, 80])
+def test_an_auroc_that_noise_hides_never_reads_as_perfect(positives):
+    rng, shares = np.random.default_rng(0), np.array([[8, 5, 4, 2, 1], [2, 2, 4, 5, 7]]) / 20
+    counts = shares * [[800], [positives]]
+    bins, labels = np.tile(np.arange(5), 2), np.repeat([0, 1], 5)
+    true = metrics.roc_auc_score(labels, bins, sample_weight=counts.ravel())
+    found = [auroc.area(np.arange(6.0), rng.normal(counts, 6), 6) for _ in range(200)]
+    assert np.quantile([each.value for each in found], 0.95) < 0.93
+    assert max(each.value for each in found) < 0.98
+    assert sum(low <= true <= high for _, low, high in found) >= 190
+
+
+@pytest.mark.parametrize(("kind", "metric"), [("logistic", "auroc"), ("linear", "rmse")])
+def test_noise_seldom_gives_a_slightly_worse_model_the_lead_that_it_needs(kind, metric):
+    champion = method(kind, 2, f'[training]\nmetric = "{metric}"')
+    made = method_for(champion.analysis, champion.agreed)
+    silos = [replace(rows, champion=rows.test) for rows in silos_of(made, 300, 300)]
+    better = fit_here(champion, silos)[0].model
+    worse = better | {"weights": better["weights"] * [1, 1, 0.3, 1, 1]}
+    test = pl.concat(rows.test for rows in silos)
+    assert gain(metric, *(true_metrics(made, m, test)[metric] for m in (worse, better))) < 0
+    made.champion = champion, better
+    fits = rescored(made, worse, silos)
+    assert sum(gain(metric, *fit.compared) >= fit.margin for fit in fits) <= 2

@@ -167,3 +167,16 @@ def test_a_close_linear_fit_gets_less_noise():
     line = (20 + 0.5 * pl.col("age") + pl.col("cost") / 1e4).alias("cost")
     silos = [replace(rows, train=rows.train.with_columns(line)) for rows in silos_of(made, 2000)]
     assert fitted(made, silos)[1].coefficients["age"]["estimate"] == pytest.approx(0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize(("patients", "is_zero"), [(1, True), (2, True), (60, False)])
+def test_a_level_of_one_or_two_patients_gets_no_coefficient(patients, is_zero):
+    made = method("linear", 10)
+    silos = [
+        replace(r, train=r.train.with_columns(pl.col("ward") % 2)) for r in silos_of(made, 500)
+    ]
+    ward = pl.when(pl.int_range(pl.len()) < patients).then(2).otherwise("ward").alias("ward")
+    silos[0] = replace(silos[0], train=silos[0].train.with_columns(ward))
+    _, outcome = fitted(made, silos)
+    assert (outcome.coefficients["ward=c"]["estimate"] == 0) == is_zero
+    assert ("ward=c" in " ".join(outcome.notes)) == is_zero
