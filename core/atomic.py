@@ -17,7 +17,7 @@ def private_folder(folder: Path) -> Path:
     return folder
 
 
-def write_atomically(file: Path, *content: bytes) -> None:
+def write_atomically(file: Path, *content: bytes | memoryview) -> None:
     descriptor, partial = tempfile.mkstemp(dir=private_folder(file.parent), prefix=".partial-")
     with os.fdopen(descriptor, "wb") as stream:
         stream.writelines(content)

@@ -5,10 +5,10 @@ from pathlib import Path
 from .core.errors import CosiloError
 from .core.settings import validate
 from .core.toml import MAX_FILE_BYTES, read_text, read_toml
-from .learning.driver import Procedure
 from .learning.method import Agreement, Method, Predictor
 from .learning.method.interface import method_for
 from .learning.method.study import Study
+from .learning.procedure import Procedure
 
 
 def _refuse_idle(study: Study, methods: list[Method]) -> None:

@@ -28,9 +28,10 @@ from .run.coordinator import Coordinator
 from .run.members import proposal_for
 from .run.order import Order
 from .run.reconcile import close, close_dead_runs
+from .run.rounds import Unanswerable
 from .state.events import Events, Finished, Note, Started, Stopped
 from .state.home import Home
-from .state.runs import Run, find_run
+from .state.runs import KEPT_DAYS, Run, Status, find_run
 
 
 def _configure_prefect(order: Order) -> None:
@@ -95,6 +96,11 @@ class Job:
             run = find_run(home, order.resume)
             if run.status == "finished":
                 return run, None
+            if not run.resumable or run.has_expired(home):
+                raise CosiloError(
+                    f"Run {run.id} cannot be resumed: it was refused or skipped, its analysis "
+                    f"failed, or it stopped over {KEPT_DAYS} days ago. Run the study afresh."
+                )
             if run.flow_run:
                 self._prefect.close_run(run.flow_run, "CRASHED", "Resumed in another flow run.")
             run.status, run.reason, run.closed = "running", "", False
@@ -167,27 +173,36 @@ class Job:
         finally:
             watcher.cancel()
 
+    def _ending(self, run: Run) -> tuple[Status, str]:
+        """Of a flow that has come to its end."""
+        if skipped := self._coordinator.skipped:
+            return "skipped", skipped
+        summary = self._coordinator.summary
+        write_atomically(
+            self._home.result(run.id), json.dumps(dataclasses.asdict(summary)).encode()
+        )
+        failed = ", ".join(name for name, analysis in summary.analyses.items() if analysis.failure)
+        return "finished", failed and f"Without a result: {failed}."
+
     async def _coordinate(self, run: Run, tracker: Tracker) -> None:
         async with Control(Path(self._order.hub)) as control:
             coordinator = Coordinator(self._home, run, control, self._store, tracker, self._events)
             self._coordinator = coordinator
             try:
                 await self._run_flow(run, tracker)
-                result = json.dumps(dataclasses.asdict(coordinator.summary))
-                write_atomically(self._home.result(run.id), result.encode())
-                analyses = coordinator.summary.analyses.items()
-                failed = ", ".join(name for name, analysis in analyses if analysis.failure)
-                run.status, run.reason = "finished", failed and f"Without a result: {failed}."
+                run.status, run.reason = self._ending(run)
+                run.resumable = False
             except asyncio.CancelledError:
                 run.status = "cancelled"
                 run.reason = f"The run was cancelled. To carry on, run `cosilo resume {run.id}`."
             except Exception as error:
                 run.status, run.reason = "failed", _reason(error)
+                run.resumable = not isinstance(error, Unanswerable)
             run.save(self._home)
-            await coordinator.leave(run.status == "finished")
+            await coordinator.leave()
         with suppress(Exception):  # if a server is away, a later command closes the run there
             if run.status != "finished":
-                tracker.fail(run.reason, killed=run.status == "cancelled")
+                tracker.stop(run.reason, _IN_MLFLOW.get(run.status, "FAILED"))
             await asyncio.to_thread(_drain_events)
             if run.flow_run and (self._order.prefect.temporary or run.status != "finished"):
                 self._prefect.wait_for_tasks(run.flow_run, coordinator.tasks)
@@ -205,6 +220,7 @@ class Job:
                     return
 
 
+_IN_MLFLOW = {"cancelled": "KILLED", "skipped": "FINISHED"}
 _CANCELLED = ("CANCELLING", "CANCELLED")
 
 

@@ -55,17 +55,21 @@ async def _round(coordinator: Coordinator, rounds: Rounds, round: Round) -> None
 
 
 @flow(name=FLOW_NAME, persist_result=False, validate_parameters=False)
-async def study_flow(study: str) -> None:
+async def study_flow(study: str) -> Any:
     coordinator = COORDINATOR.get()
     await coordinator.begin()
     for place in range(len(coordinator.plan.procedures)):
         rounds = coordinator.rounds(place)
         try:
-            rounds.begin()
-            while rounds.driver.fit is None:
-                await _round(coordinator, rounds, rounds.next())
+            async with coordinator.turn(place):
+                rounds.begin()
+                while rounds.driver.fit is None:
+                    await _round(coordinator, rounds, rounds.next())
         except CosiloError as error:
             coordinator.give_up(rounds, error)
         else:
             await coordinator.conclude(rounds)
+        if coordinator.skipped:
+            return Completed(name="Skipped", message=coordinator.skipped)
     await coordinator.register()
+    return None

@@ -1,8 +1,7 @@
-"""Running a method sum by sum, with the checks that it cannot leave out."""
+"""Running a procedure sum by sum."""
 
 import itertools
 from collections.abc import Iterable, Sequence
-from copy import copy
 from typing import Any
 
 import numpy as np
@@ -10,67 +9,20 @@ import numpy as np
 from ..core.arrays import NO_ARRAYS, Arrays
 from ..core.errors import CosiloError
 from ..privacy import fixed_point
-from .disclosure.counts import Counting
-from .method import Fit, Method, Outcome, Rows, Sum, Sums, Total
-from .method.outcome import FLOW
-from .method.study import Training
+from .disclosure.subsets import blurred
+from .method import Fit, Method, Rows, Sum, Total
 from .method.sums import Call, broadcast
-from .training.learner import Learner
-from .training.stopping import stops_early
-from .training.supervised import Supervised
-from .training.validation import Validation
-
-_ALWAYS_READ = ("seed", "quorum", "deadline", "all_rows")
-
-
-class Procedure:
-    """A method's sums, after the opening counts. Under `[privacy]`, noise takes their place."""
-
-    def __init__(self, method: Method) -> None:
-        for key, setting in Training.model_fields.items():
-            is_set = getattr(method.analysis.training, key) != setting.default
-            if is_set and key not in (*_ALWAYS_READ, *method.settings()):
-                raise CosiloError(f"[training] {key} {method.why_unused}")
-        self.method, self.sums, self._counting = method, method.listed, None
-        self._run = method.run
-        if isinstance(method, Learner | Supervised) and stops_early(method):
-            validation = Validation(method)
-            self.sums, self._run = validation.sums, validation.run
-        self.counts = self.fits = True
-        if method.analysis.privacy is None:
-            self._counting = Counting(method, exact=any(sum.exact for sum in self.sums))
-            self.sums = [*self._counting.sums, *self.sums]
-        elif any(sum.release is None for sum in self.sums):
-            raise CosiloError("This model has a sum without noise, so it cannot use [privacy].")
-        self.flags = self.sums[0] if self._counting else None  # the one sum that holds no count
-
-    def halves(self) -> tuple["Procedure", "Procedure"]:
-        """The counts and the rest, so that other analyses can be counted in between."""
-        assert self._counting is not None
-        first, second = copy(self), copy(self)
-        first.sums, first.fits = self._counting.sums, False
-        second.sums, second.counts = self.sums[len(first.sums) :], False
-        return first, second
-
-    def run(self) -> Sums[Fit]:
-        if self._counting is not None and self.counts:
-            yield from self._counting.run()
-        result = (yield from self._run()) if self.fits else Outcome()
-        fit = result if isinstance(result, Fit) else Fit(result)
-        if not isinstance(fit.outcome, Outcome) or any(map(np.ndim, fit.outcome.metrics.values())):
-            raise CosiloError("The method's `run` must return an Outcome, with numbers as metrics.")
-        if self._counting is None:
-            return fit
-        return fit | Outcome(tables={FLOW: self._counting.flow + fit.outcome.tables.get(FLOW, [])})
+from .procedure import Procedure
 
 
 class Driver:
     """Where a procedure stands: at its sum numbered `phase`, which was made `step` times before."""
 
-    def __init__(self, procedure: Procedure, start: Arrays = NO_ARRAYS) -> None:
+    def __init__(self, procedure: Procedure, start: Arrays = NO_ARRAYS, restart: int = 0) -> None:
         procedure.method.start = start
         self.method, self.sums, self._calls = procedure.method, procedure.sums, procedure.run()
         self.procedure, self.phase, self.step = procedure, -1, 0
+        self.restart, self._partial = restart, False  # whether a final sum lacked a member
         self.fit: Fit | None = None  # once it has ended
         self.scores: dict[str, float] = {}  # the last sum's `progress`
         self._state: Arrays | None = None
@@ -91,17 +43,16 @@ class Driver:
     @property
     def tested(self) -> bool:
         """Whether the sum may draw on held-out rows."""
-        if self.fit is not None or self.sum is self.procedure.flags:
-            return True
-        method = self.method
-        return bool(self.sum.release) or method.counts.has_test(method.agreed, self.sum.sample)
+        return self.fit is not None or self.procedure.sees_test(self.sum)
 
     def advance(self, total: Total) -> Total | None:
         """Move on by one sum. Gives what the method was told, which `replay` will need."""
         (sum, _, loop), state = self._call, self.state
         if loop and total.silos:
             state = loop.advance(state, total, self.step)
-        self.scores = sum.progress(state, total) if total.silos else {}
+        # Scores of some of the members could be set against those of others.
+        complete = total.silos >= max(self.method.counts.silos, 1)
+        self.scores = sum.progress(state, total) if complete else {}
         if loop and self.step + 1 < sum.times and not loop.finished(state):
             self._state, self.step = state, self.step + 1
             return None
@@ -126,19 +77,26 @@ class Driver:
                 self._answer(total)
         self.step, self._state = step, state
 
+    def end(self, fit: Fit) -> None:
+        self.fit, self.phase, self.step, self._state = fit, len(self.sums), 0, {}
+
     def _answer(self, total: Total | None) -> None:
         for array in (total or {}).values():
             np.asarray(array).flags.writeable = False  # so that it is replayed as it was told
+        if total is not None and not self.sum.per_round:
+            self._partial |= total.silos < self.method.counts.silos
         try:
             told: Any = None if total is None else Total(total, total.silos)
             self._call, self._state = self._calls.send(told), None
         except StopIteration as stop:
-            self.fit, self.phase, self.step, self._state = stop.value, len(self.sums), 0, {}
+            self.end(blurred(stop.value) if self._partial else stop.value)
             return
         if not isinstance(self._call, Call):
             raise CosiloError("The method must ask for each sum with `yield from`. Correct it.")
         sum, _, loop = self._call
         phase = self.sums.index(sum) if sum in self.sums else -1
+        if phase == 0 < self.phase and self.restart < self.procedure.restarts:
+            self.restart, self.phase = self.restart + 1, -1
         step = self.step + 1 if phase == self.phase else 0
         if phase < max(self.phase, 0) or step >= sum.times or (loop and step):
             raise CosiloError(

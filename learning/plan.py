@@ -8,11 +8,11 @@ from ..core.arrays import pack, unpack
 from ..core.errors import CosiloError
 from ..privacy.accounting import Release
 from ..privacy.dropouts import least_threshold
-from .driver import Procedure
 from .method import Agreement, Method, Predictor, Sum
 from .method.interface import method_for
 from .method.study import Study
 from .model import Model
+from .procedure import Clearing, Procedure
 
 FEWEST_SILOS = 2  # with one there would be no mask
 
@@ -70,10 +70,13 @@ class Plan:
                     raise CosiloError("The champion is no model of this study's outcome.")
                 method.champion = champions[name].method, champions[name].arrays
         self.names = list(self.methods)  # of each procedure's analysis
-        self.procedures = [Procedure(method) for method in self.methods.values()]
-        if len(self.names) > 1 and study.privacy is None:  # all are counted before any is fitted
-            counts, fits = zip(*(procedure.halves() for procedure in self.procedures), strict=True)
-            self.names, self.procedures = self.names * 2, [*counts, *fits]
+        self.procedures = [Procedure(method, cleared=True) for method in self.methods.values()]
+        self.clearing: Clearing | None = None
+        if study.privacy is None:
+            exact = any(sum.exact for procedure in self.procedures for sum in procedure.sums)
+            self.clearing = Clearing(study, self.methods, exact)
+            self.names.insert(0, self.names[0])
+            self.procedures.insert(0, self.clearing)
         self.sums = [sum for procedure in self.procedures for sum in procedure.sums]
         self.always_everyone = all(self.fewest(sum) == agreed.silos for sum in self.sums)
 
@@ -82,6 +85,7 @@ class Plan:
         return [cost for sum in self.sums for cost in sum.costs(sum.times)]
 
     def sums_of(self, name: str) -> list[Sum]:
+        """The first analysis has those of the clearance too."""
         return [sum for p in self.procedures if p.method is self.methods[name] for sum in p.sums]
 
     def columns(self) -> list[str]:

@@ -186,11 +186,12 @@ class Tracker:
         client.set_terminated(self.run_id, "FINISHED")
         return summary
 
-    def fail(self, reason: str, killed: bool = False) -> None:
+    def stop(self, reason: str, status: str = "FAILED") -> None:
+        """End a run that has no results."""
         try:
             self._batches.close({})
         finally:
-            close_run(self.store, self.run_id, reason, "KILLED" if killed else "FAILED")
+            close_run(self.store, self.run_id, reason, status)
 
 
 def _named(summary: RunSummary, name: str, values: dict[str, T]) -> dict[str, T]:

@@ -126,7 +126,9 @@ class Agent:
         versions = {
             k: v for method in run.plan.methods.values() for k, v in method.versions().items()
         }
-        return m.Offer(key=session.offer, versions=versions)
+        return m.Offer(
+            key=session.offer, versions=versions, releases=run.screening.archive.releases()
+        )
 
     def _receive(self, request: m.Deliver, payload: memoryview) -> m.Done:
         folder = run_folder(self.config.home, request.run)
@@ -145,16 +147,16 @@ class Agent:
         run = self._runs.get(request.run)
         if self.config.policy.share_scores and run and study.privacy is None:
             self._admission.require_approval(record.id, record.proposal, study)
-            if run.rows[name].test.height >= self.config.policy.min_rows:
+            if (rows := run.screening.cleared()[name]).test.height >= self.config.policy.min_rows:
                 with suppress(CosiloError):
-                    gains = {k: round(v, 3) for k, v in models.gains(model, run.rows[name]).items()}
+                    gains = {k: round(v, 3) for k, v in models.gains(model, rows).items()}
         self._audit.append("received a model", run=request.run, model=name, shared_scores=gains)
         self._tell(f"Received the model {name}.")
         return m.Done(gains=gains)
 
     def _close(self, request: m.Close) -> m.Done:
         if self._runs.pop(request.run, None):
-            self._tell(f"Run {request.run} has {'finished' if request.finished else 'stopped'}.")
+            self._tell(f"Run {request.run} has {'ended' if request.finished else 'stopped'}.")
         folder = run_folder(self.config.home, request.run)
         if request.finished and (record := RunRecord.read(folder / "run.json")):
             record.closed = True

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 
 from ..core.errors import CosiloError
 from ..core.settings import Name
+from ..learning.leverage.published import Published
 from ..privacy.fixed_point import MAX_EXPONENT
 from ..privacy.ring import Layout
 from ..privacy.session import SignedKey
@@ -131,11 +132,12 @@ class Join(InSession):
 
 class Position(Message):
     analysis: NonNegativeInt
+    restart: NonNegativeInt = 0  # how often its list of sums has been begun before
     phase: NonNegativeInt  # the sum's place in the list of its analysis
     step: NonNegativeInt  # how often it has been made before
 
-    def order(self) -> tuple[int, int, int]:
-        return self.analysis, self.phase, self.step
+    def order(self) -> tuple[int, int, int, int]:
+        return self.analysis, self.restart, self.phase, self.step
 
 
 class Attempt(Message):
@@ -210,6 +212,7 @@ class Offer(Message):
     op: Literal["offer"] = "offer"
     key: SignedKey
     versions: dict[Text, Text]
+    releases: list[Published] = []  # of the table, if the study is to be tested against them
 
 
 class Dealt(Message):

@@ -31,7 +31,7 @@ class Scheduler:
         close_dead_runs(self._home, self._prefect, self._store)
         for run in {run.name: run for run in all_runs(self._home)}.values():  # each study's latest
             ours = run.scheduled or run.silos_folder is None
-            if run.status == "interrupted" and ours and run.resumes < MAX_RESUMES:
+            if run.status == "interrupted" and ours and run.resumable and run.resumes < MAX_RESUMES:
                 self._resume(run)
         for scheduled in self._schedules.all():
             self._serve(scheduled)

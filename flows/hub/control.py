@@ -42,6 +42,7 @@ class Envelope(NamedTuple):
     id: str
     asked: str  # the message, as JSON
     payload: Payload | None
+    attached: bool  # whether the command's attachment is its payload
 
 
 class Command(BaseModel):
@@ -50,6 +51,7 @@ class Command(BaseModel):
     envelopes: dict[str, Envelope] = {}
     seconds: float = 0
     patient: bool = False
+    attachment: bool = False  # whether one follows, as a message of its own
 
 
 class Reply(BaseModel):
@@ -91,10 +93,11 @@ class Control:
         return channel
 
     @asynccontextmanager
-    async def _command(self, command: Command) -> AsyncIterator[Channel]:
+    async def _command(self, command: Command, *attachment: bytes) -> AsyncIterator[Channel]:
         try:
             channel = self._channel or await self._dial()
-            await channel.send(command.model_dump_json().encode())
+            for message in (command.model_dump_json().encode(), *attachment):
+                await channel.send(message)
             yield channel
         except BaseException as error:
             self._hang_up()
@@ -138,19 +141,24 @@ class Control:
         seconds: float,
         *,
         patient: bool = False,
-        payloads: Mapping[str, Payload] = {},
+        payloads: Mapping[str, Payload | bytes] = {},
         late: Callable[[list[str]], None] = lambda _: None,
     ) -> dict[str, m.Answer]:
-        """One trip to several silos. Their uploads, if any, start a new running total."""
+        """One trip to several silos. Their uploads, if any, start a new running total.
+
+        Bytes that must not touch the disk are given as such, and are the same for all.
+        """
         id = os.urandom(16).hex()
+        files = {silo: given for silo, given in payloads.items() if isinstance(given, Payload)}
+        attachment = [given for given in payloads.values() if isinstance(given, bytes)][:1]
         envelopes = {
-            silo: Envelope(
-                id, m.Asked(id=id, request=request).model_dump_json(), payloads.get(silo)
-            )
+            silo: Envelope(id, asked, files.get(silo), silo in payloads and silo not in files)
             for silo, request in requests.items()
+            for asked in [m.Asked(id=id, request=request).model_dump_json()]
         }
         command = Command(op="ask", envelopes=envelopes, seconds=seconds, patient=patient)
-        async with self._command(command) as channel:
+        command.attachment = bool(attachment)
+        async with self._command(command, *attachment) as channel:
             while (reply := Reply.model_validate_json(await channel.receive())).answers is None:
                 late(reply.silos)
         return reply.answers

@@ -38,7 +38,8 @@ class Caller:
             try:
                 while True:  # reading on while a command runs notices a caller that has died
                     command = Command.model_validate_json(await self._channel.receive())
-                    work = asyncio.create_task(self._obey(command))
+                    attachment = await self._channel.receive() if command.attachment else b""
+                    work = asyncio.create_task(self._obey(command, bytes(attachment)))
             finally:
                 if work is not None:
                     work.cancel()
@@ -47,10 +48,10 @@ class Caller:
     async def _reply(self, reply: Reply, *after: memoryview) -> None:
         await self._channel.send(reply.model_dump_json().encode(), after)
 
-    async def _obey(self, command: Command) -> None:
+    async def _obey(self, command: Command, attachment: bytes) -> None:
         try:
             if command.op == "ask":
-                await self._reply(Reply(answers=await self._ask(command)))
+                await self._reply(Reply(answers=await self._ask(command, attachment)))
             elif command.op == "collect":
                 total, self._total = self._total, RunningTotal()
                 reply = Reply(silos=total.included, layout=total.words and total.words.layout)
@@ -64,14 +65,16 @@ class Caller:
             logging.exception("A command failed")
             self._channel.socket.shutdown(socket.SHUT_RDWR)
 
-    async def _ask(self, command: Command) -> dict[str, m.Answer]:
+    async def _ask(self, command: Command, attachment: bytes) -> dict[str, m.Answer]:
         total, sends = RunningTotal(), {}
         with ExitStack() as stack:
             paths = {e.payload.path for e in command.envelopes.values() if e.payload}
             files = {path: stack.enter_context(Path(path).open("rb", 0)) for path in paths}
-            for silo, (id, asked, payload) in command.envelopes.items():
+            for silo, (id, asked, payload, attached) in command.envelopes.items():
                 text = asked.encode()
-                letter = Letter(m.LENGTH.pack(len(text)) + text, total=total)
+                letter = Letter(
+                    m.LENGTH.pack(len(text)) + text + attachment * attached, total=total
+                )
                 if payload:
                     letter.file, letter.start, letter.size = files[payload.path], *payload[1:]
                 send = self._hub.mailboxes[silo].send(id, letter, command.seconds, command.patient)

@@ -26,7 +26,7 @@ def summed_up(
     """Of the analysis that `progress` has just ended."""
     method, last = plan.procedures[progress.analysis].method, progress.tallies[-1]
     steps = zip(plan.procedures, progress.tallies, strict=False)
-    own = [(procedure.sums, made) for procedure, made in steps if procedure.method is method]
+    own = [(p.sums, made) for p, made in steps if p.method is method or p is plan.clearing]
     missed = {
         silo: _absence(silo, [made for _, made in own]) if silo in progress.silos else "every round"
         for silo in members

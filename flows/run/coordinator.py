@@ -1,8 +1,11 @@
 """A run from its beginning to its end, apart from the rounds themselves."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
+
+from filelock import Timeout
 
 from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
@@ -11,7 +14,7 @@ from ...learning.method.study import Study
 from ...learning.model import Model
 from ...learning.noisy.guarantee import guarantee
 from ...learning.plan import Plan, agreement_for, pack_models, unpack_models
-from ...privacy.identity import fingerprint
+from ...privacy.identity import digest, fingerprint
 from ...registry.models.promotion import Comparison
 from ...registry.store import Store
 from ...registry.summary import AnalysisSummary, RunSummary
@@ -75,6 +78,8 @@ class Coordinator:
             self._control, run, Payload.whole(file), study.training.deadline, self.tell
         )
         self._progress = Progress(silos=silos)
+        if self.plan.clearing:
+            self.plan.clearing.clearance.may_skip = run.repeats(self._home)
 
     def rounds(self, place: int) -> Rounds:
         name, method = self.plan.names[place], self.plan.procedures[place].method
@@ -85,6 +90,22 @@ class Coordinator:
         for number, metrics in self._events.history(name).items():  # a crash may have lost some
             self._log(name, number, metrics)
         return rounds
+
+    @asynccontextmanager
+    async def turn(self, place: int) -> AsyncIterator[None]:
+        """One study of a table is cleared at a time, so that each is tested against the others."""
+        with ExitStack() as locks:
+            lock = self._home.lock(f"table-{digest('table', self.study.table)[:32]}")
+            while place == 0 and self.plan.clearing and self.run.silos_folder is None:
+                with suppress(Timeout):
+                    locks.enter_context(lock.acquire(timeout=0))
+                    break
+                await asyncio.sleep(0.05)
+            yield
+
+    @property
+    def skipped(self) -> str | None:
+        return self.plan.clearing.clearance.skipped if self.plan.clearing else None
 
     def _log(self, name: str, number: int, metrics: dict[str, float]) -> None:
         prefix = f"{name}/" if self.study.analyses else ""
@@ -108,13 +129,14 @@ class Coordinator:
     def give_up(self, rounds: Rounds, error: CosiloError) -> None:
         """Go on without one of several analyses, or else end the run."""
         self._progress, place = rounds.progress, rounds.progress.analysis
-        if isinstance(error, Interrupted | HubAway) or not self.study.analyses:
+        is_clearing = self.plan.procedures[place] is self.plan.clearing
+        if isinstance(error, Interrupted | HubAway) or is_clearing or not self.study.analyses:
             raise error
         reason = f"Analysis {self.plan.names[place].removeprefix(self.study.name)[1:]}: {error}"
         has_result = any(analysis.failure is None for analysis in self._analyses.values())
         is_last = place == len(self.plan.procedures) - 1
-        if not self.plan.procedures[place].fits or (is_last and not has_result):
-            raise CosiloError(reason) from None
+        if is_last and not has_result:
+            raise type(error)(reason) from None
         rounds.give_up(str(error))
         self._sum_up(rounds, Outcome())
         self.tell(reason)
@@ -123,7 +145,7 @@ class Coordinator:
         """Sum up an analysis, and give each member its model."""
         method, fit, self._progress = rounds.driver.method, rounds.driver.fit, rounds.progress
         assert fit is not None
-        if not rounds.driver.procedure.fits:
+        if rounds.driver.procedure is self.plan.clearing:
             return
         name = self._sum_up(rounds, fit.outcome)
         if isinstance(method, Predictor):
@@ -179,15 +201,13 @@ class Coordinator:
         self.registering, finish = True, self._tracker.finish
         self.summary = await asyncio.to_thread(finish, summary, self._models, self._compared)
 
-    async def leave(self, finished: bool) -> None:
+    async def leave(self) -> None:
         """Let the silos free the run's rows. One that does not hear will drop them in time."""
-        close = m.Close(run=self.run.id, finished=finished)
+        if not self.run.resumable:
+            self.run.discard(self._home)
+        close = m.Close(run=self.run.id, finished=not self.run.resumable)
         members = set(self.run.proposal.members if self.run.proposal else ())
         for silo in self._late:
             self._control.post_later(silo, close)
         with suppress(HubAway):
             await self._control.ask(dict.fromkeys(members - self._late, close), _FAREWELL_SECONDS)
-        if finished:
-            for file in self._folder.iterdir():
-                if file.suffix not in (".json", ".jsonl"):
-                    file.unlink()

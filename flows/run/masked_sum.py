@@ -50,9 +50,9 @@ class MaskedSum:
     _serials = itertools.count()
 
     def __init__(
-        self, sessions: Sessions, plan: Plan, state: Payload, progress: Progress, pins: Path
+        self, sessions: Sessions, plan: Plan, state: Payload | bytes, progress: Progress, pins: Path
     ) -> None:
-        position = m.Position(analysis=progress.analysis, phase=progress.phase, step=progress.step)
+        position = progress.position
         self._sessions, self._plan, self._position, self._state = sessions, plan, position, state
         self._silos, self._kept = progress.silos, progress.kept
         self._procedure = plan.procedures[position.analysis]
@@ -63,6 +63,8 @@ class MaskedSum:
         stored = None if self._everyone else Pins.read(pins)
         guess = progress.exponents
         fresh = Pins(position=position, exponents=guess, guessed=guess is not None)
+        if stored and self._procedure is plan.clearing:  # all its sums have the same silos
+            fresh.silos = stored.silos
         self._pins = stored if stored and stored.position == position else fresh
         self._shown: set[str] = set()  # who holds the state, in the current session
         self._began = time.monotonic()
@@ -114,7 +116,7 @@ class MaskedSum:
             raise TooFew(invited - sessions.members)
         return sorted(invited & sessions.members)
 
-    def _payloads(self) -> dict[str, Payload]:
+    def _payloads(self) -> dict[str, Payload | bytes]:
         return {name: self._state for name in self._silos if name not in self._shown}
 
     async def _upload(self) -> Uploads:

@@ -1,4 +1,4 @@
-"""Closing runs whose process died, so that none stays "running" in Prefect or MLflow."""
+"""Closing runs whose process died, and deleting checkpoints that have expired."""
 
 from contextlib import suppress
 
@@ -12,9 +12,12 @@ from ..state.runs import Run, all_runs, find_run
 
 def close_dead_runs(home: Home, prefect: Prefect, store: Store) -> None:
     for seen in all_runs(home):
-        if not seen.closed:
+        if not seen.closed or (seen.status != "finished" and seen.has_expired(home)):
             with suppress(Timeout), home.lock(seen.lock_name).acquire(timeout=0):
-                close(home, find_run(home, seen.id), prefect, store)
+                if (run := find_run(home, seen.id)).has_expired(home) or not run.resumable:
+                    run.resumable = False
+                    run.discard(home)
+                close(home, run, prefect, store)
 
 
 def close(home: Home, run: Run, prefect: Prefect, store: Store) -> None:
@@ -25,7 +28,9 @@ def close(home: Home, run: Run, prefect: Prefect, store: Store) -> None:
 
     if run.status == "running":
         run.status, run.reason = "interrupted", f"Its process died. Run `cosilo resume {run.id}`."
-    if run.status != "finished":
+    if run.status == "skipped":
+        close_run(store, run.id, run.reason, "FINISHED")
+    elif run.status != "finished" and not run.closed:
         state = {"interrupted": "CRASHED", "cancelled": "CANCELLED"}.get(run.status, "FAILED")
         if run.flow_run:
             if run.status == "cancelled":  # Prefect takes a cancelled coroutine for a crash

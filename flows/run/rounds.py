@@ -6,17 +6,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...core.arrays import Arrays
 from ...core.errors import CosiloError
 from ...learning.driver import Driver
 from ...learning.method import Sum, Total
 from ...learning.plan import Plan
 from ...privacy.accounting import epsilon
-from ..state.checkpoint import Checkpoints, Progress, SumsMade
+from ..hub.control import Payload
+from ..state.checkpoint import Checkpoints, Progress, SumsMade, payload_of
 from ..state.events import RoundEnded
 from ..state.totals import TotalsJournal
 from .masked_sum import MaskedSum, Uploads
 from .sessions import Interrupted, Sessions
+
+_RESULT = "_result"  # all that is stored of a procedure that restarts
 
 
 def spent(plan: Plan, progress: Progress, whole_run: bool = False) -> float:
@@ -33,6 +38,10 @@ def spent(plan: Plan, progress: Progress, whole_run: bool = False) -> float:
         for release in sum.costs(times + made.repeats.get(phase, 0))
     ]
     return epsilon(releases, plan.study.privacy.delta)
+
+
+class Unanswerable(CosiloError):
+    """An analysis has refused or failed on its totals, and would do so again if it were resumed."""
 
 
 @dataclass
@@ -62,18 +71,28 @@ class Rounds:
         self._checkpoints = Checkpoints(folder, progress.analysis)
         self._totals = TotalsJournal(folder, progress.analysis)
         self._procedure, self._start = plan.procedures[progress.analysis], start
+        self._payload: Payload | bytes
         tallies = [*progress.tallies, SumsMade()]
-        self.progress = progress.model_copy(update={"kept": {}, "tallies": tallies}, deep=True)
+        self.progress = progress.model_copy(
+            update={"kept": {}, "restart": 0, "tallies": tallies}, deep=True
+        )
+        if plan.clearing and self._procedure is plan.clearing:
+            clearance, lists = plan.clearing.clearance, sessions.releases
+            clearance.run_id = sessions.run.id
+            clearance.recall = lambda: {silo: lists[silo] for silo in self.progress.silos}
 
     def begin(self) -> None:
         if not self._checkpoints.exist:
-            self.progress.journalled = self._totals.append(0, 0, warm := Total(self._start(), 0))
+            warm = Total({} if self._procedure.restarts else self._start(), 0)
+            self.progress.journalled = self._totals.append(0, 0, warm)
             self.driver = Driver(self._procedure, warm)
             self._save()
             return
         try:
             self.progress, state, self._payload = self._checkpoints.load()
-            if (failure := self.progress.tallies[-1].failure) is None:
+            if (failure := self.progress.tallies[-1].failure) is None and self._procedure.restarts:
+                self._begin_again(state)
+            elif failure is None:
                 told = self._totals.read(self.progress.journalled)
                 self.driver = Driver(self._procedure, next(told)[1])
                 self.driver.replay(told, self.progress.phase, self.progress.step, state)
@@ -82,6 +101,16 @@ class Rounds:
         if failure is not None:
             raise CosiloError(failure)
 
+    def _begin_again(self, state: Arrays) -> None:
+        procedure, restart = self._procedure, self.progress.restart + 1
+        self.driver = Driver(procedure, restart=restart)
+        if _RESULT in state:
+            self.driver.end(procedure.restored(state[_RESULT].tobytes().decode()))
+        elif restart > procedure.restarts:
+            raise CosiloError("The run has been interrupted too often. Run the study afresh.")
+        else:
+            self._save()
+
     def give_up(self, reason: str) -> None:
         """For good, since silos answer no sum once they have gone on to a later one."""
         self.progress.tallies[-1].failure = reason
@@ -89,14 +118,20 @@ class Rounds:
 
     def _save(self) -> None:
         driver, progress = self.driver, self.progress
-        progress.phase, progress.step = driver.phase, driver.step
-        self._payload = self._checkpoints.save(progress, driver.state, driver.tested)
+        progress.restart, progress.phase, progress.step = driver.restart, driver.phase, driver.step
+        if not self._procedure.restarts:
+            self._payload = self._checkpoints.save(progress, driver.state, driver.tested)
+            return
+        self._payload, state = b"".join(payload_of(driver.state, driver.tested)), {}
+        if driver.fit is not None:
+            state[_RESULT] = np.frombuffer(self._procedure.stored(driver.fit).encode(), np.uint8)
+        self._checkpoints.save(progress, state, driver.tested)
 
     def next(self) -> Round:
         sum, done = self.driver.sum, self.progress.tallies[-1].rounds
         left = (sum.times - self.driver.step) // (sum.per_round or sum.times)
         title = f"round {done + 1}" if sum.per_round else sum.name
-        if len(self._plan.names) > 1:
+        if len(self._plan.methods) > 1 and self._procedure is not self._plan.clearing:
             title = f"{self._plan.names[self.progress.analysis].partition('.')[2]} {title}"
         return Round(title, done + 1 if sum.per_round else None, done + left)
 
@@ -130,16 +165,21 @@ class Rounds:
         sum, phase, progress.exponents = driver.sum, driver.phase, masked.next_exponents
         made.sums[phase] = made.sums.get(phase, 0) + 1
         made.repeats[phase] = made.repeats.get(phase, 0) + masked.repeats
-        if (told := driver.advance(Total(total, len(round.silos)))) is not None:
+        expected = masked.absent.union(uploads.attempt.invited) if sum.sample else progress.silos
+        if sum.opening:
+            progress.silos = round.silos
+        try:
+            told = driver.advance(Total(total, len(round.silos)))
+        except CosiloError as error:
+            raise Unanswerable(error) from None
+        if told is not None and not self._procedure.restarts:
             progress.journalled = self._totals.append(progress.journalled, phase, told)
             progress.exponents = None
         del total
-        progress.kept |= dict.fromkeys(round.silos, uploads.attempt.position)
-        expected = masked.absent.union(uploads.attempt.invited) if sum.sample else progress.silos
+        if not self._procedure.restarts:
+            progress.kept |= dict.fromkeys(round.silos, uploads.attempt.position)
         for silo in set(expected).difference(round.silos) if round.silos else ():
             made.miss(silo, round.number, sum.name)
-        if sum.opening:
-            progress.silos = round.silos
         if not round.silos:
             self._sessions.tell(f"Skipping {round.title}: its sum was void, and a silo has left.")
         if ends := self._ends_round(sum, driver.phase, driver.step):

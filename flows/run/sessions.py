@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ...core.errors import CosiloError
+from ...learning.leverage.published import Published
 from ...silos import messages as m
 from ..hub.control import Control, Payload
 from ..state.runs import Run
@@ -35,6 +36,7 @@ class Sessions:
     id: str = ""
     patient: bool = True  # whether a silo that cannot be spared is waited for
     members: set[str] = field(default_factory=set)  # those known to hold the session's keys
+    releases: dict[str, list[Published]] = field(default_factory=dict)  # that each remembers
 
     async def ask(
         self,
@@ -42,7 +44,7 @@ class Sessions:
         request: Callable[[str], m.Request],
         expected: type[A],
         fewest: int,
-        payloads: Mapping[str, Payload] = {},
+        payloads: Mapping[str, Payload | bytes] = {},
     ) -> dict[str, A]:
         """One trip. A silo that is away is waited for only if nobody can be spared."""
         requests = {name: request(name) for name in names}
@@ -75,6 +77,7 @@ class Sessions:
         offers = await self.ask(
             names, lambda _: opening, m.Offer, fewest, dict.fromkeys(names, self.champions)
         )
+        self.releases |= {name: offer.releases for name, offer in offers.items()}
         versions = {name: offer.versions for name, offer in offers.items()}
         if any(own != next(iter(versions.values())) for own in versions.values()):
             raise CosiloError(f"The silos must install the same versions, but have {versions}.")

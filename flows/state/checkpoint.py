@@ -44,6 +44,7 @@ class SumsMade(BaseModel):
 class Progress(Record):
     format: int = 2
     analysis: int = 0
+    restart: int = 0
     phase: int = 0
     step: int = 0
     journalled: int = 0  # the bytes of the analysis's journal that lead here
@@ -51,6 +52,20 @@ class Progress(Record):
     kept: dict[str, Position] = {}  # the last sum that included each silo
     exponents: list[int] | None = None  # the scales to try in a loop's next sum
     tallies: list[SumsMade] = []
+
+    @property
+    def position(self) -> Position:
+        return Position(
+            analysis=self.analysis, restart=self.restart, phase=self.phase, step=self.step
+        )
+
+
+def payload_of(state: Arrays, tested: bool) -> list[memoryview]:
+    """What silos are sent."""
+    public = pieces(broadcast(state), None if tested else WITHOUT_TEST)
+    if sum(map(len, public)) > MAX_PAYLOAD_BYTES:
+        raise CosiloError(f"The model is over {MAX_PAYLOAD_BYTES:,} bytes. Make it smaller.")
+    return public
 
 
 class Checkpoints:
@@ -72,10 +87,8 @@ class Checkpoints:
         return self._number > 0
 
     def save(self, progress: Progress, state: Arrays, tested: bool) -> Payload:
-        shown = broadcast(state)
-        public = pieces(shown, None if tested else WITHOUT_TEST)
-        if (size := sum(map(len, public))) > MAX_PAYLOAD_BYTES:
-            raise CosiloError(f"The model is over {MAX_PAYLOAD_BYTES:,} bytes. Make it smaller.")
+        shown, public = broadcast(state), payload_of(state, tested)
+        size = sum(map(len, public))
         rest = pack({k: a for k, a in state.items() if k not in shown}, progress.model_dump_json())
         number = self._number + 1
         if not (file := self._files[number % 2]).exists():

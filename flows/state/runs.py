@@ -1,5 +1,6 @@
 """The coordinator's record of each run, from which one is resumed or found to have died."""
 
+import math
 import time
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,8 @@ from ...core.record import Record
 from ...silos.messages import Proposal
 from .home import Home
 
-Status = Literal["running", "finished", "failed", "cancelled", "interrupted"]
+KEPT_DAYS = 7  # the checkpoints of a run that could be resumed
+Status = Literal["running", "finished", "skipped", "failed", "cancelled", "interrupted"]
 
 
 class Run(Record):
@@ -23,6 +25,7 @@ class Run(Record):
     started: float = Field(default_factory=time.time)
     status: Status = "running"
     reason: str = ""
+    resumable: bool = True  # if it has not finished: whether its checkpoints are kept
     closed: bool = False  # in Prefect and MLflow too
     flow_run: str | None = None  # Prefect's, for the latest attempt
     resumes: int = 0  # by `cosilo up`, since the run last moved on
@@ -36,6 +39,22 @@ class Run(Record):
 
     def save(self, home: Home) -> None:
         self.write(self.folder(home) / "run.json")
+
+    def discard(self, home: Home) -> None:
+        """Delete its checkpoints and totals, which are finer than its results."""
+        for file in self.folder(home).iterdir():
+            if file.suffix not in (".json", ".jsonl"):
+                file.unlink()
+
+    def has_expired(self, home: Home) -> bool:
+        files = [*self.folder(home).glob("checkpoint-*"), *self.folder(home).glob("totals-*")]
+        age = time.time() - max((file.stat().st_mtime for file in files), default=math.inf)
+        return age > KEPT_DAYS * 86400
+
+    def repeats(self, home: Home) -> bool:
+        """Whether it is a scheduled run of a study that has run before."""
+        runs = all_runs(home) if self.scheduled else []
+        return any(run.name == self.name and run.status == "finished" for run in runs)
 
     @property
     def lock_name(self) -> str:

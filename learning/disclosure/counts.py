@@ -1,11 +1,10 @@
 """Count first: nothing finer leaves a silo unless no sum can come down to a few patients.
 
-The engine runs this before every method without `[privacy]`. The first sum holds only flags and the
-number of changed rows, since even a count would give one silo away if no other held such rows. The
-second holds the counts that the first has cleared.
+The engine runs this before every method without `[privacy]`. The first sum holds only flags, since
+even a count would give one silo away if no other held such rows. The second holds the counts that
+the first has cleared.
 """
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -15,9 +14,8 @@ import polars as pl
 
 from ...core.errors import CosiloError
 from ...core.settings import listed
-from ..cells.columns import MISSING_LEVEL, UNIT, exactly
+from ..cells.columns import MISSING_LEVEL, exactly
 from ..method import Array, Arrays, Method, Rows, Sum, Sums, Total
-from ..method.outcome import Table
 from ..method.rules import (
     Counts,
     Group,
@@ -28,20 +26,22 @@ from ..method.rules import (
     Terms,
     coarsened,
 )
-from .flow import Flow
-from .groups import cells_of_columns, singled_out
+from .flow import Flow, Lines
+from .groups import cells_of_columns, held_by_one, singled_out
+from .patients import has_repeats, head_counts, row_counts
 from .rare import without_rare
 
 R = TypeVar("R")
+_EVERY = pl.repeat(True, pl.len())
 _REMEDY = "Merge it with another level, filter it out with [where], or leave the column out."
 
 
-def _tally(frame: pl.DataFrame, cells: Iterable[pl.Expr]) -> Array:
-    sums = frame.select(cell.sum().alias(str(i)) for i, cell in enumerate(cells))
-    return np.array(sums.row(0) if sums.width else (), np.int64)
-
-
 class Counting:
+    # What it has found, besides the method's `counts`.
+    two_valued: set[str]  # numbers that are all 0 or 1
+    few_missing: set[str]  # numbers that may be missing, and are so in only a few rows
+    lines: Lines
+
     def __init__(self, method: Method, *, exact: bool) -> None:
         self.method, self.agreed = method, method.agreed
         self.rules = [rule for part in method.with_parts() for rule in part.rules()]
@@ -58,10 +58,12 @@ class Counting:
             if column not in self.optional or (feature and feature.missing)
         }
         self._flow = Flow(method, self.columns, bool(self._of(Suppressed)))
-        self.flow: Table = []  # once it has run
+        self._named = {}
+        if method.leverage_tested and self.agreed.checks:
+            self._named = cells_of_columns(self.columns, self.features, self.numbers)
         opening = partial(Sum, name="count", exact=exact, opening=True)
-        flags = "how many silos hold rows, groups and values, and whether few rows have changed"
-        sizes = "the number of rows used, left out, imputed, and in each level and outcome class"
+        flags = "how many silos hold rows, groups and values, and whether those are only a few"
+        sizes = "the rows used, left out and imputed, and the patients in each level and class"
         self.sums = [opening(self._flags, flags), opening(self._sizes, sizes)]
 
     def _of(self, kind: type[R]) -> list[R]:
@@ -91,7 +93,8 @@ class Counting:
     def _flags(self, shown: Arrays, rows: Rows) -> Arrays:
         (counted, idle), train, cap = self._evident(rows), rows.train, self.agreed.min_cell
         others = ((exactly(name) != 0) & (exactly(name) != 1) for name in self.numbers)
-        known = np.array([train[column.name].count() for column in self.optional])
+        known = head_counts(train, (exactly(c.name).is_not_null() for c in self.optional))[1]
+        cells = head_counts(train, (cell.rows for cell in self._named.values()))[1]
         flags = {
             "without_rows": train.is_empty(),
             "without_test": counted.test.is_empty(),
@@ -99,45 +102,46 @@ class Counting:
             "codes": [
                 [rows.other_code.get(c.name) == side for side in (-1, 1)] for c in self.coded
             ],
-            "clustered": UNIT in train and train[UNIT].n_unique() < train.height,
+            "clustered": has_repeats(train),
             "in_flow": self._flow.tally(counted) > 0,
-            "changed": np.minimum(rows.changed, cap),
-            "many_valued": _tally(train, others) > 0,
-            "without_values": _tally(train, self.filled.values()) == 0,
-            "holders": _tally(train, (rule.rows for rule in self._of(Pooled))) > 0,
+            "many_valued": row_counts(train, others) > 0,
+            "without_values": row_counts(train, self.filled.values()) == 0,
+            "holders": row_counts(train, (rule.rows for rule in self._of(Pooled))) > 0,
             "with_values": known > 0,
             "known": np.minimum(known, cap),
+            "with_cell": cells > 0,
+            "in_cell": np.minimum(cells, cap),
         }
         return {name: np.array(flag, np.int64) for name, flag in flags.items()}
 
     def _sizes(self, shown: Arrays, rows: Rows) -> Arrays:
-        (rows, _), (cells, others) = self._evident(rows), self._groups(shown["two_valued"])
+        rows, _ = self._evident(rows.in_sum(rows.step, bool(shown["tested"]), rows.local))
+        cells, others = self._groups(shown["two_valued"])
         train = coarsened(rows.train, self.optional, shown)
-        counts = {
-            "rows": np.array([train.height, rows.dropped], np.int64),
-            "cells": _tally(train, (group.rows for group in (*cells.values(), *others))),
-        }
+        groups = [_EVERY, *(group.rows for group in (*cells.values(), *others))]
+        counts = {"dropped": np.array(rows.dropped), "cells": head_counts(train, groups)}
         if rows.tested:
             outcomes = {column.name for column in self.columns if column.outcome}
             classes = (cell.rows for (name, _), cell in cells.items() if name in outcomes)
-            counts["test"] = np.append(_tally(rows.test, classes), rows.test.height)
+            counts["test"] = head_counts(rows.test, [_EVERY, *classes])[1]
         flow = self._flow.tally(replace(rows, train=train))
-        return counts | {"flow": flow * shown.get("in_flow", False)}
+        return counts | {"flow": flow * shown["in_flow"]}
+
+    def _too_few(self) -> CosiloError:
+        """One message for no rows and for a few, or it would tell whether one patient passes."""
+        return CosiloError(
+            f"Too few rows are left for this study: it needs {max(self.agreed.min_cell, 1)} "
+            f"patients (min_cell), and rows from {self.agreed.min_silos} silos (min_silos) in "
+            "every sum. Widen its [where] filter, check whether a column that it needs is mostly "
+            "missing, or add silos."
+        )
 
     def _check_holders(self, flags: Total) -> None:
         agreed = self.agreed
         spare = agreed.fewest(self.method.training.sample) - agreed.min_silos
         too_few = f"fewer than {agreed.min_silos} silos (min_silos)"
-        if flags["without_rows"] == flags.silos:
-            raise CosiloError(
-                "No silo has any rows for this study. Check its [where] filter, and whether a "
-                "column that it needs is always missing."
-            )
-        if flags["without_rows"] > spare:
-            raise CosiloError(
-                f"A sum could have {too_few} that hold rows for this study. Add silos, leave out "
-                "those with no rows, or widen the filter."
-            )
+        if flags["without_rows"] == flags.silos or flags["without_rows"] > spare:
+            raise self._too_few()
         for rule, idle in zip(self._of(Informative), flags["idle"], strict=True):
             if idle > spare:
                 raise CosiloError(f"A sum could have {too_few} with {rule.what}. {rule.remedy}")
@@ -154,6 +158,15 @@ class Counting:
                 "silo's. Merge the level with another, or filter it out with [where]."
             )
 
+    def _check_cells(self, flags: Total) -> None:
+        """Of the named cells. Those that are small get their own message, after the next sum."""
+        many = {name for name, flag in zip(self.numbers, flags["many_valued"], strict=True) if flag}
+        held = zip(self._named.items(), flags["with_cell"], flags["in_cell"], strict=True)
+        for ((name, level), cell), holders, size in held:
+            is_named = name not in many and level != MISSING_LEVEL
+            if is_named and holders == 1 and size >= self.agreed.min_cell:
+                raise held_by_one(cell.label)
+
     def run(self) -> Sums[None]:
         """Refuses the study, or leaves the method its `counts`."""
         method, agreed = self.method, self.agreed
@@ -167,51 +180,60 @@ class Counting:
                 "a lower code and others a higher one. Map one coding to the other with `recode` "
                 "in those silos' files or, if both codes count as 0, list them as `negative`."
             )
-        train, test, counted = flags["changed"]
-        if agreed.small(train) or agreed.small(counted) or (agreed.small(test) and not train):
-            raise CosiloError(
-                f"Too few rows have changed since this study's last run: fewer than "
-                f"{agreed.min_cell} (min_cell) of the rows that it trains on, over all silos, so "
-                "the difference between the runs would give them away. Run it again when more "
-                "have changed."
-            )
+        self._check_cells(flags)
         usable = (flags["with_values"] >= agreed.min_silos) & (flags["known"] >= agreed.min_cell)
         if self.optional and not usable.any():
             raise CosiloError(
                 f"No feature has values in {agreed.min_silos} silos (min_silos) and "
-                f"{agreed.min_cell} rows (min_cell). Add silos, or choose features that they share."
+                f"{agreed.min_cell} patients (min_cell). Add silos, or choose features that they "
+                "share."
             )
-        method.counts = counts = Counts(
+        counts = Counts(
             clustered=bool(flags["clustered"]),
             silos_without_test=int(flags["without_test"]),
             holds_test=bool(flags["without_test"] < flags.silos),
-            test_allowed=not agreed.small(test),
+            silos=flags.silos,
         )
-
-        two_valued = flags["many_valued"] == 0
+        two_valued, tested = flags["many_valued"] == 0, np.array(counts.has_test(agreed))
         in_flow = (flags["in_flow"] == 0) | (flags["in_flow"] >= agreed.min_silos)
-        cleared = {"two_valued": two_valued, "usable": usable, "in_flow": in_flow}
-        total = yield from self.sums[1](cleared)
-        (rows, dropped), (cells, others) = total["rows"].tolist(), self._groups(two_valued)
-        fewer = f"fewer than {agreed.min_cell} rows (min_cell) over all silos"
-        if agreed.small(rows):
-            raise CosiloError(f"The study has {fewer}. Add silos, or widen its filter.")
-        found = dict(zip(cells, total["cells"].tolist(), strict=False))
-        usable, merged = without_rare(self.optional, usable, found, agreed)
+        shown = {"two_valued": two_valued, "usable": usable, "in_flow": in_flow, "tested": tested}
+        total = yield from self.sums[1](shown)
+        counts = self._counted(counts, shown, total)
+        self.two_valued = {n for n, flag in zip(self.numbers, two_valued, strict=True) if flag}
+        left_out = {
+            c.name for c, kept in zip(self.optional, counts.usable, strict=True) if not kept
+        }
+        self.lines = self._flow.lines(counts, total["flow"], in_flow, left_out)
+        method.counts = self.lines.stated(counts)
+
+    def _counted(self, counts: Counts, shown: Arrays, total: Total) -> Counts:
+        agreed, (cells, others) = self.agreed, self._groups(shown["two_valued"])
+        (rows, *sizes), (everyone, *patients) = total["cells"].tolist()
+        if agreed.small(everyone):
+            raise self._too_few()
+        found = dict(zip(cells, patients, strict=False))
+        usable, merged = without_rare(self.optional, shown["usable"], found, agreed)
         spared = {(c.name, value) for c in self.optional for value in (0, 1, *c.levels)}
         spared |= {(column.name, MISSING_LEVEL) for column in self.optional if column.levels}
-        sizes = [(cells[cell], size) for cell, size in found.items() if cell not in spared]
-        sizes += zip(others, total["cells"][len(cells) :], strict=True)
-        small = list(dict.fromkeys(group.label for group, n in sizes if agreed.small(n)))
+        groups = [(cells[cell], size) for cell, size in found.items() if cell not in spared]
+        groups += zip(others, patients[len(cells) :], strict=True)
+        small = list(dict.fromkeys(group.label for group, n in groups if agreed.small(n)))
         if self.optional and not usable.any():
             small = [group.label for cell, group in cells.items() if agreed.small(found[cell])]
         if small:
+            fewer = f"fewer than {agreed.min_cell} patients (min_cell) over all silos"
             raise CosiloError(
                 " ".join(f"{label} has {fewer}." for label in small[:10])
                 + f" A sum could give those patients away. {_REMEDY}"
             )
-        test = "test" in total and not agreed.small(total["test"]).any()
-        counts = replace(counts, rows=rows, dropped=dropped, cells=found, test_allowed=test)
-        method.counts = replace(counts, usable=usable, merged=merged)
-        left_out = {c.name for c, kept in zip(self.optional, usable, strict=True) if not kept}
-        self.flow = self._flow.table(total["flow"], in_flow, test, left_out)
+        known = zip(self.filled, sizes[len(cells) :], strict=False)
+        self.few_missing = {name for name, size in known if agreed.small(rows - size)}
+        return replace(
+            counts,
+            rows=rows,
+            dropped=int(total["dropped"]),
+            cells={c: n for c, n in zip(cells, sizes, strict=False) if not agreed.small(found[c])},
+            usable=usable,
+            merged=merged,
+            test_allowed="test" in total and not agreed.small(total["test"]).any(),
+        )

@@ -1,8 +1,8 @@
 """Counts by level and group. The first sum clears what the second may hold, and any after it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -10,7 +10,10 @@ import polars as pl
 from ...core.arrays import Array, Arrays, under
 from ..cells.columns import Column
 from ..method import Agreement, Rows, Sum, Sums
-from .suppression import cover
+from ..method.rules import Tabulated
+from .groups import held_by_one
+from .patients import by_code
+from .suppression import cover, suppressed
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,14 @@ class Tally:
     zero_one: Array  # by feature, whether its only values are 0 and 1
     whole: Array  # by feature, whether its values are whole numbers
     sizes: Array  # by column
-    counts: Arrays  # by the feature's position: a row a level, and a last for the missing
+    # By the position of a feature that is cleared: a row a level, and a last for the missing.
+    counts: Arrays
+    hidden: Arrays  # likewise, with a last column for all rows
+
+    @property
+    def measured(self) -> Array:
+        """By feature, whether it may have a mean, if it is a number."""
+        return np.asarray(self.cleared[:, -1] & self.enough & ~self.zero_one)
 
 
 def levels_of(column: Column, zero_one: bool) -> tuple[str, ...]:
@@ -31,23 +41,24 @@ def levels_of(column: Column, zero_one: bool) -> tuple[str, ...]:
     return column.levels or (("0", "1") if zero_one else ("known",))
 
 
-@dataclass
-class Crosstab:
-    columns: list[Column]
-    codes: Callable[[pl.DataFrame], Array]  # each row's group
-    groups: int
-    agreed: Agreement
+def level_codes(values: pl.Series, height: int) -> Array:
+    """Each row's place among so many `levels_of`, or the one after them if it is missing."""
+    return (values if height > 1 else values * 0).fill_null(height).to_numpy().astype(np.int64)
 
-    def __post_init__(self) -> None:
-        held = "how many silos hold each group and feature, and whether those have only a few rows"
+
+class Crosstab:
+    def __init__(self, rule: Tabulated, agreed: Agreement) -> None:
+        self.columns, self.codes, self.groups = rule.columns, rule.codes, rule.groups
+        self.agreed = agreed
+        held = "how many silos hold each group and feature, and whether those are only a few"
         counts = "the rows in each level, and those missing, by group"
         step = partial(Sum, name="tabulate")
         self.sums = [step(self._flags, held), step(self._counts, counts)]
 
     def _flags(self, shown: Arrays, rows: Rows) -> Arrays:
         codes, cells = self.codes(rows.train), [rows.train[column.name] for column in self.columns]
-        known = [codes[values.is_not_null().to_numpy()] for values in cells]
-        counts = np.array([np.bincount(c, None, self.groups) for c in [*known, codes]])
+        known = [np.where(values.is_null(), self.groups, codes) for values in cells]
+        counts = np.array([by_code(rows.train, c, self.groups)[1] for c in [*known, codes]])
         flags = {
             "holders": np.column_stack([counts, counts.sum(axis=1)]) > 0,
             "capped": np.minimum(counts, self.agreed.min_cell),
@@ -59,12 +70,13 @@ class Crosstab:
     def _counts(self, shown: Arrays, rows: Rows) -> Arrays:
         codes, width = shown["shown_as"][self.codes(rows.train)], int(shown["shown_as"].max()) + 1
         sums = {"sizes": np.bincount(codes, None, width)}
-        for i in np.flatnonzero(shown["cleared"]):
-            values = rows.train[self.columns[i].name]
+        for i in np.flatnonzero(shown["cleared"]).tolist():
             height = len(levels_of(self.columns[i], shown["zero_one"][i]))
-            values = values if height > 1 else values * 0
-            places = values.fill_null(height).to_numpy().astype(np.int64) * width + codes
-            sums[f"counts.{i}"] = np.bincount(places, None, (height + 1) * width).reshape(-1, width)
+            levels = level_codes(rows.train[self.columns[i].name], height)
+            cells = by_code(rows.train, levels * width + codes, (height + 1) * width)
+            whole = by_code(rows.train, levels, height + 1)[1]
+            sums[f"cells.{i}"] = cells.reshape(2, -1, width)
+            sums[f"levels.{i}"] = np.array([whole, whole > 0])
         return sums
 
     def run(self) -> Sums[Tally]:
@@ -85,5 +97,11 @@ class Crosstab:
         shown = {"shown_as": shown_as, "cleared": cleared[:, -1], "zero_one": zero_one}
         total = yield from self.sums[1](shown)
         enough, whole = capped[:-1].sum(axis=1) >= agreed.min_cell, flags["fractional"] == 0
-        counts = under("counts", total)
-        return Tally(shown_as, cleared, enough, zero_one, whole, total["sizes"], counts)
+        counts, hidden = {}, {}
+        for place, (counts[place], patients) in under("cells", total).items():
+            column, (overall, silos) = self.columns[int(place)], total[f"levels.{place}"]
+            hidden[place] = suppressed(patients, overall, agreed)
+            alone = (silos == 1) & (overall >= agreed.min_cell) & agreed.checks
+            for level in compress(levels_of(column, zero_one[int(place)]), alone):
+                raise held_by_one(f"Level {level!r} of {column.name!r}")
+        return Tally(shown_as, cleared, enough, zero_one, whole, total["sizes"], counts, hidden)

@@ -1,10 +1,45 @@
 """The flow of rows from the silos' tables to a result, as in a CONSORT or STROBE diagram."""
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 
 from ..cells.columns import Column
-from ..method import Array, Method, Rows
-from ..method.outcome import SUPPRESSED, Table
+from ..method import Array, Method, Outcome, Rows
+from ..method.outcome import FLOW, SUPPRESSED, Table
+from ..method.rules import Counts
+
+_HELD_OUT, _DROPPED = "Held out", "Removed for a missing value"
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Rows by their fate. A count that must not be shown is None."""
+
+    held_out: int | None
+    filtered: dict[str, int | None]
+    dropped: int | None
+    used: dict[str, int | None]  # all of them, and then some among them
+
+    @property
+    def unused(self) -> list[int | None]:
+        """In the order of `Rows.unused`."""
+        return [self.held_out, *self.filtered.values(), self.dropped]
+
+    def without_unused(self) -> "Lines":
+        return Lines(None, dict.fromkeys(self.filtered), None, self.used)
+
+    def stated(self, counts: Counts, singled_out: bool = False) -> Counts:
+        """The table's first line is the sum of the next ones, and so is hidden if any is."""
+        parts = {"Left out, so that no result singles them out": None} if singled_out else {}
+        lines = parts | self.filtered | ({_HELD_OUT: self.held_out} if counts.holds_test else {})
+        lines |= {_DROPPED: self.dropped}
+        whole = None if None in lines.values() else sum(filter(None, lines.values())) + counts.rows
+        table: Table = [
+            {"stage": stage, "rows": SUPPRESSED if count is None else count}
+            for stage, count in ({"In the tables": whole} | lines | self.used).items()
+        ]
+        return replace(counts, dropped=self.dropped, account=Outcome(tables={FLOW: table}))
 
 
 class Flow:
@@ -25,31 +60,23 @@ class Flow:
         removed = [rows.filtered.get(name, 0) for name in self._filters]
         return np.array([rows.held_out * rows.tested, *removed, *imputed], np.int64)
 
-    def table(self, tally: Array, cleared: Array, tested: bool, left_out: set[str]) -> Table:
-        """The first line is the sum of the next ones, and so is hidden if any of them is."""
-        counts, small = self._method.counts, self._method.agreed.small
+    def lines(self, counts: Counts, tally: Array, cleared: Array, left_out: set[str]) -> Lines:
+        small = self._method.agreed.small
         held_out, *rest = (
             count if is_cleared and not small(count) else None
             for count, is_cleared in zip(tally.tolist(), cleared, strict=True)
         )
-        lines = {f"Removed by the filter on {name}": rest.pop(0) for name in self._filters}
-        if counts.holds_test:
-            lines["Held out"] = held_out if tested else None
-        hidden = self._suppresses and small(counts.dropped)
-        lines["Removed for a missing value"] = None if hidden else counts.dropped
-        lines["Used"] = counts.rows
-        whole = None if None in lines.values() else sum(filter(None, lines.values()))
+        filtered = {f"Removed by the filter on {name}": rest.pop(0) for name in self._filters}
+        dropped = None if self._suppresses and small(counts.dropped or 0) else counts.dropped
+        used: dict[str, int | None] = {"Used": counts.rows}
         for column in self._events:
             for value in column.levels or (1,):
                 if count := counts.cells[column.name, value]:
                     what = "class" if column.levels else "event"
-                    lines[f"Used, with the {what} {column.name} = {column.positive or value}"] = (
+                    used[f"Used, with the {what} {column.name} = {column.positive or value}"] = (
                         count
                     )
         for name, imputed in zip(self._imputed, rest, strict=True):
             if imputed != 0 and name not in left_out:
-                lines[f"Used, with {name} imputed"] = imputed
-        return [
-            {"stage": stage, "rows": SUPPRESSED if count is None else count}
-            for stage, count in ({"In the tables": whole} | lines).items()
-        ]
+                used[f"Used, with {name} imputed"] = imputed
+        return Lines(held_out if counts.test_allowed else None, filtered, dropped, used)

@@ -5,8 +5,17 @@ from itertools import product
 
 import polars as pl
 
+from ...core.errors import CosiloError
 from ..cells.columns import MISSING_LEVEL, Column, Feature, exactly
 from ..method.rules import Group, Terms
+
+
+def held_by_one(label: str) -> CosiloError:
+    return CosiloError(
+        f"{label} is held by one silo alone, so its results would be that silo's own. Merge it "
+        "with another level, or leave the column out. To adjust a regression for the site, set "
+        'site = "fixed" in [model].'
+    )
 
 
 def cells_of_columns(

@@ -24,8 +24,8 @@ def cover(weak: Array) -> Array:
     return covered
 
 
-def suppressed(counts: Array, agreed: Agreement) -> Array:
-    """For counts by level and group, what to hide of them and of a last, overall column.
+def suppressed(counts: Array, whole: Array, agreed: Agreement) -> Array:
+    """For patients by level and group, what to hide of them and of a last, `whole` column.
 
     The groups' sizes are shown. The hidden cells form a rectangle, in which a cell's bounds are
     Fréchet's: with r, c and t the sums of its row, its column and all of the rectangle, they lie
@@ -34,7 +34,7 @@ def suppressed(counts: Array, agreed: Agreement) -> Array:
     """
     small, least = agreed.small(counts), agreed.min_cell
     rows, columns = np.array(small.any(axis=1)), np.array(small.any(axis=0))
-    overall = bool(agreed.small(counts.sum(axis=1)).any())
+    overall = bool(agreed.small(whole).any())
     while small.any():
         block = counts * np.outer(rows, columns)
         r, c, t = block.sum(axis=1, keepdims=True), block.sum(axis=0), block.sum()

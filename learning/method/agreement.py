@@ -17,6 +17,11 @@ class Agreement:
     min_silos: int = 3
     min_cell: int = 5
 
+    @property
+    def checks(self) -> bool:
+        """Whether any member wants disclosure checks, which `min_cell = 1` switches off."""
+        return self.min_cell > 1
+
     def invited(self, sample: float | None) -> int:
         """How many silos a sum asks."""
         if sample is None:

@@ -3,23 +3,15 @@
 import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
 
 from ...core.arrays import Array, Arrays
-from ..cells.columns import ROW
+from ..cells.columns import ROW, UNIT
 
 T = TypeVar("T")
-
-
-class Changed(NamedTuple):
-    """How many rows differ from those that earlier runs of the study used."""
-
-    train: int = 0
-    test: int = 0
-    counted: int = 0  # training rows, since a run that went no further than the counts
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,6 @@ class Rows:
     table: WholeTable | None = field(default=None, repr=False)
     # By outcome: whether its one code besides `positive` is lower (-1) or higher (1).
     other_code: Mapping[str, int] = field(default_factory=dict)
-    changed: Changed = field(default_factory=Changed)
     private: tuple[str, ...] = ()  # binary columns whose very names stay in the silo
     champion: pl.DataFrame | None = None  # the test rows that it can score, typed for it
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
@@ -69,6 +60,28 @@ class Rows:
         """The test rows that the champion can score too."""
         assert self.champion is not None
         return self.test.filter(pl.col(ROW).is_in(self.champion[ROW].implode()))
+
+    def without(self, units: Array) -> "Rows":
+        """As if the table did not hold these patients."""
+        if not len(units):
+            return self
+        assert self.table is not None
+        gone, others = np.isin(self.table.units, units), ~pl.col(UNIT).is_in(units.tolist())
+        held_out, *filtered, dropped = unused = [rows & pl.Series(~gone) for rows in self.unused]
+        train, test = self.train.filter(others), self.test.filter(others)
+        complete = np.concatenate([self.train[ROW], self.test[ROW]])
+        lost = self.unused[0] & ~held_out
+        return replace(
+            self,
+            train=train,
+            test=test,
+            dropped=int(dropped.sum()),
+            dropped_test=self.dropped_test - int(lost.sum()) + int(lost.gather(complete).sum()),
+            filtered={name: int(r.sum()) for name, r in zip(self.filtered, filtered, strict=True)},
+            unused=unused,
+            champion=None if self.champion is None else self.champion.filter(others),
+            memo={},
+        )
 
     def in_sum(self, step: int, tested: bool, local: Arrays) -> "Rows":
         seen = replace(self, step=step, tested=tested, local=dict(local))

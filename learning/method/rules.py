@@ -13,12 +13,13 @@ import polars as pl
 from ...core.arrays import Array, Arrays
 from ..cells.columns import Column, exactly
 from .agreement import Agreement
+from .outcome import Outcome
 from .rows import Rows
 
 
 @dataclass(frozen=True)
 class Group:
-    """Rows that a sum is taken over. There must be none, or at least `min_cell`."""
+    """Rows that a sum is taken over. There must be none, or those of `min_cell` patients."""
 
     label: str
     rows: pl.Expr
@@ -62,7 +63,16 @@ class Suppressed:
     """The method's columns are cleared cell by cell in later sums, which hide the small ones."""
 
 
-Rule = Group | Pooled | Terms | Informative | LeftOutIfRare | Suppressed
+@dataclass(frozen=True)
+class Tabulated:
+    """Columns that are counted and measured in groups, as far as a `Crosstab` of them allows."""
+
+    columns: Sequence[Column]
+    codes: Callable[[pl.DataFrame], Array]  # each row's group
+    groups: int
+
+
+Rule = Group | Pooled | Terms | Informative | LeftOutIfRare | Suppressed | Tabulated
 
 
 @dataclass(frozen=True)
@@ -70,8 +80,9 @@ class Counts:
     """What the opening counts found, over all silos."""
 
     rows: int = 0
-    dropped: int = 0
+    dropped: int | None = 0  # None if it must not be shown
     # By column, the training rows of each level (text) and of the values 0 and 1 (integers).
+    # Rare ones that were merged or left out are not among them.
     cells: Mapping[tuple[str, str | int], int] = field(default_factory=dict)
     usable: Array = field(default_factory=lambda: np.zeros(0, bool))  # of `LeftOutIfRare` columns
     # For each rare level of those: its column's place, its code (-1 for missing), and the new code.
@@ -80,6 +91,8 @@ class Counts:
     silos_without_test: int = 0
     holds_test: bool = True  # whether any silo holds rows out
     test_allowed: bool = True
+    silos: int = 0  # that were counted
+    account: Outcome = field(default_factory=Outcome)  # the flow of rows, and notes on it
 
     def has_test(self, agreed: Agreement, sample: float | None = None) -> bool:
         """Whether every sum that may be unmasked has enough silos with held-out rows."""

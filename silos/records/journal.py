@@ -15,6 +15,7 @@ from ..messages import Attempt, Position, Proposal
 from .audit import AuditLog, Entry
 
 MAX_REPEATS = 100
+_MOST_SCALES = 3  # of one sum; whether a silo's update fits each would tell its size
 
 
 class RunRecord(Record):
@@ -43,7 +44,7 @@ class Locals:
         self._held: dict[Position, Arrays] = {}
 
     def _file(self, position: Position) -> Path:
-        return self._folder / "local-{}-{}-{}.safetensors".format(*position.order())
+        return self._folder / "local-{}-{}-{}-{}.safetensors".format(*position.order())
 
     def load(self, kept: Position | None) -> Arrays:
         if kept is None:
@@ -68,7 +69,10 @@ class Locals:
 
 
 class Journal:
-    def __init__(self, home: Path, record: RunRecord) -> None:
+    def __init__(self, home: Path, record: RunRecord, clears: bool) -> None:
+        """`clears` tells that the run's first procedure is a clearance."""
+        self._clears, self._cleared_by = clears, ""
+        self._scales: set[str] = set()  # of the last step
         self.record, self._audit = record, AuditLog(home)
         self._file = run_folder(home, record.run) / "run.json"
         self._last: tuple[int, ...] = ()
@@ -87,13 +91,15 @@ class Journal:
     def _note(self, entry: Entry) -> None:
         if tuple(entry["position"]) != self._last:
             self._last, self._state = tuple(entry["position"]), entry["state"]
-            self._members, self.releases, self.draws = {}, 0, 0
+            self._members, self._scales, self.releases, self.draws = {}, set(), 0, 0
+        self._scales.update(entry.get("scales", ()))
         self.releases += 1
         if "kept" in entry:
             self._upload = list(entry["position"]), entry["kept"] and list(entry["kept"])
         self.draws += entry.get("computed", False)
         if "members" in entry:
             self._members |= dict.fromkeys(entry["parts"], entry["members"])
+            self._cleared_by = self._cleared_by or entry["members"]
 
     def admit(self, position: Position, state: str) -> bool:
         """Refuses a sum that is out of turn. Tells whether it repeats the last."""
@@ -106,6 +112,14 @@ class Journal:
         if self.releases >= MAX_REPEATS:
             raise CosiloError(f"One sum was tried {MAX_REPEATS} times. Check the network.")
         return True
+
+    def admit_next(self, position: Position) -> None:
+        """No sum of a clearance may be skipped. A pass may end early, and another begin."""
+        *same_pass, phase, step = position.order()
+        before = [(*same_pass, phase, step - 1)] if step else [(*same_pass, phase - 1)]
+        allowed = [*before, position.order()]
+        if (phase or step) and not any(self._last[: len(last)] == last for last in allowed):
+            raise Violation("The coordinator skipped one of the disclosure checks.")
 
     def admit_kept(self, position: Position, kept: Position | None, always_included: bool) -> None:
         """`kept` picks the private state that this silo trains from, so it is no free choice."""
@@ -129,13 +143,20 @@ class Journal:
     ) -> None:
         """Record what is about to leave. `members` is given when it lets the total be read."""
         entry: Entry = {"position": attempt.position.order(), "state": state, **facts}
+        repeats = self.admit(attempt.position, state)
+        if attempt.exponents is not None:
+            entry["scales"] = [scales := digest("scales", attempt.exponents)[:16]]
+            if repeats and len(self._scales | {scales}) > _MOST_SCALES:
+                raise Violation("The coordinator asked for one update at too many scales.")
         if members is not None:
             # Without scales, a sum holds the magnitudes or, if it has no float32, everything.
             parts = ["unscaled"] * (attempt.exponents is None or attempt.guessed)
             parts += ["scaled"] * (attempt.exponents is not None)
             who = digest("members", members)[:32]
             entry |= {"members": who, "silos": len(members), "parts": parts}
-            before = self._members if self.admit(attempt.position, state) else {}
+            before = self._members if repeats else {}
+            if self._clears and attempt.position.analysis == 0:  # its passes repeat their sums
+                before = dict.fromkeys(parts, self._cleared_by or who)
             if any(before.get(part, who) != who for part in parts):
                 raise Violation("The coordinator asked to repeat a sum with other silos.")
         self._audit.append(

@@ -7,7 +7,8 @@ from blake3 import blake3
 
 from ...core.arrays import Arrays, unpack
 from ...core.errors import CosiloError
-from ...learning.method import Rows, Sum
+from ...learning.leverage.screening import Screening
+from ...learning.method import Sum
 from ...learning.plan import Plan
 from ...privacy import fixed_point
 from ...privacy.dropouts import RecoverableSum
@@ -17,7 +18,6 @@ from ...privacy.session import Session
 from .. import messages as m
 from ..records.journal import Journal, Locals
 from ..records.ledger import Ledger
-from ..records.reruns import Snapshot
 
 
 @dataclass
@@ -32,11 +32,10 @@ class _Step:
 @dataclass
 class SiloRun:
     plan: Plan
-    rows: dict[str, Rows]
+    screening: Screening
     journal: Journal
     _locals: Locals
     _ledger: Ledger
-    _snapshots: dict[str, Snapshot]
     _step: _Step | None = None
     _pending: tuple[m.Attempt, RecoverableSum] | None = None
     session_id: str = ""
@@ -45,12 +44,12 @@ class SiloRun:
         self.session_id, self.session, self._pending = id, session, None
 
     def _sum(self, attempt: m.Attempt) -> Sum:
-        analysis, phase, step = attempt.position.order()
+        analysis, restart, phase, step = attempt.position.order()
         procedures = self.plan.procedures
         if analysis >= len(procedures) or phase >= len(procedures[analysis].sums):
             raise Violation("The coordinator asked for a sum that the study does not have.")
         sum = procedures[analysis].sums[phase]
-        if step >= sum.times:
+        if step >= sum.times or restart > procedures[analysis].restarts:
             raise Violation("The coordinator asked for more rounds than were approved.")
         if (
             not self.plan.fewest(sum)
@@ -58,7 +57,14 @@ class SiloRun:
             <= self.plan.agreed.invited(sum.sample)
         ):
             raise Violation("The coordinator asked for a sum over other silos than were approved.")
+        if self._is_clearing(attempt.position):
+            self.journal.admit_next(attempt.position)
+        elif self.plan.clearing and not self.journal.record.cleared:
+            raise Violation("The coordinator skipped the disclosure checks.")
         return sum
+
+    def _is_clearing(self, position: m.Position) -> bool:
+        return self.plan.procedures[position.analysis] is self.plan.clearing
 
     def _shown(self, attempt: m.Attempt, payload: memoryview) -> _Step:
         """The state that this sum is about."""
@@ -102,15 +108,18 @@ class SiloRun:
 
     def _compute(self, sum: Sum, step: _Step, kept: m.Position | None) -> Arrays:
         self._pay(sum, step)
-        if not (sum.opening or self.journal.record.cleared):
-            self.journal.record.cleared = True
+        position, record, clearing = step.position, self.journal.record, self.plan.clearing
+        if clearing and self._is_clearing(position):
+            given = sum.contribute(step.shown, self.screening.at(position.restart))
+            cleared = sum is clearing.clearance.commit
+        else:
+            rows = self.screening.cleared()[self.plan.names[position.analysis]]
+            rows = rows.in_sum(position.step, step.tested, self._locals.load(kept))
+            given, cleared = sum.contribute(step.shown, rows), True
+            self._locals.save(position, rows.local, kept)
+        if cleared != record.cleared:
+            record.cleared = cleared
             self.journal.save()
-        name = self.plan.names[place := step.position.analysis]
-        if name in self._snapshots and sum is not self.plan.procedures[place].flags:
-            self._snapshots[name].note(sum.opening, step.tested)
-        rows = self.rows[name].in_sum(step.position.step, step.tested, self._locals.load(kept))
-        given = sum.contribute(step.shown, rows)
-        self._locals.save(step.position, rows.local, kept)
         return given
 
     def contribute(self, request: m.Contribute, payload: memoryview) -> tuple[m.Uploaded, Words]:
@@ -121,7 +130,8 @@ class SiloRun:
             raise Violation("The coordinator asked for an upload before the shares were dealt.")
         step = self._shown(attempt, payload)
         everyone = self.plan.always_everyone
-        self.journal.admit_kept(attempt.position, request.kept, everyone)
+        if not self.plan.procedures[attempt.position.analysis].restarts:
+            self.journal.admit_kept(attempt.position, request.kept, everyone)
         computed = step.contribution is None
         if step.contribution is None:
             step.contribution = self._compute(sum, step, request.kept)

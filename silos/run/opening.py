@@ -3,8 +3,10 @@
 import hashlib
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from ...core.errors import CosiloError
+from ...learning.leverage.screening import Screening, tested
 from ...learning.method import Predictor, Rows
 from ...learning.plan import Plan, unpack_models
 from ...privacy.identity import Violation, digest
@@ -15,12 +17,13 @@ from ..records import keys, sizes
 from ..records.audit import AuditLog
 from ..records.journal import Journal, Locals, RunRecord, run_folder
 from ..records.ledger import Ledger
-from ..records.reruns import Snapshot
+from ..records.releases import StoredArchive, memory_file, read_memory
+from ..tables.holdout import Basis
 from ..tables.trained import Trained
 from . import models
 from .admission import Admission
 from .contributions import SiloRun
-from .reading import read_rows
+from .reading import read_rows, rows_digest
 
 
 class Opening:
@@ -45,8 +48,9 @@ class Opening:
             )
         )
 
-    def _rows(self, plan: Plan) -> dict[str, Rows]:
-        rows = read_rows(self.config, plan)
+    def _rows(self, plan: Plan, memory: Path | None) -> dict[str, Rows]:
+        remembered = Basis(is_number=read_memory(memory)[0].is_number) if memory else None
+        rows = read_rows(self.config, plan, remembered=remembered)
         for name, method in plan.methods.items():
             champion = method.champion if isinstance(method, Predictor) else None
             if champion and not self._may_score(plan, champion[0]):
@@ -68,9 +72,10 @@ class Opening:
             ledger.check(plan.releases())
             self.admission.check_rate(id, study)
 
-        rows, key = self._rows(plan), keys.row_key(config)
-        snapshots = {name: Snapshot(config.home, name, id, rows[name], key) for name in rows}
-        tables = digest("tables", [snapshot.digest for snapshot in snapshots.values()])
+        remembers = tested(plan.methods) and not self.rehearsal
+        memory = memory_file(config.home, study.table) if remembers else None
+        rows, key = self._rows(plan, memory), keys.row_key(config)
+        tables = digest("tables", [rows_digest(own, key) for own in rows.values()])
         terms = terms_digest(request, payload)
         if record and (record.id, record.terms) != (id, terms):
             raise Violation("The coordinator changed the study in the middle of a run.")
@@ -103,13 +108,11 @@ class Opening:
                 audit_offset=offset,
                 rehearsal=self.rehearsal,
             )
-        journal = Journal(config.home, record)
+        journal = Journal(config.home, record, plan.clearing is not None)
         journal.save()
-        if self.rehearsal or study.privacy:  # the guard on reruns does not apply
-            snapshots = {}
-        for name, snapshot in snapshots.items():
-            rows[name] = replace(rows[name], changed=snapshot.changed())
-        return SiloRun(plan, rows, journal, Locals(folder), ledger, snapshots)
+        archive, waived = StoredArchive(memory, folder), study.waive is not None
+        screening = Screening(request.run, plan.methods, rows, archive, waived)
+        return SiloRun(plan, screening, journal, Locals(folder), ledger)
 
 
 def terms_digest(request: m.Open, payload: memoryview) -> str:

@@ -1,23 +1,34 @@
 """A silo's rows for a run, if its table is fit for one."""
 
+import hashlib
+
+import numpy as np
+
 from ...core.errors import DataError
+from ...learning.cells.columns import UNIT
 from ...learning.cells.faults import OnFault, ignore, refuse
 from ...learning.method import Predictor, Rows
 from ...learning.plan import Plan
 from ..config import SiloConfig
 from ..records import keys, sizes
+from ..tables.hashes import row_hashes
+from ..tables.holdout import Basis
 from ..tables.rows import load_rows
 from . import models
 
 
-def read_rows(config: SiloConfig, plan: Plan, tell: OnFault = ignore) -> dict[str, Rows]:
+def read_rows(
+    config: SiloConfig, plan: Plan, tell: OnFault = ignore, remembered: Basis | None = None
+) -> dict[str, Rows]:
     pasts = {
         name: past
         for name, method in plan.methods.items()
         if isinstance(method, Predictor) and method.champion
         if (past := models.training_of(config, name, method.champion[1], bool(plan.study.privacy)))
     }
-    rows = load_rows(config, plan.study, plan.methods, keys.row_key(config), pasts, tell=tell)
+    rows = load_rows(
+        config, plan.study, plan.methods, keys.row_key(config), pasts, remembered, tell
+    )
     if (size := rows[plan.names[0]].in_table) < config.policy.min_rows:
         fault = DataError(
             f"Its table has fewer than {config.policy.min_rows} rows (min_rows). "
@@ -26,3 +37,12 @@ def read_rows(config: SiloConfig, plan: Plan, tell: OnFault = ignore) -> dict[st
         (tell if plan.study.privacy else refuse)(fault, "The noise protects its rows instead.")
     sizes.check(config, plan.study, size)
     return rows
+
+
+def rows_digest(rows: Rows, key: bytes) -> str:
+    whole = hashlib.sha256()
+    for frame in (rows.train, rows.test):
+        whole.update(b"%d " % frame.height)
+        whole.update(row_hashes(frame, key).data)
+        whole.update(np.ascontiguousarray(frame[UNIT]).data)
+    return whole.hexdigest()

@@ -13,7 +13,7 @@ from hub_members import control, member, serve_in_thread, sessions_of
 
 from cosilo.core.errors import CosiloError
 from cosilo.flows.run.rounds import Rounds
-from cosilo.flows.state.checkpoint import Checkpoints, Progress
+from cosilo.flows.state.checkpoint import Progress
 from cosilo.learning.driver import fit_here
 from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import Predictor
@@ -92,12 +92,14 @@ async def masked_fit(hub, study, run):
     for crashes in count():
         with suppress(Crash):
             plan, progress = Plan(study, AGREED), Progress(silos=sorted(SIZES))
-            rounds = Rounds(sessions, plan, folder, progress, dict, lambda _: None)
-            rounds.begin()
-            while rounds.driver.fit is None:
-                await rounds.train(round := rounds.next())
-                await rounds.aggregate(round)
-            assert crashes in (0, 1 + sum(rounds.progress.tallies[0].sums.values()))
+            for place in range(len(plan.procedures)):
+                progress = progress.model_copy(update={"analysis": place})
+                rounds = Rounds(sessions, plan, folder, progress, dict, lambda _: None)
+                rounds.begin()
+                while rounds.driver.fit is None:
+                    await rounds.train(round := rounds.next())
+                    await rounds.aggregate(round)
+                progress = rounds.progress
             return rounds.driver.fit, crashes
 
 
@@ -107,7 +109,7 @@ def test_through_the_masks_and_resumed_after_every_sum(kind, private, enrolment,
     monkeypatch.setattr(noise, "standard_normal", np.zeros)  # so that runs can be compared
     monkeypatch.setattr(keys, "row_key", lambda config: bytes(32))
     package, silos = study.model.code(), []
-    policy = f"[policy]\nmin_rows = 0\npackages = {[package] if package else []}"
+    policy = f"[policy]\nmin_rows = 0\nmax_epsilon = 500\npackages = {[package] if package else []}"
     for name, frame in zip(SIZES, tables(method), strict=True):
         membership = member(enrolment, name, extra=policy, frame=frame)
         config = membership.config
@@ -120,13 +122,16 @@ def test_through_the_masks_and_resumed_after_every_sum(kind, private, enrolment,
     assert masked.outcome.metrics == pytest.approx(plain.outcome.metrics, rel=2e-3, abs=1e-6)
     assert masked.outcome.tables.keys() == plain.outcome.tables.keys()
 
-    save = Checkpoints.save
+    save = Rounds._save
 
-    def save_and_crash(*arguments):
-        save(*arguments)
-        raise Crash
+    def save_and_crash(rounds):
+        """What keeps its totals in memory begins again, so it crashes at first and at its end."""
+        save(rounds)
+        driver = rounds.driver
+        if not driver.procedure.restarts or driver.fit or (driver.restart, driver.phase) == (0, 1):
+            raise Crash
 
-    monkeypatch.setattr(Checkpoints, "save", save_and_crash)
+    monkeypatch.setattr(Rounds, "_save", save_and_crash)
     resumed, crashes = control(enrolment, lambda hub: masked_fit(hub, study, "resumed"))
     assert crashes > 2
     np.testing.assert_equal(asdict(resumed), asdict(masked))

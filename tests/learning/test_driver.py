@@ -8,12 +8,13 @@ from sites import FEATURES, patients
 from weighting import STUDY, effect, people
 
 from cosilo.core.errors import CosiloError
-from cosilo.learning.driver import Driver, Procedure, fit_here
+from cosilo.learning.driver import Driver, fit_here
 from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.study import AnalysisSettings, Options
 from cosilo.learning.method.sums import Total
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
+from cosilo.learning.procedure import Procedure
 from cosilo.plugin import Abreast, Method, Outcome, Sum, logistic
 
 PEOPLE = [people(seed) for seed in range(3)]

@@ -33,7 +33,7 @@ def test_an_outside_database_keeps_files_out_of_the_working_folder(
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
     monkeypatch.chdir(tmp_path)
     outside = Store(tmp_path / "home")
-    trial.start(outside, name).fail("enough")
+    trial.start(outside, name).stop("enough")
     assert outside.outside and not outside.database.exists()
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
     assert list(outside.artifacts.rglob("study.json"))

@@ -62,21 +62,21 @@ def test_rounds_show_while_the_run_goes_on(store, trial, name):
     while not curve(store, tracker, "loss") and time.monotonic() < deadline:
         time.sleep(0.1)
     assert curve(store, tracker, "loss") == [(1, 0.5)]
-    tracker.fail("enough")
+    tracker.stop("enough")
 
 
 def test_a_round_repeated_after_a_resume_shows_once(store, trial, name):
     first = trial.start(store, name)
     for step in range(1, 1201):
         first.log(step, {"loss": 1 / step})
-    first.fail("Stopped.", killed=True)
+    first.stop("Stopped.", "KILLED")
     assert store.client().get_run(first.run_id).info.status == "KILLED"
     second = Tracker.resume(store, first.run_id)
     run = store.client().get_run(first.run_id)
     assert run.info.status == "RUNNING" and "Stopped" not in run.data.tags["mlflow.note.content"]
     for step in (1200, 1201, 1201):
         second.log(step, {"loss": 1 / step})
-    second.fail("enough")
+    second.stop("enough")
     assert curve(store, first, "loss") == [(step, 1 / step) for step in range(1, 1202)]
 
 
@@ -110,7 +110,7 @@ def test_a_dead_run_is_closed_and_a_finished_one_is_not(store, finished, trial, 
     assert run.info.status == "FAILED" and run.data.tags["result"] == "The <b>process</b> died."
     assert "<" not in run.data.tags["mlflow.note.content"]
     assert store.client().get_run(finished[0].run_id).info.status == "FINISHED"
-    dead.fail("enough")
+    dead.stop("enough")
 
 
 def test_deleting_the_experiment_loses_neither_this_run_nor_the_next(store, trial, name):
@@ -120,7 +120,7 @@ def test_deleting_the_experiment_loses_neither_this_run_nor_the_next(store, tria
     assert store.client().get_run(first.run_id).info.status == "FINISHED"
     store.client().delete_experiment(first.experiment_id)
     second = trial.start(store, name)
-    second.fail("enough")
+    second.stop("enough")
     assert second.experiment_id == first.experiment_id
 
 

@@ -12,23 +12,25 @@ from sites import patients, study_text, write_silo
 
 from cosilo.core.arrays import pack
 from cosilo.core.errors import CosiloError
+from cosilo.learning.driver import Driver
+from cosilo.learning.method import Agreement, Total
 from cosilo.learning.method.study import Study
 from cosilo.learning.model import Model
-from cosilo.learning.plan import pack_models
+from cosilo.learning.plan import Plan, pack_models
 from cosilo.privacy import fixed_point
 from cosilo.privacy.identity import Identity, fingerprint
 from cosilo.privacy.ring import Words
 from cosilo.privacy.session import Session
 from cosilo.silos import messages as m
 from cosilo.silos.agent import Agent
-from cosilo.silos.approval.approvals import Approvals
+from cosilo.silos.approval.approvals import Approvals, study_of
 from cosilo.silos.config import SiloConfig
 from cosilo.silos.records import keys
 from cosilo.silos.records.audit import AuditLog
 from cosilo.silos.records.ledger import Ledger
-from cosilo.silos.records.reruns import changed_rows
 
 FEDAVG = 'strategy = "fedavg"\nrounds = 3\n'
+FLAGS = {"parts": np.array([0])}  # what the first sum shows
 PRIVATE = "[privacy]\nepsilon = 1.0\ndelta = 1e-6\nbounds = { age = [0, 110], dose = [0, 20] }"
 
 
@@ -78,15 +80,18 @@ class Coordinator:
         assert all(isinstance(self.join(name, roster), m.Done) for name in self.names)
         return self
 
-    def sum(self, phase=0, step=0, invited=None):
-        position = m.Position(analysis=0, phase=phase, step=step)
+    def sum(self, phase=0, step=0, invited=None, exponents=None, **place):
+        position = m.Position(**{"analysis": 0, "phase": phase, "step": step} | place)
         return m.Attempt(
-            serial=next(self.serials), position=position, invited=invited or self.names
+            serial=next(self.serials),
+            position=position,
+            invited=invited or self.names,
+            exponents=exponents,
         )
 
     def contribute(self, name, sum, state=None, **more):
         given = {"run": self.run, "session": "x", "attempt": sum, "kept": None} | more
-        payload = b"" if "keys" in more else pack(state or {})
+        payload = b"" if "keys" in more else pack(FLAGS if state is None else state)
         return self.agents[name].answer(m.Contribute(**given), payload)
 
     def total(self, sum, states=None):
@@ -95,10 +100,22 @@ class Coordinator:
         total.add([io.BytesIO(b"".join(words.buffers())).readinto for words in uploads])
         return fixed_point.decode(total, [])
 
+    def clear(self, until=None):
+        """The clearance, honestly, up to one of its sums. Gives its driver."""
+        plan = Plan(study_of(self.proposal), Agreement(len(self.names), len(self.names)))
+        plan.clearing.clearance.run_id = self.run
+        plan.clearing.clearance.recall = lambda: {name: [] for name in self.names}
+        driver = Driver(plan.clearing)
+        while driver.fit is None and driver.phase != until:
+            sum = self.sum(driver.phase, driver.step, restart=driver.restart)
+            total = self.total(sum, dict.fromkeys(self.names, driver.state))
+            driver.advance(Total(total, len(self.names)))
+        return driver
+
     def upload_with_shares(self):
         sum = self.sum()
         deal = m.Deal(run=self.run, session="x", attempt=sum)
-        dealt = {name: self.ask(name, deal, pack({})) for name in self.names}
+        dealt = {name: self.ask(name, deal, pack(FLAGS)) for name in self.names}
         for name in self.names:
             packets = {peer: d.packets[name] for peer, d in dealt.items() if peer != name}
             found = {peer: d.key for peer, d in dealt.items()}
@@ -127,7 +144,7 @@ def seven(tmp_path):
 
 
 def test_an_honest_sum_is_answered(coordinator):
-    assert coordinator.open().total(coordinator.sum())["without_test"] == 3
+    assert coordinator.open().total(coordinator.sum())["0.without_test"] == 3
 
 
 def test_nothing_runs_without_approval(tmp_path):
@@ -187,7 +204,7 @@ def test_limits_below_the_policy_are_refused(coordinator):
 
 def test_showing_two_silos_different_models_gives_a_useless_total(coordinator):
     with pytest.raises(fixed_point.UselessTotal):
-        coordinator.open().total(coordinator.sum(), {"s0": {"weights": np.ones(1)}})
+        coordinator.open().total(coordinator.sum(), {"s0": FLAGS | {"0.weights": np.ones(1)}})
 
 
 def test_showing_one_silo_two_models_is_refused_even_after_a_restart(coordinator):
@@ -198,21 +215,65 @@ def test_showing_one_silo_two_models_is_refused_even_after_a_restart(coordinator
 
 
 def test_a_replayed_round_is_refused_even_after_a_restart(coordinator):
-    first = coordinator.open().sum()
-    coordinator.total(first)
+    coordinator.open().clear()
+    coordinator.total(first := coordinator.sum(analysis=1))
     assert refused(coordinator.contribute("s0", first), "already used")
-    state = {"two_valued": np.zeros(2, bool), "usable": np.zeros(0, bool)}
-    assert refused(coordinator.contribute("s0", coordinator.sum(phase=1), state), "misstated")
-    assert coordinator.contribute("s0", coordinator.sum(phase=1), state, kept=first.position)[1]
+    second = coordinator.sum(1, analysis=1)
+    assert refused(coordinator.contribute("s0", second), "misstated")
+    assert coordinator.contribute("s0", second, kept=first.position)[1]
     coordinator.restart()
-    assert refused(coordinator.open().contribute("s0", coordinator.sum()), "earlier round")
+    assert refused(
+        coordinator.open().contribute("s0", coordinator.sum(analysis=1)), "earlier round"
+    )
 
 
 def test_more_rounds_or_sums_than_were_approved_are_refused(coordinator):
-    sums = coordinator.open().agents["s0"]._runs["run1"].plan.sums
+    sums = coordinator.open().agents["s0"]._runs["run1"].plan.procedures[1].sums
     fit = next(i for i, sum in enumerate(sums) if sum.per_round)
-    assert refused(coordinator.contribute("s0", coordinator.sum(fit, 3)), "more rounds")
-    assert refused(coordinator.contribute("s0", coordinator.sum(len(sums))), "does not have")
+    for place in ({"phase": fit, "step": 3}, {"restart": 1}):
+        assert refused(
+            coordinator.contribute("s0", coordinator.sum(analysis=1, **place)), "more rounds"
+        )
+    beyond = coordinator.sum(len(sums), analysis=1)
+    assert refused(coordinator.contribute("s0", beyond), "does not have")
+
+
+def test_no_disclosure_check_can_be_skipped(coordinator):
+    coordinator.open()
+    assert refused(coordinator.contribute("s0", coordinator.sum(analysis=1)), "skipped the")
+    assert refused(coordinator.contribute("s0", coordinator.sum(phase=1)), "skipped one")
+    last = len(coordinator.clear(until=3).sums) - 1
+    assert refused(coordinator.contribute("s0", coordinator.sum(phase=last)), "skipped one")
+    assert refused(coordinator.contribute("s0", coordinator.sum(analysis=1)), "skipped the")
+
+
+def test_a_silo_that_has_found_a_patient_does_not_go_on_without_a_new_pass(tmp_path):
+    coordinator = Coordinator(tmp_path).approve()
+    frame = patients(0)
+    frame[0, "dose"] = 1e6
+    frame.write_csv(tmp_path / "s0.csv")
+    driver = coordinator.open().clear(until=5)
+    verdict = coordinator.total(coordinator.sum(5), dict.fromkeys(coordinator.names, driver.state))
+    assert verdict["leaving"] == 1
+    assert refused(coordinator.contribute("s0", coordinator.sum(6), driver.state), "singled out")
+
+
+def test_an_earlier_release_cannot_be_kept_from_the_test(coordinator):
+    coordinator.open().clear()
+    coordinator.run = "run2"
+    driver = coordinator.open().clear(until=2)
+    assert refused(
+        coordinator.contribute("s0", coordinator.sum(2), driver.state), "earlier release"
+    )
+
+
+def test_one_update_is_not_given_at_many_scales(tmp_path):
+    text = 'name = "s"\ntable = "patients"\n[model]\nkind = "custom"\npackage = "swings:Swings"'
+    coordinator = Coordinator(tmp_path, extra='[policy]\npackages = ["swings"]', study=text)
+    coordinator.approve(accept_risk=True).open().clear()
+    sums = (coordinator.sum(analysis=1, exponents=[scale]) for scale in range(4))
+    *given, last = (coordinator.contribute("s0", sum) for sum in sums)
+    assert all(words for _, words in given) and refused(last, "too many scales")
 
 
 def test_a_changed_table_cannot_be_resumed(coordinator, tmp_path):
@@ -350,14 +411,6 @@ def test_a_silos_secrets_are_for_its_owner_alone(coordinator):
     assert all(path.stat().st_mode & 0o077 == 0 for path in [home, *home.rglob("*.json*")])
 
 
-@pytest.mark.parametrize(
-    ("new", "old", "changed"),
-    [([1, 2, 3], [1, 2, 3], 0), ([1, 2, 4], [1, 2, 3], 1), ([1, 1, 1, 2], [1, 2], 2), ([], [1], 1)],
-)
-def test_changed_rows_counts_repeats_and_an_edit_once(new, old, changed):
-    assert changed_rows(np.array(new, np.uint64), np.array(old, np.uint64)) == changed
-
-
 def test_a_proposal_that_replaces_the_one_that_was_read_is_a_surprise(tmp_path):
     coordinator = Coordinator(tmp_path)
     approvals = Approvals(coordinator.agents["s0"].config)
@@ -380,17 +433,6 @@ def test_a_champion_of_another_outcome_is_refused(coordinator):
     request = m.Open(run="r", session="x", proposal=coordinator.proposal, min_silos=3, min_cell=5)
     answer = coordinator.ask("s0", request, pack_models({"s": Model(analysis, {})}))
     assert refused(answer, "no model of this study's outcome")
-
-
-def test_counts_that_left_are_remembered_though_the_run_went_no_further(coordinator, tmp_path):
-    first = coordinator.open().sum()
-    coordinator.total(first)
-    state = {"two_valued": np.zeros(2, bool), "usable": np.zeros(0, bool)}
-    assert coordinator.contribute("s0", coordinator.sum(phase=1), state, kept=first.position)[1]
-    table = tmp_path / "s0.csv"
-    table.write_text(table.read_text() + "70,1,good,0,1\n")
-    coordinator.run = "run2"
-    assert list(coordinator.open().total(coordinator.sum())["changed"]) == [0, 0, 1]
 
 
 def test_a_lost_ledger_is_made_whole_from_the_audit_log(tmp_path):

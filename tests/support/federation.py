@@ -8,12 +8,13 @@ import polars as pl
 
 from cosilo.core.arrays import NO_ARRAYS
 from cosilo.learning.cells.columns import ROW, UNIT
-from cosilo.learning.driver import Driver, Procedure, fit_here
+from cosilo.learning.driver import Driver, fit_here
 from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
 from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import Study
 from cosilo.learning.method.sums import Sum, Total, broadcast
+from cosilo.learning.procedure import Procedure
 
 
 def method_of(toml, silos=3, **terms):

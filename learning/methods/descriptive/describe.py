@@ -10,10 +10,9 @@ from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...cells.columns import MISSING_LEVEL, Column, without_text
 from ...disclosure.crosstab import Crosstab, Tally, levels_of
-from ...disclosure.suppression import suppressed
 from ...method import Agreement, AnalysisSettings, Array, Method, Options, Outcome, Sum, Sums
 from ...method.outcome import SUPPRESSED, Cell, Table
-from ...method.rules import Rule, Suppressed
+from ...method.rules import Rule, Suppressed, Tabulated
 from . import quartiles
 from .groups import OVERALL, Groups
 from .measures import Measured, Measures, with_overall
@@ -37,6 +36,7 @@ class Describe(Method[DescribeOptions]):
         super().__init__(analysis, agreed)
         self.groups = Groups(analysis, self.options.by)
         self.described = [c for c in without_text(self.features()) if c.name != self.groups.by]
+        self.tabulated = Tabulated(self.described, self.groups.codes, len(self.groups))
         if not analysis.features:
             raise CosiloError("There is nothing to describe. List columns under [features].")
 
@@ -45,10 +45,10 @@ class Describe(Method[DescribeOptions]):
         return [replace(c, required=c.required or c.name == needed) for c in super().features()]
 
     def rules(self) -> list[Rule]:
-        return [Suppressed()]
+        return [Suppressed(), self.tabulated]
 
     def sums(self) -> list[Sum]:
-        self.crosstab = Crosstab(self.described, self.groups.codes, len(self.groups), self.agreed)
+        self.crosstab = Crosstab(self.tabulated, self.agreed)
         self.measures = Measures(self, self.described, self.groups)
         return [*self.crosstab.sums, *self.measures.abreast.sums]
 
@@ -58,7 +58,7 @@ class Describe(Method[DescribeOptions]):
             yield None, "count", np.zeros(len(hidden)), hidden
             return
         counts, sizes = with_overall(tally.counts[str(i)]), with_overall(tally.sizes)
-        hidden, column = suppressed(counts[:, :-1], self.agreed), self.described[i]
+        hidden, column = tally.hidden[str(i)], self.described[i]
         if column.levels or tally.zero_one[i]:
             for level, count, hide in zip(levels_of(column, True), counts, hidden, strict=False):
                 yield level, "count", count, hide
@@ -113,8 +113,8 @@ class Describe(Method[DescribeOptions]):
         for i, column in enumerate(self.described):
             table += [row(column.name, line) for line in self._lines(tally, i, measured.get(i))]
 
-        notes, dropped, agreed = [], self.counts.dropped, self.agreed
-        limits = f"{agreed.min_cell} rows (min_cell) or {agreed.min_silos} silos (min_silos)"
+        notes, agreed = [], self.agreed
+        limits = f"{agreed.min_cell} patients (min_cell) or {agreed.min_silos} silos (min_silos)"
         if hiding := dict.fromkeys(str(r["feature"]) for r in table if SUPPRESSED in _values(r)):
             notes.append(
                 f"Cells of {listed(hiding)} are suppressed: they rest on fewer than {limits}, or "
@@ -124,10 +124,9 @@ class Describe(Method[DescribeOptions]):
             notes.append(
                 f"{self.groups.label(group)} are shown as one, since a group has under {limits}."
             )
-        if few := bool(agreed.small(dropped)):
-            notes.append(f"Fewer than {agreed.min_cell} rows were dropped for a missing value.")
-        shown = None if few else dropped
-        return Outcome(self.counts.rows, shown, tables={"table_1": table}, notes=notes)
+        return Outcome(
+            self.counts.rows, self.counts.dropped, tables={"table_1": table}, notes=notes
+        )
 
 
 def _values(row: dict[str, Cell]) -> list[Cell]:

@@ -49,13 +49,20 @@ class Measures:
         return rows.remember(key, compute)
 
     def _below(self, i: int, shown: Arrays, rows: Rows) -> dict[str, list[Array]]:
-        groups = zip(self._sorted(i, shown, rows), shown["cuts"], strict=True)
-        return {"below": [np.searchsorted(values, cuts, "right") for values, cuts in groups]}
+        groups, grid = self._sorted(i, shown, rows), self._grid(i)
+        shape = len(groups), len(quartiles.SHARES), len(grid) or quartiles.CUTS
+        cuts = np.broadcast_to(grid or shown["cuts"], shape)  # no more than was approved
+        return {
+            "below": [np.searchsorted(g, own, "right") for g, own in zip(groups, cuts, strict=True)]
+        }
+
+    def _grid(self, i: int) -> tuple[float, ...]:
+        return self.method.analysis.features[self.columns[i].name].grid
 
     def _one(self, i: int, tally: Tally) -> Sums[Measured]:
         shown = {"shown_as": tally.shown_as, "cleared": tally.cleared[i]}
         known = with_overall(tally.counts[str(i)][0])
-        grid = self.method.analysis.features[self.columns[i].name].grid
+        grid = self._grid(i)
         means, deviations = yield from self.moments[i].run(shown, ddof=1)
         cuts = quartiles.first_cuts(means, deviations, grid)
         for _ in range(1 if grid else quartiles.SEARCHES):
@@ -65,8 +72,7 @@ class Measures:
         return Measured(means, deviations, brackets)
 
     def run(self, tally: Tally) -> Sums[dict[int, Measured]]:
-        allowed = tally.cleared[:, -1] & tally.enough & ~tally.zero_one
-        return self.abreast.run({i: self._one(i, tally) for i in self.cuts if allowed[i]})
+        return self.abreast.run({i: self._one(i, tally) for i in self.cuts if tally.measured[i]})
 
 
 def with_overall(counts: Array) -> Array:

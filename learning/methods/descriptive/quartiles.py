@@ -11,7 +11,8 @@ from ....core.arrays import Array
 
 SHARES = np.array([0.25, 0.5, 0.75])
 SEARCHES = 6
-_TENTHS = np.arange(11)
+CUTS = 11  # for a quartile in one sum
+_TENTHS = np.arange(CUTS)
 _REACH = 1.75  # by Cantelli's inequality, a quartile is within sqrt(3) deviations of the mean
 
 

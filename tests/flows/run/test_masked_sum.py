@@ -5,13 +5,14 @@ import tomllib
 import numpy as np
 import pytest
 from hub_members import control, member, serve_in_thread, sessions_of
-from sites import study_text
+from sites import patients, study_text
 from swings import SIZES, update
 
+from cosilo.core.arrays import pack
 from cosilo.core.errors import CosiloError
 from cosilo.flows.run.masked_sum import MaskedSum
 from cosilo.flows.run.rounds import Rounds
-from cosilo.flows.state.checkpoint import Checkpoints, Progress
+from cosilo.flows.state.checkpoint import Progress
 from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.study import Study
 from cosilo.learning.plan import Plan
@@ -25,24 +26,24 @@ ROWS = {name: 10 + 2**i for i, name in enumerate(SEVEN)}  # so that a total tell
 class Vanishing(Agent):
     """Its thread ends, and with it the connection, at the nth request for a given step."""
 
-    step, nth, phase, first_phase = None, 1, 0, 0
+    step, nth, analysis, first = None, 1, 0, 0
 
     def answer(self, request, payload):
         position = getattr(getattr(request, "attempt", None), "position", None)
-        self.phase = position.phase if position else self.phase
-        self.nth -= request.op == self.step and self.phase >= self.first_phase
+        self.analysis = position.analysis if position else self.analysis
+        self.nth -= request.op == self.step and self.analysis >= self.first
         if self.nth == 0:
             raise SystemExit
         return super().answer(request, payload)
 
 
-def run_with(enrolment, text, work, vanish, nth=1, deadline=30, first_phase=0):
+def run_with(enrolment, text, work, vanish, nth=1, deadline=30, first=0):
     for name in SEVEN:
         membership = member(
             enrolment, name, rows=ROWS[name], extra='[policy]\npackages = ["swings"]'
         )
         agent = Vanishing(membership.config, lambda _: None, rehearsal=True)
-        agent.step, agent.nth, agent.first_phase = vanish.get(name), nth, first_phase
+        agent.step, agent.nth, agent.first = vanish.get(name), nth, first
         serve_in_thread(membership, agent)
     study = Study.model_validate(tomllib.loads(text))
 
@@ -54,10 +55,9 @@ def run_with(enrolment, text, work, vanish, nth=1, deadline=30, first_phase=0):
     return control(enrolment, begin)
 
 
-def sum_of_rows(enrolment, vanish, deadline=30):
-    shown = {"two_valued": np.zeros(2, bool), "usable": np.zeros(0, bool)}
-    progress, pins = Progress(silos=SEVEN, phase=1), enrolment.folder / "pins.json"
-    payload = Checkpoints(enrolment.folder, 0).save(progress, shown, tested=False)
+def sum_of_flags(enrolment, vanish, deadline=30):
+    progress, pins = Progress(silos=SEVEN), enrolment.folder / "pins.json"
+    payload = pack({"parts": np.array([0])})
 
     async def work(sessions, plan):
         sum = MaskedSum(sessions, plan, payload, progress, pins)
@@ -70,37 +70,37 @@ def sum_of_rows(enrolment, vanish, deadline=30):
 
 @pytest.mark.parametrize("step", ["open", "join", "deal", "contribute", "confirm", "reveal"])
 def test_two_of_seven_vanish_and_the_total_is_that_of_the_uploads(enrolment, step):
-    total, included = sum_of_rows(enrolment, {"s1": step, "s5": step})
+    total, included = sum_of_flags(enrolment, {"s1": step, "s5": step})
     uploaded = SEVEN if step in ("confirm", "reveal") else ["s0", "s2", "s3", "s4", "s6"]
     assert included == uploaded
-    assert total["rows"][0] == sum(ROWS[name] for name in uploaded)
+    died = [patients(0, ROWS[name])["died"].sum() for name in uploaded]
+    assert total["0.without_test"] == len(uploaded)
+    assert total["0.in_cell"][-1] == np.minimum(died, 5).sum()
 
 
 @pytest.mark.parametrize("steps", [["contribute"] * 3, ["deal", "confirm", "reveal"]])
 def test_with_three_gone_nothing_is_unmasked(enrolment, steps):
     with pytest.raises(CosiloError, match=r"no answer from silo s.* nothing was unmasked"):
-        sum_of_rows(enrolment, dict(zip(SEVEN, steps, strict=False)), deadline=3)
+        sum_of_flags(enrolment, dict(zip(SEVEN, steps, strict=False)), deadline=3)
 
 
 def swing(enrolment, training="", vanish=None, nth=1):
     """For each step of `Swings`: who was included, and the total, if it was not void."""
 
     async def work(sessions, plan):
-        rounds = Rounds(
-            sessions, plan, enrolment.folder, Progress(silos=SEVEN), dict, lambda _: None
-        )
-        rounds.begin()
-        included = []
-        while rounds.driver.fit is None:
-            await rounds.train(round := rounds.next())
-            await rounds.aggregate(round)
-            included += [round.silos] if round.number else []
+        progress, included = Progress(silos=SEVEN), []
+        for place in (0, 1):
+            progress = progress.model_copy(update={"analysis": place})
+            rounds = Rounds(sessions, plan, enrolment.folder, progress, dict, lambda _: None)
+            rounds.begin()
+            while rounds.driver.fit is None:
+                await rounds.train(round := rounds.next())
+                await rounds.aggregate(round)
+                included += [round.silos] if round.number else []
         return [(silos, rounds.driver.fit.model.get(f"_{i}")) for i, silos in enumerate(included)]
 
     text = 'name = "s"\ntable = "patients"\n[model]\nkind = "custom"\npackage = "swings:Swings"\n'
-    return run_with(
-        enrolment, f"{text}[training]\n{training}", work, vanish or {}, nth, first_phase=2
-    )
+    return run_with(enrolment, f"{text}[training]\n{training}", work, vanish or {}, nth, first=1)
 
 
 def assert_accurate(step, silos, total):
@@ -131,4 +131,4 @@ def test_magnitudes_are_not_summed_again_without_a_silo_that_has_left(enrolment,
         fixed_point, "decode", lambda *a: totals.append([n for n, *_ in a[0].layout]) or decode(*a)
     )
     assert swing(enrolment, "quorum = 5", {"s6": "deal"}, nth=2)[0][0] == SEVEN[:6]
-    assert totals[2:4] == [[fixed_point.MAGNITUDES], ["x"]]
+    assert totals[3:5] == [[fixed_point.MAGNITUDES], ["x"]]

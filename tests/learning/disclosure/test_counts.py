@@ -1,18 +1,14 @@
 """Count first, and the scores that follow it."""
 
-from dataclasses import replace
-
 import numpy as np
 import polars as pl
 import pytest
-from federation import fit, method_of, rows_of
+from federation import fit
 from sites import FEATURES, patients
 from sklearn import metrics
 
 from cosilo.core.errors import CosiloError
-from cosilo.learning.driver import fit_here
 from cosilo.learning.evaluation import scores
-from cosilo.learning.method.rows import Changed
 
 STUDY = FEATURES + '[model]\nkind = "logistic"\ntarget = "died"\n'
 SITES = [patients(i) for i in range(3)]
@@ -43,14 +39,13 @@ def test_a_number_that_is_only_ever_0_or_1_is_counted_and_others_are_not():
     assert fit(STUDY, [flags[0], *SITES[1:]])[2].rows == 600
 
 
-def test_no_rows_at_all_is_an_error():
-    with pytest.raises(CosiloError, match="No silo has any rows"):
-        fit(STUDY, [site.clear() for site in SITES])
-
-
-def test_silos_without_rows_are_not_real_contributors():
-    with pytest.raises(CosiloError, match="fewer than 3 silos"):
-        fit(STUDY, [*SITES[:2], SITES[2].clear()])
+def test_no_rows_and_a_few_get_the_same_answer():
+    answers = set()
+    for sizes in ((0, 0, 0), (1, 0, 0), (200, 200, 0), (1, 1, 1)):
+        with pytest.raises(CosiloError, match="Too few rows are left") as caught:
+            fit(STUDY, [site.head(size) for site, size in zip(SITES, sizes, strict=True)])
+        answers.add(str(caught.value))
+    assert len(answers) == 1
 
 
 def test_test_metrics_that_too_few_silos_hold_are_left_out():
@@ -59,23 +54,23 @@ def test_test_metrics_that_too_few_silos_hold_are_left_out():
     assert "left out" in " ".join(outcome.notes)
 
 
-def rerun(*changes):
-    method = method_of(STUDY)
-    silos = rows_of(method, SITES, [patients(i) for i in (7, 8, 9)])
-    silos = [replace(r, changed=Changed(*n)) for r, n in zip(silos, changes, strict=True)]
-    return fit_here(method, silos)[0].outcome.metrics
+def test_small_counts_patients_and_not_their_visits():
+    sites = [
+        site.with_columns(who=pl.int_range(pl.len()))
+        for site in with_rare("health", "good", "poor", 6)
+    ]
+    sites[1][0, "health"] = "poor"
+    assert fit(STUDY, sites, unit="who")[2].rows == 600
+    sites[0] = sites[0].with_columns(pl.col("who").clip(5))
+    with pytest.raises(CosiloError, match="Level 'poor' of 'health' has fewer than 5 patients"):
+        fit(STUDY, sites, unit="who")
 
 
-def test_a_rerun_needs_no_changed_rows_or_enough():
-    assert "test_auroc" in rerun([0], [0], [0])
-    assert "test_auroc" in rerun([2], [2], [1])
-    assert "test_auroc" not in rerun([9, 1], [0], [0])
-
-
-@pytest.mark.parametrize("changes", [[[2], [2], [0]], [[1, 4], [0], [0]], [[0, 1], [0], [0]]])
-def test_a_rerun_on_few_changed_rows_is_refused(changes):
-    with pytest.raises(CosiloError, match="Too few rows have changed"):
-        rerun(*changes)
+@pytest.mark.parametrize("study", [STUDY, FEATURES + '[model]\nkind = "describe"'])
+def test_a_level_that_one_silo_alone_holds_is_refused_unless_checks_are_off(study):
+    with pytest.raises(CosiloError, match="Level 'poor' of 'health' is held by one silo alone"):
+        fit(study, sites := with_rare("health", "good", "poor", 40))
+    assert fit(study, sites, min_cell=1)[2].rows == 600
 
 
 def test_metrics_from_sums_are_scikit_learns():

@@ -8,12 +8,13 @@ from sklearn.linear_model import LogisticRegression
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.cells.columns import Column
-from cosilo.learning.driver import Procedure, fit_here
+from cosilo.learning.driver import fit_here
 from cosilo.learning.evaluation.scores import sigmoid
 from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.outcome import Fit, Outcome
 from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import AnalysisSettings, Options, Training
+from cosilo.learning.procedure import Procedure
 from cosilo.learning.training.learner import Learner
 from cosilo.learning.training.strategies import STRATEGIES, strategy_for
 from cosilo.learning.training.trainer import Problem

@@ -77,7 +77,7 @@ def test_a_report_replaces_only_an_earlier_report(store, finished, tmp_path):
 
 def test_a_run_without_a_report_says_why(store, trial, name, tmp_path):
     tracker = trial.start(store, name)
-    tracker.fail("A silo was away.")
+    tracker.stop("A silo was away.")
     with pytest.raises(CosiloError, match="did not finish"):
         write_report(store, tracker.run_id, tmp_path)
     for unknown in ("f" * 32, "%", "' or '1", ""):

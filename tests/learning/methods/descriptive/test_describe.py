@@ -136,7 +136,7 @@ def test_linear_programming_cannot_narrow_down_a_small_cell(seed):
     rng = np.random.default_rng(seed)
     counts = rng.choice([0, 0, 1, 2, 4, 5, 6, 40, 90], (rng.integers(2, 6), rng.integers(1, 5)))
     counts[0] += 5 * (counts.sum(axis=0) < 5)
-    hidden = suppressed(counts, Agreement(3, 3)).ravel()
+    hidden = suppressed(counts, counts.sum(axis=1), Agreement(3, 3)).ravel()
     levels, groups = counts.shape
     cells = np.kron(np.eye(levels), np.vstack([np.eye(groups), np.ones(groups)]))
     shown = np.vstack([cells[~hidden], np.tile(np.eye(groups), levels)])

@@ -23,8 +23,8 @@ def study(kind, training="", strategy="fedavg", model=""):
 
 def gap(kind, data, training="", strategy="fedavg"):
     """The largest distance from the exact fit, in standard errors."""
-    exact = fit(study(kind, strategy="newton"), sites(data))[2]
-    found = fit(study(kind, training, strategy), sites(data))[2]
+    exact = fit(study(kind, strategy="newton"), sites(data), min_cell=1)[2]
+    found = fit(study(kind, training, strategy), sites(data), min_cell=1)[2]
     assert "std_error" not in found.coefficients["age"]
     return np.abs((column(found) - column(exact)) / column(exact, "std_error")).max()
 

@@ -1,0 +1,108 @@
+"""The clearance of a study: all its analyses are counted and tested before any is fitted.
+
+A pass counts each analysis, and then tests the columns that they would sum. If it singles patients
+out, their silos leave them out and another pass begins.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...core.errors import CosiloError
+from ..disclosure.counts import Counting
+from ..disclosure.crosstab import Crosstab
+from ..method import Abreast, Arrays, Method, Outcome, Rows, Sum, Sums
+from ..method.rules import Tabulated
+from ..method.study import Study
+from ..method.sums import Measure
+from .auditing import Audit
+from .history import Overlap, earlier_releases
+from .published import Published
+from .screening import screening_of, tested
+from .summands import findings
+
+PASSES = 20
+
+
+def _of_analysis(name: str, measure: Measure, shown: Arrays, rows: Rows) -> Arrays:
+    return dict(measure(shown, screening_of(rows).rows[name]))
+
+
+def _commit(shown: Arrays, rows: Rows) -> Arrays:
+    screening_of(rows).commit(shown)
+    return {"silos": np.array(1)}
+
+
+class Clearance:
+    # The coordinator sets these before `run`.
+    run_id: str
+    recall: Callable[[], Mapping[str, Sequence[Published]]]  # the releases that each member lists
+    may_skip = False  # whether too few new rows are no failure, as in a schedule
+
+    def __init__(self, study: Study, methods: Mapping[str, Method], exact: bool) -> None:
+        self._study, self._tested = study, tested(methods)
+        agreed = next(iter(methods.values())).agreed
+        self._countings = [Counting(method, exact=exact) for method in methods.values()]
+        # Each analysis's counts, and after them any table's cells, which settle what it shows.
+        self._parts: dict[int, Counting | Crosstab] = dict(enumerate(self._countings))
+        for i, method in self._tested.items():
+            for rule in (rule for rule in method.rules() if isinstance(rule, Tabulated)):
+                self._parts[len(methods) + i] = Crosstab(rule, agreed)
+        self._names = list(methods) * 2
+        for i, part in self._parts.items():
+            for sum in part.sums:
+                sum.measure = partial(_of_analysis, self._names[i], sum.measure)
+        self._counts = Abreast({i: part.sums for i, part in self._parts.items()})
+        self._audit = Audit(self._tested, agreed, exact)
+        self.commit = Sum(_commit, "that all are ready", name="count", exact=exact, opening=True)
+        self.sums = [*self._counts.sums, *self._audit.sums, self.commit]
+        self.skipped: str | None = None  # why, if it has nothing new to publish
+
+    def _count(self, i: int) -> Sums[Any]:
+        try:
+            return (yield from self._parts[i].run())
+        except CosiloError as error:
+            name = self._names[i].removeprefix(self._study.name)[1:]
+            own = CosiloError(f"Analysis {name}: {error}" if name else error)
+            raise self._audit.refusal or own from None  # it passed before patients were left out
+
+    def _passes(self) -> Sums[None]:
+        study, waived = self._study, self._study.waive is not None
+        for _ in range(PASSES):
+            tallies = yield from self._counts.run({i: self._count(i) for i in self._parts})
+            if not self._tested:
+                return
+            countings, lists = self._countings, self.recall()
+            found = {
+                i: findings(countings[i], tallies.get(len(countings) + i)) for i in self._tested
+            }
+            new = Published(
+                run=self.run_id, study=study.name, silos=tuple(sorted(lists)), waived=waived
+            )
+            if (yield from self._audit.run(found, earlier_releases(lists, new), new)):
+                return
+        raise self._audit.refusal or CosiloError(
+            "Even with a waiver, this study singles out too many patients. Leave features out."
+        )
+
+    def run(self) -> Sums[None]:
+        """Refuses the study, skips it, or leaves each method its `counts`."""
+        audit = self._audit
+        try:
+            yield from self._passes()
+        except Overlap as overlap:
+            if not self.may_skip:
+                raise
+            self.skipped = f"Skipped. {overlap}"
+            return
+        if self.may_skip and audit.against and not audit.cleared["kept"].any():
+            self.skipped = f"Skipped. Too few rows are new since run {audit.against.run}."
+        yield from self.commit(audit.cleared)
+        for counting in self._countings:
+            method, lines = counting.method, counting.lines
+            lines = lines.without_unused() if audit.hides_flow and method.analysis.where else lines
+            counts = lines.stated(method.counts, singled_out=audit.left_out > 0)
+            method.counts = replace(counts, account=counts.account | Outcome(notes=audit.notes()))

@@ -1,0 +1,23 @@
+"""What anyone may know of a release: whose it was, and what kinds of column it summed."""
+
+from enum import IntEnum
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Role(IntEnum):
+    LEVEL = 0  # a term that is 0 or 1, or a cohort
+    NUMBER = 1  # any other term
+    EVENT = 2  # an outcome that is 0 or 1
+    TARGET = 3  # any other outcome
+    FLOW = 4  # rows that are counted, and not used
+
+
+class Published(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    run: str
+    study: str
+    silos: tuple[str, ...]
+    roles: tuple[Role, ...] = ()  # of its columns
+    waived: bool

@@ -1,0 +1,208 @@
+"""A silo's side of the test: its products of Z, its verdicts, and whom it leaves out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import polars as pl
+
+from ...core.arrays import under
+from ...privacy.identity import Violation
+from ..method import Array, Arrays, Method, Rows
+from .exposure import Exposure, protected
+from .layout import STAGES, Layout, unpacked
+from .memory import Entry, Memory
+from .published import Published, Role
+from .spans import Root, triangle
+from .summands import summands
+
+
+def tested(methods: Mapping[str, Method]) -> dict[int, Method]:
+    """The analyses that the test covers, by their place."""
+    return {i: m for i, m in enumerate(methods.values()) if m.leverage_tested and m.agreed.checks}
+
+
+class Archive:
+    """Where a silo keeps what the test must remember. This one lasts as long as its process."""
+
+    def __init__(self) -> None:
+        self._memory, self._found = Memory(), dict[str, Array]()
+
+    def releases(self) -> list[Published]:
+        return list(self.memory().releases)
+
+    def memory(self) -> Memory:
+        return self._memory
+
+    def remember(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def found(self) -> Arrays:
+        """Whom each pass of this run has singled out."""
+        return self._found
+
+    def note(self, found: Arrays) -> None:
+        self._found = found
+
+
+@dataclass(frozen=True)
+class Screened(Rows):
+    """What the sums of a clearance see: every analysis's rows, in one pass."""
+
+    screening: "Screening | None" = field(default=None, repr=False)
+
+
+def screening_of(rows: Rows) -> "Screening":
+    assert isinstance(rows, Screened) and rows.screening is not None
+    return rows.screening
+
+
+class Screening:
+    def __init__(
+        self,
+        run: str,
+        methods: Mapping[str, Method],
+        rows: Mapping[str, Rows],
+        archive: Archive,
+        waived: bool,
+    ) -> None:
+        self.archive, self._run, self._waived, self._all = archive, run, waived, rows
+        self._tested = tested(methods)
+        self._linked: Memory | None = None
+        self._asked: tuple[bytes, list[Published], Memory] | None = None
+        self._pass: int | None = -1
+        self._found = np.zeros(0, np.int64)  # units; under a waiver, the memory's patients
+        self.rows = rows
+
+    def at(self, number: int | None) -> Screened:
+        """Go on to a pass, without those whom earlier ones have found. None comes after all."""
+        if number != self._pass:
+            self._pass, self._asked = number, None
+            earlier = [
+                found
+                for key, found in self.archive.found().items()
+                if number is None or int(key.partition(".")[0]) < number
+            ]
+            found = np.unique(np.concatenate([self._found, *earlier]))
+            if len(found) > len(self._found) and not self._waived:
+                self.rows = {name: rows.without(found) for name, rows in self._all.items()}
+            self._found, self._linked = found, None if number is None else self._linked
+        silo = next(iter(self.rows.values())).silo
+        return Screened(silo, pl.DataFrame(), pl.DataFrame(), screening=self)
+
+    def cleared(self) -> Mapping[str, Rows]:
+        """Each analysis's rows, once the passes are over."""
+        self.at(None)
+        return self.rows
+
+    def _earlier(self, releases: list[Published]) -> None:
+        """Only a waiver may leave one of this silo's releases out."""
+        own = [release for release in self.archive.releases() if release.run != self._run]
+        if (releases[-1].run, releases[-1].waived) != (self._run, self._waived):
+            raise Violation("The coordinator misstated this run to the leverage test.")
+        if not (self._waived or set(own) <= set(releases)):
+            raise Violation(
+                "The leverage test left out an earlier release of this table. Run the study again."
+            )
+
+    def _table(self) -> Memory:
+        if self._linked is None:
+            table = next(iter(self._all.values())).table
+            assert table is not None
+            tiers = [
+                {*(column.name for column in columns), *method.analysis.where}
+                for method in self._tested.values()
+                for columns in (method.columns(), method.features())
+            ]
+            self._linked = self.archive.memory().with_table(
+                table, sorted(tiers, key=len, reverse=True)
+            )
+        return self._linked
+
+    def _memory(self, shown: Arrays) -> tuple[list[Published], Memory]:
+        """All releases, and the memory as it would be after this one."""
+        found = under("findings", shown)
+        asked = b"".join(a.tobytes() for _, a in sorted((found | {"": shown["releases"]}).items()))
+        if self._asked is None:
+            self._earlier(releases := unpacked(shown["releases"]))
+            rows, memory = list(self.rows.values()), self._table()
+            new = [
+                summand
+                for i, method in self._tested.items()
+                for summand in summands(method, under(str(i), found), rows[i])
+            ]
+            if releases[-1].roles != tuple(summand.role for summand in new):
+                raise Violation("The coordinator misstated this study's sums to the leverage test.")
+            earlier = {r: own for r, own in memory.releases.items() if r in releases[:-1]}
+            exposed = np.union1d(memory.exposed, self._found) if self._waived else memory.exposed
+            memory = replace(memory, releases=earlier, exposed=exposed)
+            self._asked = asked, releases, memory.with_release(releases[-1], new)
+        if asked != self._asked[0]:
+            raise Violation("The coordinator changed the leverage test in the middle of a pass.")
+        return self._asked[1:]
+
+    def _stage(self, stage: int, shown: Arrays) -> tuple[Memory, list[Entry | None], Layout]:
+        releases, memory = self._memory(shown)
+        layout = Layout(releases, stage)
+        entries = [e for r in releases for e in memory.releases.get(r, [None] * len(r.roles))]
+        return memory, [entries[i] for i in np.flatnonzero(layout.taken)], layout
+
+    def _require_clear(self, stages: int) -> None:
+        if any(f"{self._pass}.{stage}" in self.archive.found() for stage in range(stages)):
+            raise Violation("The coordinator went on although patients would be singled out.")
+
+    def products(self, stage: int, shown: Arrays) -> Arrays:
+        self._require_clear(stage)
+        memory, entries, _ = self._stage(stage, shown)
+        products = np.zeros((len(entries), len(entries)))
+        for _, block in protected(memory, entries):
+            block = (
+                block @ shown["whitener"].reshape(products.shape) if "whitener" in shown else block
+            )
+            products += block.T @ block
+        return {"products": triangle(products)}
+
+    def verdict(self, stage: int, shown: Arrays) -> Arrays:
+        memory, entries, layout = self._stage(stage, shown)
+        exposure = Exposure(memory, entries, layout, Root(shown["lengths"], shown["root"]))
+        patients = exposure.patients[0]
+        isolated = patients[:0] if self._waived else exposure.silo[0]
+        patients = np.union1d(patients, isolated)
+        release = layout.releases[-1]
+        own = zip(memory.releases[release], release.roles, strict=True)
+        cohorts = [memory.cohorts[i] for i in {e.cohort for e, role in own if role != Role.FLOW}]
+        used = np.logical_or.reduce(cohorts)[memory.places]
+        whose, table = memory.patients[memory.places], next(iter(self._all.values())).table
+        assert table is not None
+        leaving = np.isin(whose, patients) & used
+        again = not self._waived and exposure.exposed_again()
+        causes = np.zeros(len(layout.releases), np.int64)
+        if len(patients) or again:
+            causes[exposure.cause() if len(patients) else -2] = 1
+            found = patients if self._waived else np.unique(table.units[leaving])
+            self.archive.note(self.archive.found() | {f"{self._pass}.{stage}": found})
+        counts = {
+            "patients": pl.Series(table.units).filter(used).n_unique(),
+            "left_out": len(self._found),
+            "leaving": len(np.unique(table.units[leaving])),
+            "isolated": len(isolated) > 0,
+            "flow": not self._waived and exposure.flow_tells(),
+        }
+        return {name: np.array(count, np.int64) for name, count in counts.items()} | {
+            "causes": causes
+        }
+
+    def commit(self, shown: Arrays) -> None:
+        """Remember the release. Columns that earlier ones already span need no place."""
+        if self._tested:
+            self._require_clear(len(STAGES))
+            releases, memory = self._memory(shown)
+            self._earlier(releases)
+            *_, release = releases
+            kept = np.flatnonzero(shown["kept"].reshape(len(release.roles)))
+            entries = {r: own for r, own in memory.releases.items() if r != release}
+            if len(kept):
+                short = release.model_copy(update={"roles": tuple(release.roles[i] for i in kept)})
+                entries[short] = [memory.releases[release][i] for i in kept]
+            if list(entries) != self.archive.releases():
+                self.archive.remember(memory.keeping(entries))
