@@ -1,0 +1,97 @@
+"""Made-up silos fit their study, and pass the default policy's checks."""
+
+import shlex
+
+import polars as pl
+import pytest
+from typer.testing import CliRunner
+
+from cosilo.cli import app
+from cosilo.cli.study import EXAMPLES
+from cosilo.core.errors import CosiloError
+from cosilo.learning.driver import fit_here
+from cosilo.made_up.files import write_silos
+from cosilo.silos.approval.policy import allowed_plan
+from cosilo.silos.config import SiloConfig
+from cosilo.silos.run.reading import read_rows
+from cosilo.studies import load_study
+
+TOP = 'name = "s"\ntable = "our \\"patients\\""\n'
+STUDIES = {
+    "terms": """holdout = 0.1\nsilos = ["a", "b", "c"]
+[features]
+dose = "number"
+age = { knots = [40, 41, 60, 95], missing = "impute" }
+ecog = { levels = [0, 1, "2+"], merge = { "2+" = [2, 3] }, missing = "level" }
+"sex, at birth" = ["f", "m"]
+[where]
+ward = { none_of = ["icu"] }
+year = { min = 2019, max = 2019 }
+[model]
+kind = "logistic"\ntarget = "status"\npositive = "dead"\nnegative = ["alive", "lost"]
+interactions = [["ecog", "sex, at birth"]]""",
+    "counts": """[features]\ndose = "number"\n[where]\ndose = { above = 1e6 }
+[model]\nkind = "poisson"\ntarget = "falls"\nexposure = "years"\noffset = "known" """,
+    "paper": """[features]\ndose = "number"\narm = ["a", "b"]\nstage = [1, 2, 3]
+[analyses.table.model]\nkind = "describe"\nby = "arm"
+[analyses.curves]\nfeatures = ["arm"]\nwhere = { stage = [2, 3] }
+model = { kind = "survival", time = "days", event = "e", positive = 2, by = "arm", grid = [90, 365] }
+[analyses.old]\nwhere = { age = { min = 65 } }
+model = { kind = "cox", time = "days", event = "e", positive = 2 }""",
+    "cohort": """[features]\ndose = "number"\n[where]\nage = { below = 65 }
+[model]\nkind = "linear"\ntarget = "y"
+[protocol]\nname = "p"\ncolumns = ["dose", "y"]\nkinds = ["linear"]\nruns = 2\nexpires = 2200-01-01
+filters.age = [{ below = 65 }]\nwhere.age = { min = 18 }\nknown = ["dose", "weight"]""",
+}
+
+
+def study_in(folder, text):
+    (file := folder / "my study.toml").write_text(TOP + text)
+    return file
+
+
+def rows_for(study, folder):
+    count, _ = write_silos(study, folder)
+    configs = [SiloConfig.load(file) for file in folder.glob("*.toml")]
+    plan = allowed_plan(configs[0], study, count)
+    return plan, [read_rows(config, plan) for config in configs]
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_the_study_runs_and_finds_a_signal(tmp_path, name):
+    plan, silos = rows_for(load_study(study_in(tmp_path, STUDIES[name])), tmp_path / "silos")
+    for part, method in plan.methods.items():
+        outcome = fit_here(method, [rows[part] for rows in silos])[0].outcome
+        assert outcome.rows > 1000
+    dose = outcome.coefficients["dose"]
+    assert dose["estimate"] > 5 * dose["std_error"]
+
+
+@pytest.mark.parametrize("example", ["mlp", "multitask", "next_word", "private", "trees"])
+def test_every_silo_can_read_its_table(tmp_path, example):
+    pytest.importorskip("rdkit") if example == "multitask" else None
+    study = load_study(EXAMPLES / example / "study.toml")
+    _, silos = rows_for(study, tmp_path)
+    assert all(rows[study.name].train.height > 50 for rows in silos)
+    assert not any(rows[study.name].dropped for rows in silos)
+
+
+def test_the_command_marks_repeats_and_overwrites_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = study_in(tmp_path, STUDIES["counts"]).name
+    said = CliRunner().invoke(app, ["init", "--from", file]).output
+    assert shlex.split(said.splitlines()[-1]) == ["cosilo", "run", file, "--silos", "silos"]
+    table = tmp_path / "silos" / "made_up_1.made-up.csv"
+    assert pl.read_csv(table)["made_up"].all()
+    CliRunner().invoke(app, ["init", "again", "--from", file])
+    assert (tmp_path / "again" / "silos" / table.name).read_bytes() == table.read_bytes()
+    table.write_text("mine")
+    assert "already exists" in str(CliRunner().invoke(app, ["init", "--from", file]).exception)
+    assert table.read_text() == "mine"
+
+
+def test_a_filter_that_no_level_meets_is_an_error_and_nothing_is_written(tmp_path):
+    text = '[features]\nsex = ["f", "m"]\n[where]\nsex = "x"\n[model]\nkind = "describe"'
+    with pytest.raises(CosiloError, match="No value of 'sex'"):
+        write_silos(load_study(study_in(tmp_path, text)), tmp_path / "silos")
+    assert not (tmp_path / "silos").exists()
