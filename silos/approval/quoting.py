@@ -42,7 +42,8 @@ def quoted(value: object) -> str:
 
 
 def assigned(settings: dict[str, object]) -> str:
-    return ", ".join(f"{named(key)} = {quoted(value)}" for key, value in settings.items())
+    given = {key: value for key, value in settings.items() if value is not None}
+    return ", ".join(f"{named(key)} = {quoted(value)}" for key, value in given.items())
 
 
 def _wrapped(line: str, width: int) -> list[str]:

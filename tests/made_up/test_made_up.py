@@ -35,9 +35,9 @@ interactions = [["ecog", "sex, at birth"]]""",
     "paper": """[features]\ndose = "number"\narm = ["a", "b"]\nstage = [1, 2, 3]
 [analyses.table.model]\nkind = "describe"\nby = "arm"
 [analyses.curves]\nfeatures = ["arm"]\nwhere = { stage = [2, 3] }
-model = { kind = "survival", time = "days", event = "e", positive = 2, by = "arm", grid = [90, 365] }
+model = { kind = "survival", time = "day", event = "e", positive = 2, by = "arm", grid = [90, 365] }
 [analyses.old]\nwhere = { age = { min = 65 } }
-model = { kind = "cox", time = "days", event = "e", positive = 2 }""",
+model = { kind = "cox", time = "day", event = "e", positive = 2 }""",
     "cohort": """[features]\ndose = "number"\n[where]\nage = { below = 65 }
 [model]\nkind = "linear"\ntarget = "y"
 [protocol]\nname = "p"\ncolumns = ["dose", "y"]\nkinds = ["linear"]\nruns = 2\nexpires = 2200-01-01
@@ -69,7 +69,8 @@ def test_the_study_runs_and_finds_a_signal(tmp_path, name):
 
 @pytest.mark.parametrize("example", ["mlp", "multitask", "next_word", "private", "trees"])
 def test_every_silo_can_read_its_table(tmp_path, example):
-    pytest.importorskip("rdkit") if example == "multitask" else None
+    if example == "multitask":
+        pytest.importorskip("rdkit")
     study = load_study(EXAMPLES / example / "study.toml")
     _, silos = rows_for(study, tmp_path)
     assert all(rows[study.name].train.height > 50 for rows in silos)
