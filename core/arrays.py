@@ -67,3 +67,12 @@ def unpack(content: bytes | memoryview) -> tuple[Arrays, Any]:
         return arrays, json.loads(arrays.pop(_ABOUT).tobytes())
     except (AttributeError, KeyError, TypeError, ValueError):
         raise CosiloError("A file of arrays is damaged; restore it from a backup.") from None
+
+
+def within(size: int, most: int) -> None:
+    """At a silo, of the size of an array that it was shown."""
+    if size > most:
+        raise CosiloError(
+            f"The coordinator asked about {size:,} points, and the study allows {most:,}. "
+            "Ask its operator to check that it runs unaltered cosilo."
+        )

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ...core.arrays import within
 from ..method import Array, Arrays
 
 CUTS = "cuts"  # their name beside a model's arrays
@@ -20,6 +21,8 @@ _TOLERANCE = 4e-4  # of AUROC
 _FAR = 1e300  # where the outermost cells end
 _TIED = 1e-14  # a cell no wider than this, relative to its scores, holds one score
 _NEW_CUTS, _ALL_NEW_CUTS = 8192, 1 << 18  # the most in one sum: for an outcome, and for all
+PASSES = 8  # the most sums that narrow an AUROC down; two are usual, and ties take more
+_MOST_CUTS = _CELLS + PASSES * _NEW_CUTS
 
 
 def _grid(center: float, spread: float) -> Array:
@@ -34,6 +37,7 @@ _FIRST = _grid(0, 1)
 def cuts_of(model: Arrays, *outcomes: int) -> Array:
     """The cuts that came with a model. Given a number of outcomes, a row for each."""
     cuts = model.get(CUTS, _FIRST)
+    within(cuts.size, _MOST_CUTS * max((1, *outcomes)))
     return np.broadcast_to(cuts, (*outcomes, cuts.shape[-1])) if outcomes else cuts.ravel()
 
 

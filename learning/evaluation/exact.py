@@ -9,10 +9,8 @@ import polars as pl
 from ...core.arrays import Arrays, nested, under
 from ..cells.columns import UNIT, exactly
 from ..method import Fit, Outcome, Predictor, Rows, Sum, Sums, Total, seen_at_silo
-from .cuts import CUTS, refined
+from .cuts import CUTS, PASSES, refined
 from .steps import in_steps
-
-_PASSES = 8  # the most sums that narrow an AUROC down; two are usual, and ties take more
 
 
 def split_metrics(
@@ -25,7 +23,7 @@ def split_metrics(
 
 def metrics_here(method: Predictor, model: Arrays, frame: pl.DataFrame) -> dict[str, float]:
     """The metrics of rows that are all at hand, as accurate as an evaluation's."""
-    for _ in range(_PASSES):
+    for _ in range(PASSES):
         sums = method.score(model, frame)
         if not is_ranked(method) or (cuts := refined(model, [sums["counts"]])) is None:
             break
@@ -53,7 +51,7 @@ class Evaluation:
     """Unless it is `personal`, no silo's `local` has a part in the scores, which could show it."""
 
     def __init__(self, method: Predictor, *, exact: bool = False, personal: bool = True) -> None:
-        self.method, passes = method, _PASSES if is_ranked(method) else 1
+        self.method, passes = method, PASSES if is_ranked(method) else 1
         self._personal = personal
         scores = "the final model's summed errors"
         if is_ranked(method):

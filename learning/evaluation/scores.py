@@ -14,6 +14,7 @@ METRICS = {
     "multiclass": _CLASSIFIED,
     "regression": ("loss", "rmse", "mae", "r2"),
 }
+_KINKED = ("accuracy", "accuracy_silo_mean", "mae")
 _SHARES = ("auroc", "accuracy", "top3_accuracy", "c_index")
 _LOWER_IS_BETTER = ("loss", "rmse", "mae", "deviance", "perplexity")
 
@@ -96,6 +97,21 @@ def metrics_of(sums: Arrays) -> dict[str, float]:
         if square > mean**2:
             metrics["r2"] = float(1 - squared / (square - mean**2))
     return metrics
+
+
+def coarse(metrics: dict[str, float], share: float) -> dict[str, float]:
+    """With those rounded that jump or bend at each patient, and so give one away as a model moves.
+
+    `share` is that of `min_cell` rows among all.
+    """
+    rounded = {
+        name: min(round(value / share) * share, 1.0)
+        if "accuracy" in name
+        else float(f"{value:.3g}")
+        for name, value in metrics.items()
+        if name in _KINKED
+    }
+    return metrics | rounded
 
 
 def curves_of(sums: Arrays) -> Outcome:

@@ -26,6 +26,20 @@ def _starts(counts: Array, patients: Array, min_cell: int) -> list[int]:
     return [0, *starts[:0:-1]] if starts else []
 
 
+def _rounded(steps: Array, patients: Array, min_cell: int) -> Array:
+    """The steps of each class, with their running total in whole multiples of `min_cell` patients.
+
+    Another model of the same rows has steps that end a patient or two away, and exact totals would
+    give those patients' outcomes by subtraction.
+    """
+    totals = steps.sum(axis=1, keepdims=True)
+    each = np.ceil(totals / np.maximum(patients.sum(axis=1, keepdims=True), 1))
+    unit = np.maximum(min_cell * each * (min_cell > 1), 1)
+    so_far = steps.cumsum(axis=1)
+    rounded = np.minimum(np.floor(so_far / unit + 0.5), np.maximum(totals // unit - 1, 0)) * unit
+    return np.asarray(np.diff(np.where(so_far < totals, rounded, totals), prepend=0), np.int64)
+
+
 def in_steps(model: Arrays, counts: Array, patients: Array, min_cell: int) -> Arrays:
     """What may be published: `counts` with each step in its first cell, the `risks` that the model
     gives the rows of each, and the `auroc` of the finer counts. `patients` counts as `counts` does,
@@ -34,11 +48,15 @@ def in_steps(model: Arrays, counts: Array, patients: Array, min_cell: int) -> Ar
     risks, areas = np.zeros_like(steps[:, 0], np.float64), []
     for i, (cuts, pair) in enumerate(by_outcome(model, counts)):
         areas.append(auroc(pair))
-        if starts := _starts(pair, patients.reshape(steps.shape)[i], min_cell):
+        if starts := _starts(pair, people := patients.reshape(steps.shape)[i], min_cell):
             ends = sigmoid(np.pad(cuts.astype(np.float64), 1, "edge"))
             expected = pair.sum(axis=0) * (ends[:-1] + ends[1:]) / 2
-            steps[i][:, starts] = np.add.reduceat(pair, starts, axis=1)
-            risks[i][starts] = np.add.reduceat(expected, starts)
+            exact = np.add.reduceat(pair, starts, axis=1)
+            steps[i][:, starts] = _rounded(exact, people, min_cell)
+            means = np.add.reduceat(expected, starts) / np.maximum(exact.sum(axis=0), 1)
+            digits = 2 if min_cell > 1 else 17  # more would tell the exact size of a step
+            risks[i][starts] = [float(f"{mean:.{digits}g}") for mean in means]
+            risks[i] *= steps[i].sum(axis=0)
     return {
         "counts": steps.reshape(counts.shape),
         "risks": risks.reshape(*counts.shape[:-2], counts.shape[-1]),

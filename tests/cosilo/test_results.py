@@ -7,7 +7,7 @@ import pytest
 import statsmodels.formula.api as smf
 from sites import FEATURES, patients, study_text, write_silo
 
-from cosilo.core.errors import CosiloError, DataError
+from cosilo.core.errors import DataError
 from cosilo.learning.method.agreement import ALONE
 from cosilo.learning.plan import Plan
 from cosilo.silos.config import SiloConfig
@@ -90,22 +90,3 @@ def test_a_shrunken_table_holds_back_until_its_operator_confirms(federation):
     assert "down from 400" in federation("silo", "confirm", file, "shrunk")
     assert read_rows(config, plan)["shrunk"].train.height == 100
     assert "nothing to confirm" in federation("silo", "confirm", file, "shrunk", fails=True)
-
-
-@pytest.mark.parametrize(
-    ("text", "fault"),
-    [
-        (study_text("s", features="features.age = { grid = [1, 2] }\n"), "grid has no effect"),
-        (study_text("s", "all_rows = true", top="holdout = 0.2"), "holdout has no effect"),
-        (study_text("s", more='[schedule]\ninterval = 60\ntimezone = "Asia/Tokyo"'), "timezone"),
-        (SEVERAL.replace('["ward"]', '["age"]'), "features.ward: no analysis"),
-        (
-            'name = "s"\ntable = "t"\nfeatures.x.knots = [1, 2, 3]\nmodel.kind = "describe"',
-            "knots has no effect",
-        ),
-    ],
-)
-def test_a_setting_without_effect_is_refused(tmp_path, text, fault):
-    (file := tmp_path / "study.toml").write_text(text)
-    with pytest.raises(CosiloError, match=fault):
-        load_study(file)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from ....core.arrays import within
 from ...cells.columns import UNIT
 from ...method import Array, Arrays, Rows, Sum, Sums
-from .life_table import LifeTable, Tabulation, within
+from .life_table import LifeTable, Tabulation
 
 
 class Variances(NamedTuple):

@@ -187,7 +187,7 @@ class Survival(Method[SurvivalOptions]):
         if self.counts.clustered:
             notes.append("The bands and any test are robust, clustered by patient.")
         others = self.analysis.features.keys() - {self.options.time, self.options.event}
-        if self.groups.by is None and others:
+        if self.groups.by is None and others:  # another analysis of the study reads them
             notes.append("There is one curve for all rows. For one a group, set by in [model].")
         return notes
 

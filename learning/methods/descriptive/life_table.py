@@ -12,7 +12,7 @@ from itertools import product
 import numpy as np
 import polars as pl
 
-from ....core.errors import CosiloError
+from ....core.arrays import within
 from ...cells.columns import UNIT
 from ...features.follow_up import FollowUpOptions
 from ...features.ties import Clock, magnitudes
@@ -101,15 +101,6 @@ class LifeTable:
         owner = np.repeat(np.arange(len(added)), added)
         place = np.arange(len(owner)) - (np.cumsum(added) - added)[owner] + 1
         return np.asarray(self.cuts[owner] + widths[owner] * place // (added[owner] + 1))
-
-
-def within(size: int, most: int) -> None:
-    """At a silo, of the length of an array that it was shown."""
-    if size > most:
-        raise CosiloError(
-            f"The coordinator asked about {size:,} times or groups, and the study allows "
-            f"{most:,}. Ask its operator to check that it runs unaltered cosilo."
-        )
 
 
 Wanted = Callable[[LifeTable], list[int]]

@@ -9,7 +9,14 @@ from typing_extensions import TypeVar
 
 from ....core.errors import CosiloError
 from ...cells.columns import UNIT, Column, Limits, binary_outcome
-from ...evaluation.scores import METRICS, binary_sums, curves_of, metrics_of, regression_sums
+from ...evaluation.scores import (
+    METRICS,
+    binary_sums,
+    coarse,
+    curves_of,
+    metrics_of,
+    regression_sums,
+)
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
 from ...method.outcome import FLOW
 from ...method.rules import Informative, Rule
@@ -29,7 +36,7 @@ _FIXED = (
 
 class Glm(Regression[Linked]):
     family: Family
-    metrics, score_outcome = staticmethod(metrics_of), staticmethod(curves_of)
+    score_outcome = staticmethod(curves_of)
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
@@ -113,6 +120,14 @@ class Glm(Regression[Linked]):
     def score(self, model: Arrays, frame: pl.DataFrame) -> Arrays:
         eta = self._whole(model, frame, self.linear_predictor(model, frame))
         return self.scored(model, eta, frame[self.target].to_numpy())
+
+    def metrics(self, sums: Arrays) -> dict[str, float]:
+        """Gradient steps of a stated size, or from a stated start, end where the analyst likes."""
+        metrics, training, least = metrics_of(sums), self.training, self.agreed.min_cell
+        aimed = self.has_start or training.learning_rate or training.server_learning_rate
+        if metrics and aimed and not self.exact and least > 1:
+            return coarse(metrics, least / float(sums["rows"]))
+        return metrics
 
     def training_score(self, model: Arrays, rows: Rows) -> Arrays:
         eta = self._whole(model, rows.train, self.likelihood_of(model, rows).x @ model["weights"])
@@ -205,5 +220,5 @@ class Poisson(Glm[PoissonOptions]):
         return super().scored(model, eta, y) | {"loss": np.array(self.family.pieces(eta, y).loss)}
 
     def metrics(self, sums: Arrays) -> dict[str, float]:
-        metrics = metrics_of(sums)
+        metrics = super().metrics(sums)
         return metrics | {"deviance": 2 * metrics["loss"]} if metrics else {}

@@ -81,9 +81,14 @@ class Regression(Learner[Regressed]):
             )
 
     @property
+    def has_start(self) -> bool:
+        """A warm start counts, since a rehearsal can register a model with any coefficients."""
+        return bool(self.options.initial) or self.training.warm_start is not None
+
+    @property
     def leverage_tested(self) -> bool:
         """Gradient steps from stated coefficients can score and sum whichever rows they pick."""
-        return super().leverage_tested and (self.exact or not self.options.initial)
+        return super().leverage_tested and (self.exact or not self.has_start)
 
     def settings(self) -> Collection[str]:
         return ("strategy", "rounds", "warm_start", "metric") if self.exact else super().settings()

@@ -95,14 +95,47 @@ def test_no_step_of_a_curve_shows_a_few_patients(size, rate, visits):
     steps = np.round([np.diff(roc.x) * (size - events), np.diff(roc.y) * events], 6)
     assert ((steps == 0) | (steps >= 5)).all() and 2 < steps.shape[1] <= 400
     assert plots["precision_recall"].lines[0].x == roc.y[1:]
-    ordered, start = frame.unique("id").sort("x"), 0
-    ends = steps.sum(axis=0)[::-1].cumsum().astype(int)
-    for risk, observed in zip(calibration.x, calibration.y, strict=True):  # each is whole steps
-        groups = [ordered[start:end] for end in ends if end > start]
-        group = min(groups, key=lambda g: abs((1 / (1 + np.exp(-g["x"]))).mean() - risk))
-        assert group["y"].mean() == pytest.approx(observed)
-        start += group.height
-    assert start == size and plots["roc"].title == "ROC (training rows)"
+    ordered = frame.unique("id").sort("x", descending=True)["y"].to_numpy()
+    exact = np.array([(~ordered).cumsum(), ordered.cumsum()])
+    for point in steps.cumsum(axis=1).T:
+        assert np.abs(exact.T - point).max(axis=1).min() < 5
+    rising, ends = steps[:, ::-1], {0}
+    for observed in calibration.y:  # each group is whole steps
+        rates = {i: rising[1, i:].cumsum() / rising[:, i:].sum(axis=0).cumsum() for i in ends}
+        ends = {i + 1 + k for i in ends for k in np.flatnonzero(np.isclose(rates[i], observed))}
+    assert steps.shape[1] in ends
+    assert calibration.x == sorted(calibration.x) and plots["roc"].title == "ROC (training rows)"
+
+
+def test_with_the_checks_off_the_curves_are_exact():
+    frame = patients(100)
+    plots = fit(STATED, dealt(frame), min_cell=1)[2].plots
+    (roc,), (calibration,) = plots["roc"].lines, plots["calibration"].lines
+    assert np.trapezoid(roc.y, roc.x) == pytest.approx(roc_auc_score(frame["y"], frame["x"]), 1e-3)
+    tenths = frame.sort("x").with_columns(x=1 / (1 + np.exp(-pl.col("x")))).to_numpy()
+    expected = tenths.reshape(10, 10, 2).mean(axis=1).T
+    assert np.array([calibration.x, calibration.y]) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("min_cell", [1, 5])
+def test_a_model_that_is_moved_by_one_patient_does_not_show_that_patient(min_cell):
+    outcomes = np.random.default_rng(0).random(200) < 0.4
+    silos = dealt(pl.DataFrame({"x": np.arange(200.0), "y": outcomes}))
+    right, points = [], set()
+    for edge in np.arange(90.5, 98):
+        moved = STATED.replace("Intercept = 0.0", f"Intercept = {-edge}")
+        outcome = fit(moved, silos, min_cell=min_cell)[2]
+        right.append(round(200 * outcome.metrics["train_accuracy"]))
+        points |= {round(y * outcomes.sum()) for y in outcome.plots["roc"].lines[0].y}
+    assert np.array_equal(np.diff(right) < 0, outcomes[91:98]) == (min_cell == 1)
+    assert np.diff(sorted(points)).min() == min_cell
+
+
+def test_a_silo_refuses_more_cuts_than_a_run_can_need():
+    method = method_of(STATED)
+    with pytest.raises(CosiloError, match="the study allows 66,336"):
+        model = {"weights": np.ones(2), "cuts": np.arange(70_000.0)}
+        method.score(model, typed(method, patients(9)))
 
 
 @pytest.mark.parametrize(

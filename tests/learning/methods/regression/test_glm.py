@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from federation import fit, method_of, rows_of, typed
+from federation import fit, method_of, rows_of, sums_of, typed
 from pooled import FEATURES, NAMES, assert_exact, column, patients, sites, terms
 from scipy import stats
 
@@ -192,11 +192,22 @@ def test_a_huge_but_finite_effect_is_not_taken_for_separation(kind, any_size):
 
 
 def test_a_wild_start_is_halved_away(any_size):
-    outcome, expected = (
-        fit(study("logistic", "initial.age = 50"), sites(DATA))[2],
-        pooled("logistic"),
-    )
-    assert_exact(outcome, expected.params, expected.bse)
+    method, expected = method_of(study("logistic")), pooled("logistic")
+    result, _ = fit_here(method, rows_of(method, sites(DATA)), {"weights": np.eye(5)[1] * 50})
+    assert_exact(result.outcome, expected.params, expected.bse)
+
+
+@pytest.mark.parametrize("start", [{}, {"weights": np.ones(5)}])
+def test_an_exact_fit_publishes_no_loss_at_a_stated_start(start):
+    method = method_of(study("logistic"))
+    sums = sums_of(method, rows_of(method, sites(DATA)), start)
+    assert any(made.sum.progress(made.state, made.total) for made in sums) == (not start)
+
+
+@pytest.mark.parametrize("start", ["initial.age = 1\n[training]", "[training]\nwarm_start = 1"])
+def test_gradient_steps_from_a_stated_start_need_consent(start):
+    assert method_of(study("logistic", start)).leverage_tested
+    assert not method_of(study("logistic", f'{start}\nstrategy = "fedavg"')).leverage_tested
 
 
 def test_a_warm_start_gives_the_same_fit_of_new_rows():
