@@ -15,6 +15,7 @@ from .model import Model
 from .procedure import Clearing, Procedure
 
 FEWEST_SILOS = 2  # with one there would be no mask
+PARENT = "{} parent"  # beside an analysis's champion, another model that it starts from
 
 
 def agreement_for(study: Study, silos: int, min_silos: int, min_cell: int) -> Agreement:
@@ -69,6 +70,7 @@ class Plan:
                 if not comparable(champions[name], method):
                     raise CosiloError("The champion is no model of this study's outcome.")
                 method.champion = champions[name].method, champions[name].arrays
+        self.parents = {n: m.arrays for n in self.methods if (m := champions.get(PARENT.format(n)))}
         self.names = list(self.methods)  # of each procedure's analysis
         self.procedures = [Procedure(method, cleared=True) for method in self.methods.values()]
         self.clearing: Clearing | None = None

@@ -51,7 +51,7 @@ def private_faults(config: SiloConfig, plan: Plan) -> list[str]:
     if plan.study.privacy is None:
         return []
     try:
-        read_rows(config, plan, found := _Tolerated())
+        read_rows(config, plan, found := _Tolerated(), only_checks=True)
         return [*found.lines.values(), *codings(config, plan)]
     except CosiloError as error:
         return [f"This silo will refuse the study. {_in_full(error)}"]
@@ -61,7 +61,7 @@ def _study(config: SiloConfig, study: Study, silos: int | None) -> _Findings:
     guess = len(study.silos or ()) or max(study.training.quorum or 0, config.policy.min_silos, 2)
     plan = allowed_plan(config, study, silos or guess)
     Ledger(config, study.table).check(plan.releases())
-    analyses = read_rows(config, plan, found := _Tolerated())
+    analyses = read_rows(config, plan, found := _Tolerated(), only_checks=True)
     yield from ((False, line) for line in found.lines.values())
     yield from ((True, line) for line in (codings(config, plan) if study.privacy else ()))
     yield (

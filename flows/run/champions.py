@@ -6,7 +6,7 @@ from ...core.arrays import Arrays
 from ...core.errors import CosiloError
 from ...learning.method import Method, Predictor
 from ...learning.model import Model
-from ...learning.plan import Plan, comparable
+from ...learning.plan import PARENT, Plan, comparable
 from ...registry.models import lookup
 from ...registry.store import Store
 
@@ -21,6 +21,9 @@ def champions(store: Store, plan: Plan) -> tuple[dict[str, Model], dict[str, int
             model, versions[name] = found
             if comparable(model, method):
                 models[name] = model
+        if method.training.warm_start not in (None, "champion"):  # for its rows at each silo
+            start = warm_start(store, name, method, lambda _: None)
+            models[PARENT.format(name)] = Model(method.analysis, start)
     return models, versions
 
 

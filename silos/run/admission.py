@@ -72,7 +72,7 @@ class Admission:
             self._check_protocol(id, study, begins=False, counts=request.inspect)
         if approved and request.inspect:
             AuditLog(config.home).append("checked the table", study=study.name)
-            read_rows(config, plan)
+            read_rows(config, plan, only_checks=True)
         return m.Verdict(
             approved=approved,
             min_silos=config.policy.min_silos,

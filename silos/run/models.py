@@ -1,5 +1,7 @@
 """The models that a silo has received, and how they compare with training alone."""
 
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,14 +17,16 @@ from ...learning.method.agreement import ALONE
 from ...learning.method.interface import method_for
 from ...learning.method.study import Study
 from ...learning.model import Model
-from ...learning.plan import Plan
-from ..approval.approvals import study_of
+from ...learning.plan import PARENT, Plan
+from ..approval.approvals import DAY, study_of
 from ..config import SiloConfig
 from ..records.journal import RunRecord, run_folder
 from ..records.keys import row_key
 from ..tables.parts import basis_of
 from ..tables.rows import load_rows
 from ..tables.trained import Holdout, Trained
+
+_KEPT_DAYS = 30  # the hashes of a run that left no model, in case it is resumed
 
 
 class Latest(Record):
@@ -58,18 +62,36 @@ def _trained_file(config: SiloConfig, run: str, name: str) -> Path:
 def note_training(config: SiloConfig, run: str, name: str, trained: Trained) -> None:
     hashes, about = {"train": trained.train, "test": trained.test}, {"features": trained.features}
     write_atomically(_trained_file(config, run, name), pack(hashes, {"format": 1} | about))
+    for file in run_folder(config.home, "").glob("*/trained-*.safetensors"):
+        model = (
+            _folder(config, file.stem.removeprefix("trained-")) / f"{file.parent.name}.safetensors"
+        )
+        with suppress(FileNotFoundError):  # another run may be doing the same
+            if not model.exists() and file.stat().st_mtime < time.time() - _KEPT_DAYS * DAY:
+                file.unlink()
 
 
-def training_of(
-    config: SiloConfig, name: str, arrays: Arrays, private: bool
+def pasts(config: SiloConfig, plan: Plan) -> dict[str, Trained | Holdout]:
+    """What each analysis's champion was trained on here, and under `PARENT` its warm start."""
+    private, found = bool(plan.study.privacy), {}
+    for name, method in plan.methods.items():
+        if isinstance(method, Predictor) and method.champion:
+            found[name] = _training_of(config, name, method.champion[1], private)
+        if name in plan.parents:  # it may be a model of any study
+            found[PARENT.format(name)] = _training_of(config, "*", plan.parents[name], private)
+    return {name: past for name, past in found.items() if past}
+
+
+def _training_of(
+    config: SiloConfig, names: str, arrays: Arrays, private: bool
 ) -> Trained | Holdout | None:
-    """What a champion was trained on here, if this silo had a part in it.
+    """What a model was trained on here, if this silo had a part in it. `names` is a pattern.
 
     A private run gets no hashes, through which one patient could move those who look alike.
     """
-    files = _folder(config, name).glob("*.safetensors")
+    files = _folder(config, "").glob(f"{names}/*.safetensors")
     for file in sorted(files, key=lambda file: -file.stat().st_mtime):
-        own = unpack(file.read_bytes())[0]
+        name, own = file.parent.name, unpack(file.read_bytes())[0]
         if not all(key in own and own[key].tobytes() == a.tobytes() for key, a in arrays.items()):
             continue
         if not private and (hashes := _trained_file(config, file.stem, name)).exists():

@@ -7,7 +7,7 @@ import numpy as np
 from ...core.errors import DataError
 from ...learning.cells.columns import UNIT
 from ...learning.cells.faults import OnFault, ignore, refuse
-from ...learning.method import Predictor, Rows
+from ...learning.method import Rows
 from ...learning.plan import Plan
 from ..config import SiloConfig
 from ..records import keys, sizes
@@ -18,17 +18,14 @@ from . import models
 
 
 def read_rows(
-    config: SiloConfig, plan: Plan, tell: OnFault = ignore, remembered: Basis | None = None
+    config: SiloConfig,
+    plan: Plan,
+    tell: OnFault = ignore,
+    remembered: Basis | None = None,
+    only_checks: bool = False,
 ) -> dict[str, Rows]:
-    pasts = {
-        name: past
-        for name, method in plan.methods.items()
-        if isinstance(method, Predictor) and method.champion
-        if (past := models.training_of(config, name, method.champion[1], bool(plan.study.privacy)))
-    }
-    rows = load_rows(
-        config, plan.study, plan.methods, keys.row_key(config), pasts, remembered, tell
-    )
+    key, pasts = keys.row_key(config), models.pasts(config, plan)
+    rows = load_rows(config, plan.study, plan.methods, key, pasts, remembered, tell, only_checks)
     if (size := rows[plan.names[0]].in_table) < config.policy.min_rows:
         fault = DataError(
             f"Its table has fewer than {config.policy.min_rows} rows (min_rows). "

@@ -65,6 +65,7 @@ def read_parts(
     splits: Mapping[str, Holdout],
     remembered: Basis | None,
     on_fault: OnFault = refuse,
+    only_checks: bool = False,
 ) -> tuple[list[Part], WholeTable]:
     """Rows get words only if there are `remembered` columns, even none, to add the study's to."""
     source, file = config.tables[study.table], Basis.file(config.home, study.table)
@@ -82,7 +83,7 @@ def read_parts(
     basis = stored if stored and stored.is_number.keys() <= tables[0].raw.keys() else None
     if basis is None:
         basis = basis_of(methods)
-        if remembers:
+        if remembers and not only_checks:
             found = {n: number for n, number in basis.is_number.items() if n in tables[0].raw}
             Basis(is_number=found).write(file)
 

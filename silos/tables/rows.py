@@ -25,6 +25,7 @@ from ...learning.cells.reader import complete
 from ...learning.method import Method, Predictor, Rows
 from ...learning.method.study import Study
 from ...learning.model import Model
+from ...learning.plan import PARENT
 from ...learning.predict import inputs, predict_cells
 from ..config import SiloConfig
 from ..source import Source
@@ -58,28 +59,40 @@ def load_rows(
     pasts: Mapping[str, Trained | Holdout] = {},
     remembered: holdout.Basis | None = None,
     tell: OnFault = ignore,
+    only_checks: bool = False,
 ) -> dict[str, Rows]:
     """Reads the table once. `key` is the silo's own, and decides which rows are held out.
 
     `pasts` tells for each analysis what its champion was trained on here. `remembered` are the
     columns by which the table's memory of earlier releases knows its rows. Under
     `[privacy]` no row can cause a refusal, and its fault goes to `tell`, for the operator alone.
+    What `only_checks` does not settle the columns by which the table is split.
     """
     source = _source(config, study.table)
     splits = {name: past for name, past in pasts.items() if isinstance(past, Holdout)}
     on_fault = tell if study.privacy else refuse
-    parts, whole = read_parts(config, study, methods.values(), key, splits, remembered, on_fault)
+    parts, whole = read_parts(
+        config, study, methods.values(), key, splits, remembered, on_fault, only_checks
+    )
     share = study.holdout if len(parts) == 1 else None
     typed, champions = {}, {}
+
+    def unseen_by(name: str, table: pl.DataFrame, test: pl.Series, parts: list[Part]) -> pl.Series:
+        if isinstance(past := pasts.get(name), Trained):
+            return past.unseen(table, test, key)
+        return test & pl.concat(p.held_out_then.get(name, p.cells.all_rows()) for p in parts)
+
     for name, method in methods.items():
         typed[name] = pieces = [_typed(part, method, source, share) for part in parts]
         test = pl.concat(piece.test for piece in pieces)
+        if (parent := PARENT.format(name)) in pasts:
+            table = pl.concat(pl.DataFrame(piece.columns) for piece in pieces)
+            seen = test & ~unseen_by(parent, table, test, parts)
+            typed[name], test = _trained_on(pieces, seen), test & ~seen
         if (found := _champions_table(parts, method, source)) is None:
             continue
         table, usable = found
-        unseen = test & pl.concat(p.held_out_then.get(name, p.cells.all_rows()) for p in parts)
-        if isinstance(past := pasts.get(name), Trained):
-            unseen = past.unseen(table, test, key)
+        unseen = unseen_by(name, table, test, parts)
         champions[name] = _all_or_clearly_fewer(table, test, unseen & usable, method)
         if method.training.warm_start == "champion":  # the new model has seen those rows too
             typed[name] = _trained_on(pieces, test & ~unseen)

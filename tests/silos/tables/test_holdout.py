@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import polars as pl
 import pytest
@@ -6,7 +8,15 @@ from table_sites import KEY, methods_of, study_of
 
 from cosilo.learning.cells.columns import ROW
 from cosilo.learning.method import Agreement
+from cosilo.learning.method.agreement import ALONE
 from cosilo.learning.method.interface import method_for
+from cosilo.learning.model import Model
+from cosilo.learning.plan import PARENT, Plan
+from cosilo.silos.messages import Proposal
+from cosilo.silos.records.journal import RunRecord, run_folder
+from cosilo.silos.records.keys import row_key
+from cosilo.silos.run import models
+from cosilo.silos.run.reading import read_rows
 from cosilo.silos.tables.parts import basis_of
 from cosilo.silos.tables.rows import load_rows
 from cosilo.silos.tables.trained import Holdout, Trained
@@ -107,6 +117,48 @@ def test_a_warm_start_is_not_tested_on_its_parents_training_rows(site):
     )
     new = against(site, warm, study("x"), past)
     assert new.test[ROW].equals(old.test[ROW]) and new.train[ROW].equals(old.train[ROW])
+
+
+@pytest.mark.parametrize("hashed", [True, False])
+def test_a_parent_of_any_study_keeps_its_training_rows(site, hashed):
+    config, first = site.config(TABLE), study_of(study("x"))
+    old = read_rows(config, Plan(first, ALONE))["s"]
+    parent = Model(first.parts()["s"], {"weights": np.ones(2)})
+    proposal = Proposal(study=first.model_dump_json(), members={})
+    record = RunRecord(
+        run="r1",
+        id="i",
+        proposal=proposal,
+        terms="",
+        tables="",
+        started=0,
+        audit_offset=0,
+        rehearsal=True,
+    )
+    record.write(run_folder(config.home, "r1") / "run.json")
+    models.keep(config, record, "s", parent, {})
+    if hashed:
+        trained = Trained.of(parent.method, old, row_key(config))
+        models.note_training(config, "r1", "s", trained)
+    warm = study_of('name = "t"\n' + study("x", 0.5) + '[training]\nwarm_start = "models:/s/1"')
+    new = read_rows(config, Plan(warm, ALONE, {PARENT.format("t"): parent}))["t"]
+    assert new.test[ROW].equals(old.test[ROW]) and new.train[ROW].equals(old.train[ROW])
+    assert read_rows(config, Plan(warm, ALONE))["t"].test.height > 400
+
+    models.note_training(config, "r2", "s", trained := Trained.of(parent.method, old, KEY))
+    for file in config.home.glob("runs/*/trained-*"):
+        os.utime(file, (0, 0))
+    models.note_training(config, "r3", "s", trained)
+    kept = {file.parent.name for file in config.home.glob("runs/*/trained-*")}
+    assert kept == ({"r1", "r3"} if hashed else {"r3"})
+
+
+def test_a_check_does_not_settle_the_split(site):
+    config, plan = site.config(TABLE), Plan(study_of(study("x")), ALONE)
+    first = read_rows(config, plan)["s"]
+    forget_the_split(site)
+    read_rows(config, Plan(study_of(study("coarse")), ALONE), only_checks=True)
+    assert read_rows(config, plan)["s"].test.equals(first.test)
 
 
 def test_a_champion_loses_no_test_rows_or_at_least_min_cell(site):
