@@ -45,8 +45,9 @@ def _refusal(cause: Published | None, verdict: Total) -> CosiloError:
     if cause is None:
         return CosiloError(
             f"This study's results would give away {whom}, and leaving a few patients out does not "
-            "mend that. Merge rare levels, leave out features in which few patients differ, and "
-            f"give its analyses the same filters or clearly different ones; or {WAIVE}."
+            "mend that. Merge rare levels, and leave out features in which few patients differ. "
+            'Give its analyses the same patients (the same filters, and missing = "drop" so that '
+            f"Table 1 has the model's rows) or clearly different ones. Or {WAIVE}."
         )
     return Overlap(
         f"Set against run {cause.run} of {cause.study}, this study's results would give away "

@@ -59,7 +59,7 @@ def _table(rule: Tabulated, found: Arrays, frame: pl.DataFrame) -> Iterator[Summ
         slice(None),
     ]
     cohorts = [rows[group] for group in groups]
-    yield from (Summand("", Role.LEVEL, cohort) for cohort in cohorts[:-1])
+    yield from (Summand(f"group {g}", Role.LEVEL, rows, codes == g) for g in range(len(groups) - 1))
     for place, hidden in sorted(under("hidden", found).items()):
         values = frame[(column := rule.columns[i := int(place)]).name]
         names = [*levels_of(column, found["zero_one"][i]), MISSING_LEVEL]
