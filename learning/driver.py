@@ -45,13 +45,18 @@ class Driver:
         """Whether the sum may draw on held-out rows."""
         return self.fit is not None or self.procedure.sees_test(self.sum)
 
+    @property
+    def _members(self) -> int:
+        """How many silos a published score must be of."""
+        return self.method.counts.silos * self.method.agreed.checks
+
     def advance(self, total: Total) -> Total | None:
         """Move on by one sum. Gives what the method was told, which `replay` will need."""
         (sum, _, loop), state = self._call, self.state
         if loop and total.silos:
             state = loop.advance(state, total, self.step)
         # Scores of some of the members could be set against those of others.
-        complete = total.silos >= max(self.method.counts.silos, 1)
+        complete = total.silos >= max(self._members, 1)
         self.scores = sum.progress(state, total) if complete else {}
         if loop and self.step + 1 < sum.times and not loop.finished(state):
             self._state, self.step = state, self.step + 1
@@ -84,7 +89,7 @@ class Driver:
         for array in (total or {}).values():
             np.asarray(array).flags.writeable = False  # so that it is replayed as it was told
         if total is not None and not self.sum.per_round:
-            self._partial |= total.silos < self.method.counts.silos
+            self._partial |= total.silos < self._members
         try:
             told: Any = None if total is None else Total(total, total.silos)
             self._call, self._state = self._calls.send(told), None

@@ -20,14 +20,9 @@ for outside in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "COSILO_HOME"):
 
 @pytest.fixture
 def enrolment(tmp_path):
-    from cosilo.flows.hub.enrolment import Enrolment
-    from cosilo.services.processes import Child, listen
+    from hub_members import hub_in
 
-    enrolment = Enrolment(tmp_path / "hub")
-    with listen("127.0.0.1", 0) as listener:
-        enrolment.announce("127.0.0.1", listener.getsockname()[1])
-        hub = Child("cosilo.flows.hub.server", enrolment.folder, listener, log=tmp_path / "hub.log")
-    with hub:
+    with hub_in(tmp_path) as enrolment:
         yield enrolment
 
 

@@ -80,7 +80,9 @@ class Exposure:
         patients, memory = np.concatenate([own for own, _ in inside]), self._memory
         rows = np.isin(memory.patients, patients)
         used = (e for e, is_used in zip(self._entries, self._used, strict=True) if e and is_used)
-        for cohort in (memory.cohorts[place] for place in {e.cohort for e in used if e.vector is None}):
+        for cohort in (
+            memory.cohorts[place] for place in {e.cohort for e in used if e.vector is None}
+        ):
             if 2 * (cohort & rows[: len(cohort)]).sum() > cohort.sum():
                 return patients, np.sum([row for _, row in inside], axis=0, keepdims=True)
         return nobody

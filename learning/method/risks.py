@@ -49,6 +49,11 @@ def risks(study: Study) -> dict[str, str]:
     linear = (a for a in analyses if not (study.privacy or a.model.kind in found))
     if not all(method_for(a, Agreement(silos=3, quorum=3)).leverage_tested for a in linear):
         found["initial"] = f"{_STATED_START} {_UNTESTED}"
+    if not study.privacy and any((a.training.sample or 1) < 1 for a in analyses):
+        found["sample"] = (
+            "Each round trains on some of the silos, so the models of two runs can differ by one "
+            "silo's own update."
+        )
     if study.waive is not None:
         found["waive"] = (
             "The study sets the leverage test aside. The values of patients who differ from an "

@@ -16,7 +16,7 @@ from cosilo.learning.method.study import Study
 from cosilo.learning.method.sums import Total, broadcast
 from cosilo.learning.plan import Plan, agreement_for
 from cosilo.silos.agent import Agent
-from cosilo.silos.approval.approvals import Approvals
+from cosilo.silos.approval.approvals import Approvals, proposal_id
 from cosilo.silos.config import SiloConfig
 from cosilo.silos.records.releases import StoredArchive, memory_file, read_memory
 from cosilo.silos.run.reading import read_rows
@@ -53,7 +53,7 @@ class Consortium:
         refusals(await propose(hub, study, proposal := sessions.run.proposal))
         for name in proposal.members:
             approvals = Approvals(SiloConfig.load(self.configs[name].file))
-            approvals.approve(approvals.all()[-1], accept_risk=accept_risk)
+            approvals.approve(approvals.find(proposal_id(proposal))[0], accept_risk=accept_risk)
         return sessions
 
     def check(self, text):
@@ -103,11 +103,11 @@ class Archives:
     def file(self, name):
         return memory_file(self.configs[name].home, "patients")
 
-    def run(self, text, name="s", fit=True, may_skip=False):
+    def run(self, text, name="s", fit=True, may_skip=False, min_cell=5):
         """`rows` then has each silo's rows by analysis, and `plan` the run's."""
         study, run = study_of(text, name), f"run{next(self.runs)}"
         names, silos = study.silos or list(self.configs), {}
-        self.plan = plan = Plan(study, agreement_for(study, len(names), 3, 5))
+        self.plan = plan = Plan(study, agreement_for(study, len(names), 3, min_cell))
         for silo in names:
             config, file = self.configs[silo], self.file(silo)
             rows = read_rows(
