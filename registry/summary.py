@@ -36,6 +36,7 @@ class RunSummary:
     guarantee: str | None = None  # the same in plain words
     prefect_url: str | None = None
     gains: dict[str, dict[str, float]] = field(default_factory=dict)  # from silos that share them
+    rehearsal: bool = False
 
 
 def part(summary: RunSummary, name: str) -> str:

@@ -197,6 +197,7 @@ class Coordinator:
             guarantee=words,
             prefect_url=self.prefect_url,
             gains=dict(sorted(self._gains.items())),
+            rehearsal=self.run.silos_folder is not None,
         )
         self.registering, finish = True, self._tracker.finish
         self.summary = await asyncio.to_thread(finish, summary, self._models, self._compared)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ...learning.method import AnalysisSettings
 from ...learning.method.outcome import Cell, Curves, Line, Plot, Table
+from ...learning.method.risks import risks
 from ...learning.method.study import Study
 from ..summary import PLOTS, REPORT, TABLES, AnalysisSummary, RunSummary, part
 from ..text import as_csv, headings
@@ -78,6 +79,7 @@ def files_of(summary: RunSummary, started: int) -> dict[str, str]:
         study=study,
         sections=sections,
         gains=gains,
+        risks=list(risks(study)),
         started=datetime.fromtimestamp(started / 1000).astimezone(),
     )
     return files

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 import statsmodels.api as sm
 from deployment import wait_for
-from sites import LEVELS, patients, study_text
+from sites import EVERY_YEAR, LEVELS, patients, study_text
 
 
 def pooled_fit(frames):
@@ -18,7 +18,8 @@ def pooled_fit(frames):
 
 
 def test_a_run_waits_for_approval_and_gives_the_pooled_fit(federation):
-    study = federation.write("exact.toml", study_text("exact", top='purpose = "Risk \\u001b[2J"'))
+    text = study_text("exact", top='purpose = "Risk \\u001b[2J"', more=EVERY_YEAR)
+    study = federation.write("exact.toml", text)
     run = federation.start("run", study, "--json")
     next(line for line in run.stderr if "to approve" in line)
     shown = federation("silo", "studies", federation.file("north"))
@@ -42,10 +43,25 @@ def test_a_run_waits_for_approval_and_gives_the_pooled_fit(federation):
     assert "sent masked words" in log and "received a model" in log and "intact" in log
 
     table = north.with_suffix(".csv")
-    table.write_text((before := table.read_text()) + "70,1,good,0,1\n")
+    header, first, *others = (before := table.read_text()).splitlines(keepends=True)
+    table.write_text("".join([header, *others]))
     error = federation("run", study, fails=True)
+    assert f"Set against run {result['run_id']} of exact" in error
+    refused = federation.runs("exact")[-1]
+    kept = {file.name for file in (federation.home / "runs" / refused["id"]).iterdir()}
+    assert kept <= {"run.json", "events.jsonl"} and not refused["resumable"]
+
+    table.write_text(before + first)
+    federation("schedule", "add", study)
+    flow_run = federation.start_in_prefect("exact")
+    wait_for(lambda: len(runs := federation.runs("exact")) == 3 and runs[-1]["closed"])
+    federation("schedule", "remove", "exact")
     table.write_text(before)
-    assert "Too few rows have changed" in error
+    skipped = federation.runs("exact")[-1]
+    assert skipped["status"] == "skipped" and "Too few rows are new" in skipped["reason"]
+    (state,) = (r["state"] for r in federation.flow_runs("exact") if r["id"] == flow_run)
+    assert (state["type"], state["name"]) == ("COMPLETED", "Skipped")
+    assert federation.mlflow().get_run(skipped["id"]).info.status == "FINISHED"
 
     federation("silo", "reject", north, "exact")
     assert "Silo north cannot take part" in federation("run", study, fails=True)
@@ -53,7 +69,8 @@ def test_a_run_waits_for_approval_and_gives_the_pooled_fit(federation):
 
 def test_a_silo_joins_and_is_revoked_without_a_restart(federation):
     federation.add_silo("east", patients(5, 400))
-    text = study_text("four", 'strategy = "fedavg"\nrounds = 40\nquorum = 3', top="holdout = 0.25")
+    top = 'holdout = 0.25\nwaive = "A fourth silo has joined."'
+    text = study_text("four", 'strategy = "fedavg"\nrounds = 40\nquorum = 3', top=top)
     run = federation.start("run", federation.propose(text), "--json")
     next(line for line in run.stderr if line.startswith("round 2/"))
     federation.silos["east"].kill()

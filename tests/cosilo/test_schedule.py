@@ -4,9 +4,7 @@ import json
 
 import polars as pl
 from deployment import wait_for
-from sites import patients, study_text, write_silo
-
-EVERY_YEAR = '[schedule]\ncron = "0 2 29 2 *"\ntimezone = "Europe/Paris"'
+from sites import EVERY_YEAR, patients, study_text, write_silo
 
 
 def ended(federation, study, count):
@@ -22,14 +20,6 @@ def ended(federation, study, count):
 
 def champion(federation, name):
     return int(federation.mlflow().get_registered_model(name).aliases["champion"])
-
-
-def start_in_prefect(federation, name):
-    (deployment,) = federation.prefect(
-        "/deployments/filter", {"deployments": {"name": {"any_": [name]}}}
-    ).json()
-    body = {"state": {"type": "SCHEDULED"}}
-    return federation.prefect(f"/deployments/{deployment['id']}/create_flow_run", body).json()["id"]
 
 
 def test_a_schedule_runs_unattended_and_promotes_only_better_models(federation, tmp_path):
@@ -62,7 +52,7 @@ def test_a_schedule_runs_unattended_and_promotes_only_better_models(federation, 
         ]
         write(frames)
         before, count = champion(federation, "weekly"), len(federation.runs("weekly")) + 1
-        start_in_prefect(federation, "weekly")
+        federation.start_in_prefect("weekly")
         assert ended(federation, "weekly", count)["outcome"]["rows"] == sum(map(len, frames))
         assert champion(federation, "weekly") == (count if wins else before)
 
@@ -79,7 +69,7 @@ def test_a_run_is_cancelled_in_prefect(federation, tmp_path):
         write_silo(tmp_path, f"l{i}", patients(i))
     text = study_text("long", 'strategy = "fedavg"\nrounds = 10000', more=EVERY_YEAR)
     federation("schedule", "add", federation.write("long.toml", text), "--silos", tmp_path)
-    flow_run = start_in_prefect(federation, "long")
+    flow_run = federation.start_in_prefect("long")
     wait_for(lambda: (runs := federation.runs("long")) and runs[0]["proposal"])
     federation.prefect(f"/flow_runs/{flow_run}/set_state", {"state": {"type": "CANCELLING"}})
     wait_for(lambda: federation.runs("long")[0]["closed"])

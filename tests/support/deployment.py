@@ -184,3 +184,10 @@ class Federation(Shell):
     def flow_runs(self, study):
         query = {"flow_runs": {"tags": {"all_": [study]}}, "sort": "EXPECTED_START_TIME_ASC"}
         return self.prefect("/flow_runs/filter", query).json()
+
+    def start_in_prefect(self, name):
+        (deployment,) = self.prefect(
+            "/deployments/filter", {"deployments": {"name": {"any_": [name]}}}
+        ).json()
+        body = {"state": {"type": "SCHEDULED"}}
+        return self.prefect(f"/deployments/{deployment['id']}/create_flow_run", body).json()["id"]

@@ -5,6 +5,7 @@ import polars as pl
 
 LEVELS = ["good", "fair", "poor"]
 FEATURES = f'[features]\nage = "number"\ndose = "number"\nhealth = {LEVELS}\n'
+EVERY_YEAR = '[schedule]\ncron = "0 2 29 2 *"\ntimezone = "Europe/Paris"'
 
 
 def patients(seed, count=200):
