@@ -60,6 +60,6 @@ def request_for(
         names.keys() - needed - {source.unit},
         {name: label for name, label in labels.items() if name not in shared},
         {column.name for column in private} - shared,
-        public={column.name for column in public},
+        public={column.name for column in public if any(m.agreed.checks for m in methods)},
         on_fault=on_fault,
     )

@@ -49,7 +49,7 @@ class TableRequest:
     labels: Mapping[str, str] = field(default_factory=dict)  # for names that are not public
     private: Collection[str] = ()  # those that may be a column which the silo keeps private
     to_predict: bool = False  # empty rows count, and the silo's file may name absent columns
-    public: Collection[str] = ()  # those that the study itself names
+    public: Collection[str] = ()  # the study's own, if none of them may be the unit
     on_fault: OnFault = refuse
 
     def label(self, name: str) -> str:
@@ -103,7 +103,7 @@ class TableRequest:
 
         private = () if self.to_predict else self.source.private
         hidden = {at for name in private for at in positions(name, own(name))}
-        unit = None if self.to_predict else self.source.unit
+        unit = self.source.unit if self.public else None
         units = positions(unit, own(unit)) if unit else []
         found: dict[str, int] = {}
         for name in self.names:

@@ -64,9 +64,9 @@ def load_rows(
     """Reads the table once. `key` is the silo's own, and decides which rows are held out.
 
     `pasts` tells for each analysis what its champion was trained on here. `remembered` are the
-    columns by which the table's memory of earlier releases knows its rows. Under
-    `[privacy]` no row can cause a refusal, and its fault goes to `tell`, for the operator alone.
-    What `only_checks` does not settle the columns by which the table is split.
+    columns by which the table's memory of earlier releases knows its rows. Under `[privacy]` no
+    row can cause a refusal, and its fault goes to `tell`, for the operator alone. A reading that
+    `only_checks` the table leaves open by which columns it will be split.
     """
     source = _source(config, study.table)
     splits = {name: past for name, past in pasts.items() if isinstance(past, Holdout)}
@@ -173,7 +173,7 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
     filtered = {name: int(rows.sum()) for name, rows in removed.items()}
     typed, others = [], {}
     for column in columns:
-        among = judged(cells, column, where.get(column.name))
+        among = judged(cells, column, where.get(column.name)) if method.agreed.checks else passed
         typed += cells.typed([column], among)
         if column.required and not (reading := cells.read(column)).faults:
             cells.check_filled(reading.values.alias(column.name))
@@ -211,7 +211,7 @@ def _champions_table(
 ) -> tuple[pl.DataFrame, pl.Series] | None:
     """All rows as the champion reads them, and which it can score: none with a new level."""
     columns = needs.champion_columns(method)
-    if columns is None or any(column.name == source.unit for column in columns):
+    if columns is None or (method.agreed.checks and source.unit in [c.name for c in columns]):
         return None
     frames, usable = [], []
     for part in parts:
@@ -245,7 +245,12 @@ def _all_or_clearly_fewer(
 def _trained_on(pieces: list[_Typed], rows: pl.Series) -> list[_Typed]:
     moved = [rows.slice(0, len(pieces[0].test)), rows.slice(len(pieces[0].test))]
     return [
-        replace(piece, train=piece.train | own, test=piece.test & ~own)
+        replace(
+            piece,
+            train=piece.train | own,
+            test=piece.test & ~own,
+            unused=[piece.unused[0] & ~own, *piece.unused[1:]],
+        )
         for piece, own in zip(pieces, moved, strict=False)
     ]
 

@@ -7,6 +7,7 @@ import pytest
 
 from cosilo.core.errors import DataError
 from cosilo.learning.cells.columns import ROW, UNIT
+from cosilo.learning.method.agreement import ALONE, Agreement
 from cosilo.learning.method.interface import method_for
 from cosilo.learning.method.study import Study
 from cosilo.silos.config import SiloConfig
@@ -31,8 +32,8 @@ def study_of(toml):
     return Study.model_validate({"name": "s", "table": "t"} | tomllib.loads(toml))
 
 
-def methods_of(study):
-    return {name: method_for(analysis) for name, analysis in study.parts().items()}
+def methods_of(study, agreed=ALONE):
+    return {name: method_for(analysis, agreed) for name, analysis in study.parts().items()}
 
 
 class Site:
@@ -50,9 +51,10 @@ class Site:
         (self.folder / "silo.toml").write_text(f'name = "a"\n[tables.t]\n{path}\n{keys}')
         return SiloConfig.load(self.folder / "silo.toml")
 
-    def rows(self, table, keys="", study=LOGISTIC, name="t.csv", key=KEY):
+    def rows(self, table, keys="", study=LOGISTIC, name="t.csv", key=KEY, min_cell=5):
         study = study_of(study)
-        rows = load_rows(self.config(table, keys, name), study, methods_of(study), key)
+        methods = methods_of(study, Agreement(3, 3, min_cell=min_cell))
+        rows = load_rows(self.config(table, keys, name), study, methods, key)
         return rows.get("s", rows)
 
     def train(self, *args, **kwargs):

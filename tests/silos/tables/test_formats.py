@@ -50,7 +50,7 @@ def patients(n=400):
 
 def estimates(rows):
     analysis = methods_of(study_of(STUDY))["s"].analysis
-    method = method_for(analysis, Agreement(1, 1, 1))
+    method = method_for(analysis, Agreement(1, 1, 1, min_cell=1))
     result, _ = fit_here(method, [rows])
     return [found["estimate"] for found in result.outcome.coefficients.values()]
 

@@ -143,6 +143,7 @@ def test_a_parent_of_any_study_keeps_its_training_rows(site, hashed):
     warm = study_of('name = "t"\n' + study("x", 0.5) + '[training]\nwarm_start = "models:/s/1"')
     new = read_rows(config, Plan(warm, ALONE, {PARENT.format("t"): parent}))["t"]
     assert new.test[ROW].equals(old.test[ROW]) and new.train[ROW].equals(old.train[ROW])
+    assert new.unused[0].arg_true().to_list() == new.test[ROW].to_list()
     assert read_rows(config, Plan(warm, ALONE))["t"].test.height > 400
 
     models.note_training(config, "r2", "s", trained := Trained.of(parent.method, old, KEY))

@@ -65,6 +65,12 @@ def test_a_filter_does_not_hide_the_fault_of_another(site, cells, condition):
     assert "'z'" in only
 
 
+def test_with_the_checks_off_a_refusal_tells_one_patients_value(site):
+    first, second = (linear("[0, 1]", f"[where]\nid = {i}") for i in (1, 2))
+    assert site.train(GOOD, 'unit = "id"', first, min_cell=1) == [(1, 1)]
+    assert "does not declare" in str(site.fault(GOOD, 'unit = "id"', second, min_cell=1))
+
+
 def test_an_outcomes_other_code_does_not_follow_a_filter(site):
     studies = [f"{LOGISTIC}positive = 1\n[where]\nid = {i}" for i in (1, 2, 99)]
     assert [site.rows(GOOD, study=study).other_code for study in studies] == [{"y": -1}] * 3
