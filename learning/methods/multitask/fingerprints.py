@@ -60,18 +60,32 @@ def fingerprints(smiles: pl.Series, bits: int) -> tuple[Sparse, Array]:
 
 
 def scaffolds(smiles: pl.Series) -> pl.Series:
-    """Each molecule's rings and their linkers (Bemis and Murcko, 1996), if it has any."""
+    """Each molecule's rings and their linkers (Bemis and Murcko, 1996).
+
+    No ring and a lone benzene ring are each a fifth of a typical library, too much to go to one
+    side. Such a molecule's scaffold is its whole skeleton, whatever its elements and bond orders.
+    """
     rdkit()
     from rdkit import Chem
 
+    def skeleton(molecule: Any) -> str:
+        bare = Chem.RWMol()
+        for _ in range(molecule.GetNumAtoms()):
+            bare.AddAtom(Chem.Atom(0))
+        for bond in molecule.GetBonds():
+            bare.AddBond(bond.GetBeginAtomIdx(), bond.GetEndAtomIdx(), Chem.BondType.SINGLE)
+        # The longest piece, so that a salt goes with its acid or base.
+        return max(sorted(str(Chem.MolToSmiles(bare)).split(".")), key=len)
+
     def scaffold(molecule: Any) -> str:
         if not molecule.GetRingInfo().NumRings():
-            return ""
+            return skeleton(molecule)
         Chem.RemoveStereochemistry(molecule)
         core = Chem.MurckoDecompose(molecule)
         core.ClearComputedProps()
         core.UpdatePropertyCache(strict=False)
-        return str(Chem.MolToSmiles(core))
+        found = str(Chem.MolToSmiles(core))
+        return skeleton(molecule) if found == "c1ccccc1" else found
 
     found = [None if molecule is None else scaffold(molecule) for molecule in _molecules(smiles)]
     return pl.Series(found, dtype=pl.String)

@@ -71,11 +71,7 @@ class Multitask(Learner[MultitaskOptions]):
         return [_assay(name, may_be_absent=False) for name in names]
 
     def families(self, inputs: pl.DataFrame) -> pl.Series:
-        """No ring and a lone benzene ring are each a fifth of a typical library, and no new
-        chemistry. In a table of nothing else, each molecule is a family of its own."""
-        smiles = inputs[self.options.smiles]
-        found = scaffolds(smiles).replace(["", "c1ccccc1"], None)
-        return found if found.count() else smiles
+        return scaffolds(inputs[self.options.smiles])
 
     def versions(self) -> dict[str, str]:
         return {"rdkit": rdkit().__version__}
