@@ -37,16 +37,16 @@ class NoisyBoost(NoisyFit):
         self.trees, self.columns, self.task = trees, trees.features(), trees.task
         self.rate = trees.training.learning_rate or _RATE
         self.batch = min(_BATCH, int(_BATCH * (_RATE / self.rate)))
+        self.deepest = min(trees.options.depth, int(math.log2(trees.options.leaves)))
+        trees.check_forest(self.sum.times * self.batch * 2**self.deepest * trees.width({}))
         self.weight, longest = _VECTORS[self.task]
         self.unit = longest * math.sqrt(self.batch)  # a row is in one leaf of each tree
 
     def run(self, model: Arrays, patients: float, spread: Spread) -> Sums[Arrays]:
-        options, width = self.trees.options, self.trees.width(model)
+        width = self.trees.width(model)
         whole = self.sum.error / math.sqrt(self.sum.times)  # as if all of the cost went to one sum
         signal = patients / whole
-        afforded = max(1, round(math.log(signal / 50, 4)))
-        depth = min(afforded, options.depth, int(math.log2(options.leaves)))
-        self.trees.check_forest(self.sum.times * self.batch * 2**depth * width)
+        depth = min(max(1, round(math.log(signal / 50, 4))), self.deepest)
         clip = 1.0
         if self.task == "regression":
             scale = float(model["target_scale"])

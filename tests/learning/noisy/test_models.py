@@ -147,6 +147,7 @@ def test_fedavg_may_be_named_and_rounds_are_kept():
         (study('kind = "linear"\ntarget = "cost"\nrobust = true'), "robust"),
         (study('kind = "trees"\ntarget = "died"\nmin_leaf = 5'), "min_leaf has no use"),
         (study('kind = "trees"\ntarget = "died"\npruning = 0'), "pruning has no use"),
+        (study("trees", more="[training]\nrounds = 20000"), "lower rounds or leaves"),
         (study("trees", more="clip = 1"), "remove .privacy. clip"),
         (study("trees", more="[training]\npatience = 3"), "patience has no use"),
         (study('kind = "cox"\ntime = "days"\nevent = "died"'), "no differentially private form"),

@@ -91,21 +91,25 @@ def test_what_predicts_nothing_uses_every_row(site, model):
 
 
 def test_a_scaffold_is_on_one_side_in_every_silo(site):
-    rings = [f"C1{'C' * size}{atom}1" for size in range(2, 14) for atom in "CNOS"] + ["c1ccccc1"]
+    rings = [f"C1{'C' * size}{atom}1" for size in range(2, 14) for atom in "CNOS"]
     smiles = [side + ring for ring in rings for side in ("", "CC", "OCC", "ClC", "N#C")]
     table = pl.DataFrame({"smiles": smiles, "y": 1})
     toml = 'holdout = 0.3\n[model]\nkind = "multitask"\ntargets = ["y"]'
     here, there = (site.rows(table, study=toml, key=key) for key in (KEY, b"another"))
     train, test = ({MurckoScaffoldSmiles(s) for s in f["smiles"]} for f in (here.train, there.test))
-    assert not train & test and "c1ccccc1" in train
+    assert not train & test
     assert len(train) + len(test) == len(rings)
     assert 7 <= len(test) <= 22
 
 
-def test_a_library_without_rings_is_still_split(site):
-    table = pl.DataFrame({"smiles": ["C" * size + "O" for size in range(1, 200)], "y": 1})
+@pytest.mark.parametrize("core", ["C", "c1ccccc1"])
+def test_molecules_without_a_telling_ring_are_split_by_their_skeleton(site, core):
+    smiles = [f"{end}{'C' * size}{core}" for size in range(1, 100) for end in ("O", "Cl", "[Na].N")]
+    table = pl.DataFrame({"smiles": [*smiles, "C1CC1"], "y": 1})
     rows = site.rows(table, study='holdout = 0.3\n[model]\nkind = "multitask"\ntargets = ["y"]')
-    assert rows.test.height == pytest.approx(60, abs=20)
+    assert rows.test.height == pytest.approx(90, abs=30)
+    sides = np.isin(smiles, rows.test["smiles"]).reshape(-1, 3)
+    assert (sides == sides[:, :1]).all()
 
 
 def test_a_warm_start_is_not_tested_on_its_parents_training_rows(site):
