@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from ...learning.method import AnalysisSettings
+from ..messages import Proposal
 from ..records.audit import AuditLog
 from ..records.journal import RunRecord, run_folder
-from .approvals import Decision, approval_of
+from .approvals import Decision, approval_of, study_of
 
 MOST_REFUSALS = 3
 
@@ -41,12 +43,10 @@ def standing(home: Path, id: str, decision: Decision | None, followed: bool = Fa
     """
     audit, runs = AuditLog(home), runs_under(home, id)
     refusals: dict[object, Refusal] = {}  # one for each run
-    cleared = set()
-    for run in runs:
-        if run.cleared:
-            cleared.add(run.id)
-        # A study that was cleared before asks nothing new: it only lacks new rows.
-        elif run.id not in cleared and (followed or run is not runs[-1] or _has_ended(audit, run)):
+    for i, run in enumerate(runs):
+        if run.cleared or _repeats(run, runs[:i]):
+            continue
+        if followed or run is not runs[-1] or _has_ended(audit, run):
             refusals[run.run] = Refusal(run.started, f"Run {run.run} did not pass the checks.")
     for number, entry in enumerate(audit.find("refused")):
         if entry.get("protocol") == approval_of(id):
@@ -54,6 +54,16 @@ def standing(home: Path, id: str, decision: Decision | None, followed: bool = Fa
             refusals[entry.get("run") or number] = Refusal(time, entry["reason"])
     since = decision.since if decision else 0
     return Standing(runs, sorted(each for each in refusals.values() if each.time >= since))
+
+
+def _repeats(run: RunRecord, earlier: list[RunRecord]) -> bool:
+    """Analyses that were cleared before, under any name, ask nothing new: they lack new rows."""
+
+    def analyses(proposal: Proposal) -> list[AnalysisSettings]:
+        return list(study_of(proposal).parts().values())
+
+    cleared = {each.id: each.proposal for each in earlier if each.cleared}
+    return run.id in cleared or analyses(run.proposal) in map(analyses, cleared.values())
 
 
 def _has_ended(audit: AuditLog, run: RunRecord) -> bool:

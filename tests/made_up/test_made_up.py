@@ -4,12 +4,12 @@ import shlex
 
 import polars as pl
 import pytest
+from consortium import Archives
 from typer.testing import CliRunner
 
 from cosilo.cli import app
 from cosilo.cli.study import EXAMPLES
 from cosilo.core.errors import CosiloError
-from cosilo.learning.driver import fit_here
 from cosilo.made_up.files import write_silos
 from cosilo.silos.approval.policy import allowed_plan
 from cosilo.silos.config import SiloConfig
@@ -50,19 +50,14 @@ def study_in(folder, text):
     return file
 
 
-def rows_for(study, folder):
-    count, _ = write_silos(study, folder)
-    configs = [SiloConfig.load(file) for file in folder.glob("*.toml")]
-    plan = allowed_plan(configs[0], study, count)
-    return plan, [read_rows(config, plan) for config in configs]
-
-
 @pytest.mark.parametrize("name", STUDIES)
 def test_the_study_runs_and_finds_a_signal(tmp_path, name):
-    plan, silos = rows_for(load_study(study_in(tmp_path, STUDIES[name])), tmp_path / "silos")
-    for part, method in plan.methods.items():
-        outcome = fit_here(method, [rows[part] for rows in silos])[0].outcome
-        assert outcome.rows > 1000
+    write_silos(load_study(study_in(tmp_path, STUDIES[name])), tmp_path / "silos")
+    silos = Archives(tmp_path, {})
+    silos.configs = {c.name: c for c in map(SiloConfig.load, tmp_path.glob("silos/*.toml"))}
+    fits = silos.run(TOP + STUDIES[name])
+    outcome = (fits["old"] if name == "paper" else fits).outcome
+    assert outcome.rows > 1000
     dose = outcome.coefficients["dose"]
     assert dose["estimate"] > 5 * dose["std_error"]
 
@@ -72,7 +67,9 @@ def test_every_silo_can_read_its_table(tmp_path, example):
     if example == "multitask":
         pytest.importorskip("rdkit")
     study = load_study(EXAMPLES / example / "study.toml")
-    _, silos = rows_for(study, tmp_path)
+    count, _ = write_silos(study, tmp_path)
+    configs = map(SiloConfig.load, tmp_path.glob("*.toml"))
+    silos = [read_rows(config, allowed_plan(config, study, count)) for config in configs]
     assert all(rows[study.name].train.height > 50 for rows in silos)
     assert not any(rows[study.name].dropped for rows in silos)
 

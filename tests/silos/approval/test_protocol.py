@@ -5,6 +5,7 @@ import tomllib
 
 import polars as pl
 import pytest
+from consortium import Archives
 from operators import Operator
 from sites import patients, study_text
 
@@ -145,8 +146,9 @@ def test_three_refusals_suspend_it_until_the_operator_looks(operator):
 
 
 def test_a_study_that_only_lacks_new_rows_suspends_nothing(operator):
-    outcomes = [operator.is_asked(within(), f"week{i}", clear=i == 0) for i in range(6)]
-    assert outcomes == [None] * 6
+    assert operator.is_asked(within(), "once") is None
+    weekly = within("weekly") + '[schedule]\ncron = "0 2 * * 1"'
+    assert [operator.is_asked(weekly, f"week{i}", clear=False) for i in range(5)] == [None] * 5
 
 
 def test_every_analysis_has_the_cohort(tmp_path):
@@ -183,3 +185,17 @@ def test_a_risk_that_came_after_the_operator_read_it_is_not_accepted_unread(oper
     assert "Nothing was approved" in operator.types("approve", "stroke", "--yes", "--accept-risk")
     assert "Approved" in operator.types("approve", "stroke", "--yes", "--accept-risk")
     assert operator.hears(aimed) is True
+
+
+def test_a_settled_cohort_spares_a_later_analysis_its_refusal(tmp_path):
+    frames = {f"s{i}": patients(i) for i in range(3)}
+    frames["s0"][7, "dose"] = None
+
+    def rows(folder, protocol):
+        silos = Archives(tmp_path / folder, frames)
+        studies = within(protocol=protocol, features=AGE), within(protocol=protocol)
+        return [silos.run(text).outcome.rows for text in studies]
+
+    with pytest.raises(CosiloError, match="give away single patients"):
+        rows("open", PROTOCOL)
+    assert rows("settled", PROTOCOL + 'known = ["dose"]') == [599, 599]
