@@ -16,7 +16,7 @@ from ...learning.cells.columns import ROW, UNIT
 Hashes = NDArray[np.uint64]
 
 _STRIDE = 1 << 15  # rows at a time, which stay in the processor's cache
-_NULL = np.uint64(0x7FF8_0000_0000_0000)  # a NaN, which no number is
+NULL = np.uint64(0x7FF8_0000_0000_0000)  # a NaN, which no number is
 
 
 def text_word(text: str, key: bytes) -> int:
@@ -48,11 +48,11 @@ def words_of(column: pl.Series, key: bytes) -> Hashes:
         distinct = column.drop_nulls().unique()
         hashed = pl.Series([text_word(text, key) for text in distinct], dtype=pl.UInt64)
         known = column.replace_strict(distinct, hashed, default=None, return_dtype=pl.UInt64)
-        return known.fill_null(int(_NULL)).to_numpy(writable=True)
+        return known.fill_null(int(NULL)).to_numpy(writable=True)
     numbers = column.cast(pl.Float64).to_numpy() + 0.0
     words: Hashes = numbers.view(np.uint64)
     if column.has_nulls():
-        words[np.isnan(numbers)] = _NULL
+        words[np.isnan(numbers)] = NULL
     return words
 
 

@@ -13,7 +13,7 @@ from ...learning.cells.faults import Reading
 from ...learning.cells.reader import Cells
 from ...learning.cells.spelling import MISSING_FOLDED, fold, loose_key
 from ...privacy.identity import digest
-from .hashes import Hashes, add_column, mix, text_word, words_of
+from .hashes import NULL, Hashes, add_column, mix, text_word, words_of
 
 # Spreadsheets keep 15 digits, so the last 20 bits of a double are rounded away.
 _HALF, _KEPT = np.uint64(1 << 19), np.uint64(2**64 - (1 << 20))
@@ -90,7 +90,11 @@ def cell_words(cells: Cells, name: str, is_number: bool, key: bytes) -> Hashes:
     """A word for each cell of a column, the same in whatever format the table is saved."""
     if not is_number:
         mark = cells.mark(name)
-        return words_of(cells.each(name, lambda cell: _canonical(cell, mark), pl.String), key)
+
+        def word(cell: str) -> int | None:
+            return None if (text := _canonical(cell, mark)) is None else text_word(text, key)
+
+        return cells.each(name, word, pl.UInt64).fill_null(int(NULL)).to_numpy(writable=True)
     words = words_of(cells.numbers(name, as_printed=True).values, key)
     words += _HALF
     words &= _KEPT
