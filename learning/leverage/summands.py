@@ -5,6 +5,7 @@ shows to the silos as `findings`.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -12,13 +13,16 @@ import numpy as np
 import polars as pl
 
 from ...core.arrays import nested, under
-from ..cells.columns import MISSING_LEVEL, ROW, Column
+from ..cells.columns import MISSING_LEVEL, ROW, UNIT, Column
 from ..disclosure.counts import Counting
 from ..disclosure.crosstab import Tally, level_codes, levels_of
 from ..features.design import Design
 from ..features.follow_up import FollowUpOptions
 from ..method import Array, Arrays, Method, Predictor, Rows
 from ..method.rules import Tabulated, Terms
+from ..training.learner import Learner
+from ..training.stopping import stops_early
+from ..training.validation import classes_of, set_aside, share_of
 from .published import Role
 
 
@@ -39,6 +43,8 @@ def findings(counting: Counting, tally: Tally | None) -> Arrays:
         # Without a filter, such counts are the same for any analyst's question.
         "unused": np.array(counted) & bool(method.analysis.where),
     }
+    if isinstance(method, Learner) and stops_early(method):
+        found["validation"] = np.array(share_of(method))
     if tally is None:
         return found
     found |= {"shown_as": tally.shown_as, "zero_one": tally.zero_one}
@@ -108,6 +114,11 @@ def _named(columns: Sequence[Column], flags: Array) -> set[str]:
 
 def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
     """The same list at every silo, whatever its rows."""
+    scored = [rows.test] if found["tested"] else []
+    if "validation" in found:
+        aside = set_aside(rows.train, classes_of(method), float(found["validation"]), rows.silo)
+        scored.append(rows.train.filter(aside))
+        rows = replace(rows, train=rows.train.filter(~aside))
     rules, cohort = method.rules(), rows.train[ROW].to_numpy()
     yield Summand("", Role.LEVEL, cohort)
     for rule in (rule for rule in rules if isinstance(rule, Tabulated)):
@@ -122,9 +133,9 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
         for term, event in product(terms if not crossed else (), outcomes):  # each group's events
             both = np.logical_and(np.asarray(term.values), np.asarray(event.values))
             yield Summand(f"{term.name}:{event.name}", Role.EVENT, cohort, both)
-    if found["tested"]:
-        yield Summand("", Role.LEVEL, held_out := rows.test[ROW].to_numpy())
-        yield from _outcomes(method, rows.test, held_out)
+    for frame in scored:
+        yield Summand("", Role.LEVEL, cohort := frame[ROW].to_numpy())
+        yield from _outcomes(method, frame, cohort)
     for line in np.flatnonzero(found["unused"]).tolist():
         yield Summand("", Role.FLOW, rows.unused[line].arg_true().to_numpy())
 
@@ -132,6 +143,6 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
 def outline(method: Method, found: Arrays) -> list[Summand]:
     """At the coordinator, the `summands` of no rows."""
     kinds = {c.name: pl.Int32 if c.levels else pl.Float64 for c in method.columns()}
-    frame = pl.DataFrame(schema=kinds | {ROW: pl.Int64})
+    frame = pl.DataFrame(schema=kinds | {ROW: pl.Int64, UNIT: pl.Int64})
     unused = [pl.Series(dtype=pl.Boolean)] * len(found["unused"])
     return list(summands(method, found, Rows("", frame, frame, unused=unused)))

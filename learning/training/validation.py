@@ -17,7 +17,7 @@ from ...core.arrays import Array, Arrays, under
 from ...core.errors import CosiloError
 from ..cells.columns import UNIT, exactly
 from ..disclosure.counts import Counting
-from ..method import Fit, Outcome, Predictor, Rows, Sum, Sums
+from ..method import Fit, Method, Outcome, Predictor, Rows, Sum, Sums
 from ..method.sums import Call, Measure
 
 T = TypeVar("T")
@@ -51,6 +51,18 @@ def set_aside(frame: pl.DataFrame, classes: Sequence[str], share: float, silo: s
     return np.isin(frame[UNIT].to_numpy(), units[chosen])
 
 
+def classes_of(method: Method) -> list[str]:
+    return [c.name for c in method.outcomes() if c.required and c.kind != "number"]
+
+
+def share_of(method: Method) -> float:
+    """A fifth, or as much more as brings the rarest class to `min_cell` despite rounding."""
+    agreed, cells, classes = method.agreed, method.counts.cells, classes_of(method)
+    sizes = [size for (name, _), size in cells.items() if name in classes and size]
+    needed = agreed.min_cell + 1.5 * math.sqrt(agreed.silos)
+    return min(max(needed / min(sizes, default=math.inf), _USUAL), _MOST)
+
+
 def as_held_out(measure: Measure) -> Measure:
     """A check of training and test rows, made of the validation rows in the test rows' place."""
 
@@ -75,7 +87,6 @@ class Validation:
 
     def __init__(self, method: Predictor) -> None:
         self.method = method
-        self.classes = [c.name for c in method.outcomes() if c.required and c.kind != "number"]
         self.counting = Counting(method, exact=any(sum.exact for sum in method.listed))
         for sum in self.counting.sums:
             sum.measure = as_held_out(sum.measure)
@@ -87,7 +98,7 @@ class Validation:
 
     def _parting(self, measure: Measure) -> Measure:
         def parts(rows: Rows, share: float) -> dict[str, Any]:
-            aside = set_aside(rows.train, self.classes, share, rows.silo)
+            aside = set_aside(rows.train, classes_of(self.method), share, rows.silo)
             frames = {"train": rows.train.filter(~aside), "validation": rows.train.filter(aside)}
             return {**frames, "memo": {}}
 
@@ -98,13 +109,6 @@ class Validation:
             return dict(measure(shown, Parted(**vars(rows) | found)))
 
         return parted
-
-    def _share(self) -> float:
-        """A fifth, or as much more as brings the rarest class to `min_cell` despite rounding."""
-        agreed, cells = self.method.agreed, self.method.counts.cells
-        sizes = [size for (name, _), size in cells.items() if name in self.classes and size]
-        needed = agreed.min_cell + 1.5 * math.sqrt(agreed.silos)
-        return min(max(needed / min(sizes, default=math.inf), _USUAL), _MOST)
 
     def _relayed(self, calls: Sums[T], share: float) -> Sums[T]:
         """The same calls, on the parted rows. It notes how their rounds ended."""
@@ -120,7 +124,7 @@ class Validation:
             return result
 
     def run(self) -> Sums[Outcome | Fit]:
-        method, whole, share = self.method, self.method.counts, self._share()
+        method, whole, share = self.method, self.method.counts, share_of(self.method)
         self._ending = {}
         try:
             yield from self._relayed(self.counting.run(), share)

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from ...core.errors import CosiloError
+from ...core.errors import CosiloError, DataError
 from ...learning.leverage.screening import Screening, tested
 from ...learning.method import Predictor, Rows
 from ...learning.plan import Plan, unpack_models
@@ -50,7 +50,11 @@ class Opening:
 
     def _rows(self, plan: Plan, memory: Path | None) -> dict[str, Rows]:
         remembered = Basis(is_number=read_memory(memory)[0].is_number) if memory else None
-        rows = read_rows(self.config, plan, remembered=remembered)
+
+        def tell(fault: DataError, instead: str) -> None:
+            self.admission.tell(f"{fault} {fault.detail} {instead}")
+
+        rows = read_rows(self.config, plan, tell, remembered)
         for name, method in plan.methods.items():
             champion = method.champion if isinstance(method, Predictor) else None
             if champion and not self._may_score(plan, champion[0]):

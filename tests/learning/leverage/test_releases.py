@@ -10,6 +10,7 @@ from sites import FEATURES, patients
 from cosilo.core.errors import CosiloError
 from cosilo.learning.leverage import history
 from cosilo.learning.leverage.history import Overlap
+from cosilo.learning.training.validation import set_aside
 
 MODEL = FEATURES + '[model]\nkind = "logistic"\ntarget = "died"\n'
 TABLE_1 = FEATURES + '[model]\nkind = "describe"\n'
@@ -190,3 +191,12 @@ def test_values_are_stored_once(silos):
         silos.run(MODEL, fit=False)
         sizes.append(silos.file("h0").stat().st_size)
     assert np.diff(sizes).max() < 20 * 60 + 400  # the new rows, and the release's own entry
+
+
+def test_rows_set_aside_for_early_stopping_are_a_cohort_of_their_own(silos):
+    study = FEATURES + '[model]\nkind = "linear"\ntarget = "noise"\n'
+    fit = silos.run(study + '[training]\nstrategy = "fedavg"\nrounds = 3\npatience = 2')
+    aside = [set_aside(r["s"].train, [], 0.2, name) for name, r in silos.rows.items()]
+    ids = pl.concat(FRAMES.values())["id"].filter(np.concatenate(aside)).to_list()
+    assert fit.outcome.tables["early_stopping"][0]["validation_rows"] == len(ids)
+    assert left_out(silos.run(f"{study}[where]\nid.none_of = {ids[1:]}"))
