@@ -22,7 +22,7 @@ from ...method.outcome import SUPPRESSED, Cell, Curves, Line, Plot, Table
 from ...method.rules import Group, Pooled, Rule
 from .groups import Groups
 from .jackknife import Jackknife, Variances
-from .life_table import LifeTable, Tabulation
+from .life_table import LifeTable, Tabulation, patients
 from .log_rank import log_rank
 from .product_limit import ProductLimit, product_limit
 from .published_steps import Showable, showable
@@ -125,7 +125,7 @@ class Survival(Method[SurvivalOptions]):
             for g in used.tolist()
         ]
         censored = table.layers[:, 0, used, -1]
-        hidden = cover((censored[0] > 0) & (censored[-1] < self.agreed.min_cell))
+        hidden = cover((censored[0] > 0) & (patients(censored) < self.agreed.min_cell))
         for place in np.flatnonzero(hidden):
             summary[place]["events"] = SUPPRESSED
         rows = [row for curve in curves for row in curve.rows]
@@ -150,6 +150,9 @@ class Survival(Method[SurvivalOptions]):
         safe = showable(table, group, grid, self.agreed.min_cell)
         at = partial(_values, table, group, estimate)
         drawn = Showable(*(spaced(times, at(times)["survival"]) for times in safe))
+        drawn = Showable(
+            *(_without_repeats(at(t, bare)) for bare, t in zip((False, True), drawn, strict=True))
+        )
         if len(grid):
             asked = Showable(*(_among(table, grid, times) for times in safe))
             shown = asked if len(asked.bare) else Showable(*(nearest(t, grid) for t in safe))
@@ -221,6 +224,13 @@ def _values(
         counts = dict.fromkeys(counts, np.full(len(times), SUPPRESSED))
         band = {name: values.round(3) for name, values in band.items()}
     return {"time": times} | counts | band
+
+
+def _without_repeats(values: Arrays) -> Array:
+    """The times, less those inside a stretch in which nothing changes."""
+    changes = np.logical_or(*(values[n][1:] != values[n][:-1] for n in ("at_risk", "survival")))
+    kept = np.append(changes, True) | np.append(True, changes)
+    return np.asarray(values["time"][kept[: len(values["time"])]])
 
 
 def _summary(table: LifeTable, group: int, estimate: ProductLimit) -> dict[str, Cell]:

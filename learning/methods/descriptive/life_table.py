@@ -27,6 +27,11 @@ _SPLITS = 5  # sums that split wherever the order of the rows matters
 _SEARCHES = 4  # further sums that only close in on wanted times
 
 
+def patients(counts: Array) -> Array:
+    """From some rows' count in each layer of a table, the fewest patients that they can be of."""
+    return np.asarray(counts[min(len(counts) - 1, 1) :].max(axis=0))
+
+
 @dataclass(frozen=True)
 class LifeTable:
     """Interval i has the ticks from `cuts[i]` up to, but not including, `cuts[i + 1]`."""
@@ -34,7 +39,7 @@ class LifeTable:
     clock: Clock
     cuts: Array
     # By layer, outcome (censored, event), group and cut: the rows with an earlier tick. Where
-    # patients have several rows, a second layer counts one row of each, in each outcome and group.
+    # patients have several rows, each further layer has one row of each, by outcome and group.
     layers: Array
 
     @property
@@ -44,7 +49,7 @@ class LifeTable:
     @property
     def shown(self) -> Arrays:
         """What a silo needs to count as this table does."""
-        return {"power": np.array(self.clock.power), "clustered": np.array(len(self.layers) - 1)}
+        return {"power": np.array(self.clock.power), "clustered": np.array(len(self.layers) > 1)}
 
     @cached_property
     def events(self) -> Array:
@@ -140,9 +145,10 @@ class Tabulation:
 
     def _sorted_ticks(self, shown: Arrays, rows: Rows) -> list[Array]:
         layers = [frame := self.ticked(shown, rows)]
-        if shown["clustered"]:  # one row stands for a patient, picked without regard to its order
-            scattered = frame["tick"].to_numpy().astype(np.uint64) * GOLDEN
-            layers.append(frame[scattered.argsort()].unique([UNIT, "group", "event"], keep="first"))
+        if shown["clustered"]:  # a patient's earliest row, their latest, and one from anywhere
+            ticks = frame["tick"].to_numpy()
+            for order in (ticks, -ticks, ticks.astype(np.uint64) * GOLDEN):
+                layers.append(frame[order.argsort()].unique([UNIT, "group", "event"], keep="first"))
         return [
             layer.filter(event=event, group=group)["tick"].sort().to_numpy()
             for layer, event, group in product(layers, (0, 1), range(len(self.groups)))
@@ -185,7 +191,7 @@ class Tabulation:
         The intervals that are `wanted` are narrowed to one tick, so that they give a time.
         """
         clock, end = Clock.spanning((yield from self._scale())["rows"])
-        nobody = np.zeros((1 + clustered, 2, len(self.groups), 1), np.int32)
+        nobody = np.zeros((4 if clustered else 1, 2, len(self.groups), 1), np.int32)
         table = LifeTable(clock, np.zeros(1, np.int64), nobody)
         first = np.arange(1, _FIRST_CUTS + 1) * end // _FIRST_CUTS
         table = yield from self._with(self._count, table, first)

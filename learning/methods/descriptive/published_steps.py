@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...method import Array
-from .life_table import LifeTable
+from .life_table import LifeTable, patients
 from .round_times import FINE, round_times
 
 # The least length of a step in which nothing happens, beside the other part of what was split.
@@ -98,7 +98,7 @@ def _split(
         start, end = ends[step - 1], ends[step]
         sides = np.array([counts(start, free), counts(free, end)])  # side, count, layer, time
         lengths = np.array([times[free] - times[start], times[end] - times[free]])
-        small = (sides[:, :, 0] > 0) & (sides[:, :, -1] < min_cell)
+        small = (sides[:, :, 0] > 0) & (patients(np.moveaxis(sides, 2, 0)) < min_cell)
         narrow = (lengths < _EMPTY * lengths[::-1]) | (ranks[free] >= FINE)
         narrow &= ~sides[:, :2, 0].any(axis=1)
         narrow[1] &= end < len(times) - 1  # the rest of follow-up may be empty
@@ -116,8 +116,8 @@ def showable(table: LifeTable, group: int, stated: Array, min_cell: int) -> Show
     if min_cell <= 1:
         times = np.union1d(times, stated)
         return Showable(*[times[table.at_risk_at(group, times) > 0]] * 2)
-    patients = table.layers[-1, :, group].sum(axis=0)
-    followed = patients[-1] - patients[table.interval(times)] >= min_cell
+    gone = table.layers[:, :, group].sum(axis=1)
+    followed = patients(gone[:, -1:] - gone[:, table.interval(times)]) >= min_cell
     times, ranks = times[followed], np.pad(ranks[followed], 1)
     passed = _passed(table, group, times)
     times = np.concatenate([[0], times, [times.max(initial=0)]])
