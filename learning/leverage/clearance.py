@@ -15,7 +15,7 @@ from ...core.errors import CosiloError
 from ..disclosure.counts import Counting
 from ..disclosure.crosstab import Crosstab
 from ..method import Abreast, Arrays, Method, Outcome, Rows, Sum, Sums
-from ..method.rules import Tabulated
+from ..method.rules import MOST_TIMES, Reported, Tabulated
 from ..method.study import Study
 from ..method.sums import Measure
 from .auditing import Audit
@@ -69,6 +69,22 @@ class Clearance:
             own = CosiloError(f"Analysis {name}: {error}" if name else error)
             raise self._audit.refusal or own from None  # it passed before patients were left out
 
+    def _with_grids(self, earlier: list[Published], new: Published) -> Published:
+        """The first grid settles a column's steps, or curves on two grids could be subtracted."""
+        curves = [
+            (m, r) for m in self._tested.values() for r in m.rules() if isinstance(r, Reported)
+        ]
+        settled = {column: grid for old in reversed(earlier) for column, grid in old.grids}
+        first = {
+            column: tuple(sorted({t for _, r in curves if r.column == column for t in r.times}))[
+                :MOST_TIMES
+            ]
+            for column in sorted({rule.column for _, rule in curves} - settled.keys())
+        }
+        for method, rule in curves:
+            method.counts = replace(method.counts, times=(settled | first)[rule.column])
+        return new.model_copy(update={"grids": tuple(first.items())})
+
     def _passes(self) -> Sums[None]:
         study, waived = self._study, self._study.waive is not None
         for _ in range(PASSES):
@@ -79,10 +95,10 @@ class Clearance:
             found = {
                 i: findings(countings[i], tallies.get(len(countings) + i)) for i in self._tested
             }
-            new = Published(
-                run=self.run_id, study=study.name, silos=tuple(sorted(lists)), waived=waived
-            )
-            if (yield from self._audit.run(found, earlier_releases(lists, new), new)):
+            silos = tuple(sorted(lists))
+            new = Published(run=self.run_id, study=study.name, silos=silos, waived=waived)
+            earlier = earlier_releases(lists, new)
+            if (yield from self._audit.run(found, earlier, self._with_grids(earlier, new))):
                 return
         raise self._audit.refusal or CosiloError(
             "Even with a waiver, this study singles out too many patients. Leave features out."

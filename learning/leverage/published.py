@@ -21,3 +21,5 @@ class Published(BaseModel):
     silos: tuple[str, ...]
     roles: tuple[Role, ...] = ()  # of its columns
     waived: bool
+    # For each column of times that it was the first to draw a curve of, its grid.
+    grids: tuple[tuple[str, tuple[float, ...]], ...] = ()

@@ -201,7 +201,7 @@ class Screening:
             *_, release = releases
             kept = np.flatnonzero(shown["kept"].reshape(len(release.roles)))
             entries = {r: own for r, own in memory.releases.items() if r != release}
-            if len(kept):
+            if len(kept) or release.grids:
                 short = release.model_copy(update={"roles": tuple(release.roles[i] for i in kept)})
                 entries[short] = [memory.releases[release][i] for i in kept]
             if list(entries) != self.archive.releases():

@@ -16,6 +16,8 @@ from .agreement import Agreement
 from .outcome import Outcome
 from .rows import Rows
 
+MOST_TIMES = 2000
+
 
 @dataclass(frozen=True)
 class Group:
@@ -72,7 +74,15 @@ class Tabulated:
     groups: int
 
 
-Rule = Group | Pooled | Terms | Informative | LeftOutIfRare | Suppressed | Tabulated
+@dataclass(frozen=True)
+class Reported:
+    """The times of a column at which a curve is asked for. `Counts.times` go before them."""
+
+    column: str
+    times: tuple[float, ...]
+
+
+Rule = Reported | Group | Pooled | Terms | Informative | LeftOutIfRare | Suppressed | Tabulated
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,7 @@ class Counts:
     silos_without_test: int = 0
     holds_test: bool = True  # whether any silo holds rows out
     test_allowed: bool = True
+    times: Sequence[float] | None = None  # those of the table's first curve, if that is known
     silos: int = 0  # that were counted
     account: Outcome = field(default_factory=Outcome)  # the flow of rows, and notes on it
 

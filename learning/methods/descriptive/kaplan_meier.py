@@ -6,7 +6,6 @@ They are computed on a fine life table, whatever the times at which the curves a
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from ...disclosure.suppression import cover
 from ...features.follow_up import FollowUpOptions
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Method, Outcome, Sum, Sums
 from ...method.outcome import SUPPRESSED, Cell, Curves, Line, Plot, Table
-from ...method.rules import Group, Pooled, Rule
+from ...method.rules import Group, Pooled, Reported, Rule
 from .groups import Groups
 from .jackknife import Jackknife, Variances
 from .life_table import LifeTable, Tabulation, patients
@@ -32,8 +31,7 @@ _MEDIANS = ("median", "median_low", "median_high")
 _BAND = ProductLimit._fields
 _MERGED = (
     "Steps are merged for {groups}: times are left out, so that no step tells of fewer than "
-    "{least} (min_cell) patients, in this result or beside one with another grid. Rounder times "
-    "are likelier to be shown."
+    "{least} (min_cell) patients, in this result or beside the table's first curve."
 )
 _STOOD_IN = "None of the grid's times can be shown for {groups}. The nearest that can stand in."
 _SHORT = "The grid's times at which {few} at risk are left out: {groups}."
@@ -95,7 +93,7 @@ class Survival(Method[SurvivalOptions]):
         return [replace(column, required=not self.groups.keeps_missing) for column in by]
 
     def rules(self) -> list[Rule]:
-        rules: list[Rule] = []
+        rules: list[Rule] = [Reported(self.options.time, tuple(self.grid.tolist()))]
         for g in range(len(self.groups) if self.groups.by else 0):
             label, rows = self.groups.label([g]), self.groups.code() == g
             events = rows & (exactly(self.options.event) == 1)
@@ -106,14 +104,19 @@ class Survival(Method[SurvivalOptions]):
         return rules
 
     def sums(self) -> list[Sum]:
-        stated = self.grid.tolist() if self.agreed.min_cell <= 1 else []
-        self.tabulation = Tabulation(self.options, self.groups, stated)
+        self.tabulation = Tabulation(self.options, self.groups)
         self.jackknife = Jackknife(self.tabulation)
         return [*self.tabulation.sums, self.jackknife.sum, self.tabulation.search]
 
+    @property
+    def _leading(self) -> Array:
+        return self.grid if self.counts.times is None else np.array(self.counts.times, np.float64)
+
     def run(self) -> Sums[Outcome]:
         clustered, variances = self.counts.clustered, None
-        table = yield from self.tabulation.run(_median_intervals, clustered=clustered)
+        table = yield from self.tabulation.run(
+            _median_intervals, self._leading, clustered=clustered
+        )
         if clustered:
             variances = yield from self.jackknife.run(table)
             wanted = partial(_median_intervals, variances=variances)
@@ -147,7 +150,7 @@ class Survival(Method[SurvivalOptions]):
 
     def _curve(self, table: LifeTable, group: int, estimate: ProductLimit) -> _Curve:
         label, grid = self.groups.label([group]), self.grid
-        safe = showable(table, group, grid, self.agreed.min_cell)
+        safe = showable(table, group, self._leading, self.agreed.min_cell)
         at = partial(_values, table, group, estimate)
         drawn = Showable(*(spaced(times, at(times)["survival"]) for times in safe))
         drawn = Showable(
@@ -204,7 +207,7 @@ def _estimates(table: LifeTable, variances: Variances | None) -> list[ProductLim
 
 def _median_intervals(table: LifeTable, variances: Variances | None = None) -> list[int]:
     medians = (estimate.medians() for estimate in _estimates(table, variances))
-    return [interval for three in medians for intervals in three for interval in intervals]
+    return [interval for three in medians for interval in three if interval is not None]
 
 
 def _among(table: LifeTable, grid: Array, times: Array) -> Array:
@@ -234,6 +237,6 @@ def _without_repeats(values: Arrays) -> Array:
 
 
 def _summary(table: LifeTable, group: int, estimate: ProductLimit) -> dict[str, Cell]:
-    medians = (fmean(map(table.start, ends)) if ends else None for ends in estimate.medians())
+    medians = (None if i is None else table.start(i) for i in estimate.medians())
     sizes = {"rows": int(table.at_risk[group, 0]), "events": int(table.events[group].sum())}
     return {**sizes, **dict(zip(_MEDIANS, medians, strict=True))}

@@ -4,7 +4,7 @@ Estimates treat an interval's rows as tied. That is exact once it holds one row,
 event. The table is finer than any result, and stays at the coordinator.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -17,6 +17,7 @@ from ...cells.columns import UNIT
 from ...features.follow_up import FollowUpOptions
 from ...features.ties import Clock, magnitudes
 from ...method import Array, Arrays, Rows, Sum, Sums
+from ...method.rules import MOST_TIMES
 from ...training.validation import GOLDEN
 from .groups import Groups
 from .round_times import round_times
@@ -112,13 +113,10 @@ Wanted = Callable[[LifeTable], list[int]]
 
 
 class Tabulation:
-    """The sums from which a life table is made. Their number and size are bounded.
+    """The sums from which a life table is made. Their number and size are bounded."""
 
-    `stated` are the study's own times, which are counted at besides the round ones.
-    """
-
-    def __init__(self, options: FollowUpOptions, groups: Groups, stated: Sequence[float]) -> None:
-        self._options, self.groups, self._stated = options, groups, stated
+    def __init__(self, options: FollowUpOptions, groups: Groups) -> None:
+        self._options, self.groups = options, groups
         self._most = max(2 * _FIRST_CUTS, 2**17 // max(len(groups), 2))  # cuts in one sum
         self.finest = self._most * (_SPLITS + _SEARCHES + 3)  # the cuts of a whole table
         self._scale = Sum(self._magnitudes, "the number of times in each power of ten", name="grid")
@@ -164,12 +162,15 @@ class Tabulation:
         within(shown["cuts"].size, self._most)
         return self._before(shown["cuts"], shown, rows)
 
-    def _around_times(self, clock: Clock) -> Array:
-        ticks = clock.ticks(np.append(round_times(clock.power)[0], self._stated))
+    def _around_times(self, clock: Clock, stated: Array) -> Array:
+        within(stated.size, MOST_TIMES)
+        ticks = clock.ticks(np.append(round_times(clock.power)[0], stated))
         return np.union1d(ticks, ticks + 1)
 
     def _at_times(self, shown: Arrays, rows: Rows) -> Arrays:
-        return self._before(self._around_times(Clock(int(shown["power"]))), shown, rows)
+        return self._before(
+            self._around_times(Clock(int(shown["power"])), shown["stated"]), shown, rows
+        )
 
     def _with(self, sum: Sum, table: LifeTable, cuts: Array) -> Sums[LifeTable]:
         return table.joined(cuts, (yield from sum(table.shown | {"cuts": cuts}))["before"])
@@ -185,7 +186,7 @@ class Tabulation:
             table = yield from self._with(sum, table, cuts)
         return table
 
-    def run(self, wanted: Wanted, *, clustered: bool) -> Sums[LifeTable]:
+    def run(self, wanted: Wanted, stated: Array, *, clustered: bool) -> Sums[LifeTable]:
         """The table, with the rows at each round or stated time parted from all others.
 
         The intervals that are `wanted` are narrowed to one tick, so that they give a time.
@@ -196,8 +197,8 @@ class Tabulation:
         first = np.arange(1, _FIRST_CUTS + 1) * end // _FIRST_CUTS
         table = yield from self._with(self._count, table, first)
         table = yield from self._split(self._count, table, wanted, _SPLITS)
-        total = yield from self._report(table.shown)
-        return table.joined(self._around_times(clock), total["before"])
+        total = yield from self._report(table.shown | {"stated": stated})
+        return table.joined(self._around_times(clock, stated), total["before"])
 
     def narrowed(self, table: LifeTable, wanted: Wanted) -> Sums[LifeTable]:
         """By `search`, for intervals that were not known to be wanted during `run`."""

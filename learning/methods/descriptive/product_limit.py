@@ -18,20 +18,11 @@ class ProductLimit(NamedTuple):
     ci_low: Array
     ci_high: Array
 
-    def medians(self) -> list[list[int]]:
-        """Where the curve, and each edge of its band, first is a half or less, if it ever is.
-
-        One that rests at a half also has the place where it falls further. R takes their middle.
-        """
+    def medians(self) -> list[int | None]:
+        """Where the curve, and each edge of its band, first is a half or less, if it ever is."""
         edges = (edge[self.survival > 0] for edge in self[1:])
-        return [
-            [
-                int(below.argmax())
-                for below in (curve <= 0.5 + _ROUNDING, curve < 0.5 - _ROUNDING)
-                if below.any()
-            ]
-            for curve in (self.survival, *edges)
-        ]
+        halved = (curve <= 0.5 + _ROUNDING for curve in (self.survival, *edges))
+        return [int(below.argmax()) if below.any() else None for below in halved]
 
 
 def product_limit(events: Array, at_risk: Array, variance: Array | None = None) -> ProductLimit:

@@ -1,8 +1,8 @@
 """The times at which a survival curve may be shown, so that no step tells of a few patients.
 
-They follow from the rows alone, and a study's grid only picks among them. So any number of grids
-reveal no more than this one set. It is found by splitting follow-up again and again, each time at
-the roundest time that leaves both parts safe.
+They follow from the rows and the grid of the table's first curve, and a later grid only picks
+among them. So any number of grids reveal no more than this one set. It is found by splitting
+follow-up again and again: at that grid's times, and then at the roundest that leave both parts safe.
 
 A reader has the group's rows and events and, at each time shown, the number at risk, the events
 since the last, and the estimate. No count that follows from these may be of 1 to `min_cell` - 1
@@ -21,6 +21,7 @@ from .round_times import FINE, round_times
 # The least length of a step in which nothing happens, beside the other part of what was split.
 # Shorter ones, or ones that end at a fine time, would close in on the next patient to leave.
 _EMPTY = 1 / 4
+_LEAD = 100  # by how many ranks the first grid's times go before all others
 _TOO_COARSE = 8  # a curve gives up its counts if that lets it show over this many times more steps
 
 
@@ -99,7 +100,7 @@ def _split(
         sides = np.array([counts(start, free), counts(free, end)])  # side, count, layer, time
         lengths = np.array([times[free] - times[start], times[end] - times[free]])
         small = (sides[:, :, 0] > 0) & (patients(np.moveaxis(sides, 2, 0)) < min_cell)
-        narrow = (lengths < _EMPTY * lengths[::-1]) | (ranks[free] >= FINE)
+        narrow = (lengths < _EMPTY * lengths[::-1]) | (ranks[free] % _LEAD >= FINE)
         narrow &= ~sides[:, :2, 0].any(axis=1)
         narrow[1] &= end < len(times) - 1  # the rest of follow-up may be empty
         safe = np.flatnonzero(~small.any(axis=(0, 1)) & ~narrow.any(axis=0))
@@ -111,10 +112,13 @@ def _split(
 
 
 def showable(table: LifeTable, group: int, stated: Array, min_cell: int) -> Showable:
-    """The `stated` times count only where nothing is small, so that any time is safe."""
-    times, ranks = round_times(table.clock.power)
+    """The `stated` times are tried first."""
+    rounds, own = round_times(table.clock.power)
+    times = np.union1d(rounds, stated)
+    ranks = np.full(len(times), FINE)
+    ranks[times.searchsorted(rounds)] = own
+    ranks[times.searchsorted(stated)] -= _LEAD
     if min_cell <= 1:
-        times = np.union1d(times, stated)
         return Showable(*[times[table.at_risk_at(group, times) > 0]] * 2)
     gone = table.layers[:, :, group].sum(axis=1)
     followed = patients(gone[:, -1:] - gone[:, table.interval(times)]) >= min_cell

@@ -2,7 +2,9 @@ from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
+from consortium import Archives
 from federation import fit, method_of, recorded, rows_of
 from lifelines import KaplanMeierFitter
 from lifelines.datasets import load_lung
@@ -71,7 +73,7 @@ def assert_exact(outcome, data, tolerance=1e-9):
         band = expected.confidence_interval_[both.KM_estimate > 0].cummin()  # R has none at zero
         ends = median_survival_times(band).iloc[0]
         level = both.KM_estimate.round(9)
-        median = pd.Series([level.index[level <= 0.5].min(), level.index[level < 0.5].min()]).mean()
+        median = level.index[level <= 0.5].min()
         assert found == pytest.approx([np.nan_to_num(median, nan=np.inf), *ends], rel=1e-4)
     expected = multivariate_logrank_test(data.time, data.arm, data.event)
     freedom = expected.degrees_of_freedom
@@ -118,8 +120,10 @@ def test_lung_cancer_by_sex():
     assert_exact(outcome, lung())
 
 
-@pytest.mark.parametrize(("events", "median"), [(12, 5), (6, 3)])
-def test_a_curve_that_rests_at_a_half_has_rs_median_and_at_zero_no_band(events, median):
+@pytest.mark.parametrize(("events", "median"), [(12, 3), (6, 3)])
+def test_a_curve_that_rests_at_a_half_has_its_first_time_as_median_and_at_zero_no_band(
+    events, median
+):
     (group,) = survival(trial(np.repeat([3, 7], 6), np.arange(12) < events), "").tables["groups"]
     assert (group["median"], group["median_low"], group["median_high"]) == (median, 3, None)
 
@@ -179,14 +183,13 @@ def test_a_silo_refuses_more_times_than_it_approved():
         made.sum.contribute(made.state | {"cuts": np.arange(70_000)}, silos[0])
 
 
-@pytest.mark.parametrize("min_cell", [1, 5])
-def test_a_silo_takes_the_times_to_report_from_the_study_alone(min_cell):
-    method = method_of(STUDY + "grid = [0.123456]", min_cell=min_cell)
+def test_a_silo_counts_at_no_more_times_than_a_study_may_state():
+    method = method_of(STUDY + "grid = [1.123]")
     silos = rows_of(method, sites(DATA))
     result, (*_, made) = recorded(method, silos)
-    again = made.sum.contribute(made.state | {"cuts": np.arange(1200)}, silos[0])
-    assert np.array_equal(again["before"], made.given[0]["before"])
-    assert (result.outcome.tables["kaplan_meier"][0]["time"] == 0.123456) == (min_cell == 1)
+    assert result.outcome.tables["kaplan_meier"][0]["time"] == 1.123
+    with pytest.raises(CosiloError, match="2,000"):
+        made.sum.contribute(made.state | {"stated": np.arange(2001.0)}, silos[0])
 
 
 @pytest.mark.parametrize("shape", ["heavy censoring", "ties", "days", "days, none lost"])
@@ -221,10 +224,13 @@ def test_no_step_tells_of_a_few_patients(shape, grid, seed):
 
 
 @pytest.mark.parametrize("shape", ["heavy censoring", "days", "days, none lost"])
-def test_no_two_grids_can_be_subtracted(shape):
+def test_no_two_grids_can_be_subtracted(shape, tmp_path):
     data = generated(shape, 600)
     grids = [[100], [101], [10.5], list(range(1, 400, 2)), list(range(0, 400, 2)), []]
-    outcomes = [survival(data, f"grid = {grid}") for grid in grids]
+    frames = {f"s{i}": pl.DataFrame(site.to_dict("list")) for i, site in data.groupby("site")}
+    silos, study = Archives(tmp_path, frames), STUDY.replace(FEATURES, "")
+    outcomes = [silos.run(f"{study}grid = {grid}").outcome for grid in grids]
+    assert shape == "heavy censoring" or outcomes[0].tables["kaplan_meier"][0]["time"] == 100
     shown = pd.DataFrame([row for outcome in outcomes for row in outcome.tables["kaplan_meier"]])
     drawn = [t for outcome in outcomes for t in outcome.plots["kaplan_meier"].lines[0].x[1:]]
     counted = set(shown.time[shown.at_risk != "suppressed"])
