@@ -64,8 +64,9 @@ def _compared(folder: Path, first: str, second: str, *_when: object) -> bool:
     sides = zip(sources, zip(*pairs, strict=True), strict=True)
     words = [_words(folder, source, columns) for source, columns in sides]
     for i, pair in enumerate(pairs):
-        if pair[0] == units[0] or pair[1] == units[1]:
-            return _matched(*(np.unique(own[i]) for own in words))[0] >= _SHARED
+        is_unit = pair[0] == units[0] or pair[1] == units[1]
+        if is_unit and _matched(*(np.unique(own[i]) for own in words))[0] >= _SHARED:
+            return True
     rows = [own.sum(axis=0) for own in words]
     found, chance = _matched(*rows)
     if chance > _ALIKE:
@@ -106,7 +107,10 @@ def _words(folder: Path, source: Source, names: tuple[str, ...]) -> Hashes:
     parts = _read(folder, source, names)
     words = np.zeros((len(names), sum(part.height for part in parts)), np.uint64)
     for i, name in enumerate(names):
-        text = as_text(joined([part.columns[name] for part in parts])).str.strip_chars()
+        pieces = [part.columns[name] for part in parts]
+        if any(piece.dtype.is_nested() or piece.dtype == pl.Binary for piece in pieces):
+            continue
+        text = as_text(joined(pieces)).str.strip_chars()
         text = text.str.to_lowercase().replace(sorted(MISSING_FOLDED), None)
         numbers = text.str.replace(",", ".").cast(pl.Float64, strict=False).round_sig_figs(13)
         cells = numbers.cast(pl.String).fill_null(text).hash()

@@ -147,6 +147,7 @@ SECOND = {
     "a query": ('database = "t.db"\nquery = "SELECT age, cost FROM t WHERE died = 1"', True),
     "only coarse columns": ('path = "coarse.csv"', True),
     "their visits": ('path = "visits.csv"\nunit = "id"', True),
+    "new pseudonyms": ('path = "coded.csv"\nunit = "id"', True),
     "a file that cannot be read": ('path = "absent.csv"', True),
     "others, with the same columns": ('path = "others.csv"', False),
     "others, with a broken row": ('path = "broken.csv"', False),
@@ -162,6 +163,7 @@ def folder(tmp_path):
         "t": table,
         "copy": table.reverse(),
         "later": table.with_columns(days=pl.col("days") + 1),
+        "coded": table.with_columns(pl.col("id") + 1000),
         "coarse": table.select("smoker", "ward", "died"),
         "visits": pl.concat([table.select("id", pulse=70)] * 3),
         "others": people(300, 1).with_row_index("id"),
@@ -172,7 +174,7 @@ def folder(tmp_path):
     text = (tmp_path / "others.csv").read_text()
     (tmp_path / "broken.csv").write_text(text.replace("\n150,", "\n150,1,"))
     (tmp_path / "link.csv").symlink_to("t.csv")
-    table[::9].select("age", "ward").write_parquet(tmp_path / "some.parquet")
+    table[::9].select("age", ward=pl.lit([1, 2])).write_parquet(tmp_path / "some.parquet")
     with closing(sqlite3.connect(tmp_path / "t.db")) as database:
         table.to_pandas().to_sql("t", database)
     return tmp_path
