@@ -2,7 +2,7 @@
 
 They follow from the rows and the grid of the table's first curve, and a later grid only picks
 among them. So any number of grids reveal no more than this one set. It is found by splitting
-follow-up again and again: at that grid's times, and then at the roundest that leave both parts safe.
+follow-up again and again: at that grid's times, and then at round ones, if both parts are safe.
 
 A reader has the group's rows and events and, at each time shown, the number at risk, the events
 since the last, and the estimate. No count that follows from these may be of 1 to `min_cell` - 1
