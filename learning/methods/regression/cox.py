@@ -8,22 +8,31 @@ and no event time leaves any of them.
 """
 
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import polars as pl
+from pydantic import Field
 
 from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...cells.columns import UNIT, Column
 from ...evaluation.scores import silo_mean, silo_score
+from ...features.follow_up import FollowUpOptions
 from ...features.frame_cache import FrameCache
 from ...features.ties import tied
 from ...method import Array, Arrays, Rows
 from ...method.rules import Informative, Rule
 from .objective import NullModel
-from .options import CoxOptions
+from .options import RegressionOptions
 from .regression import Regression
 from .risk_sets import RiskSets, Stratum, latest_first
+
+
+class CoxOptions(RegressionOptions, FollowUpOptions):
+    ties: Literal["efron", "breslow"] = Field(
+        "efron", description="How events at the same time are handled."
+    )
 
 
 class Cox(Regression[CoxOptions]):

@@ -1,4 +1,4 @@
-"""`[model]` for the regressions, and for times to an event."""
+"""`[model]` for the regressions."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -8,7 +8,6 @@ from pydantic import Field, ValidationInfo, field_serializer, field_validator
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
 from ...cells.columns import Level, Negative
-from ...features.follow_up import FollowUpOptions
 from ...method import Options
 
 
@@ -92,10 +91,4 @@ class PoissonOptions(GlmOptions):
     )
     exposure: str | None = Field(
         None, description="A positive column, such as person-years, whose log is the offset."
-    )
-
-
-class CoxOptions(RegressionOptions, FollowUpOptions):
-    ties: Literal["efron", "breslow"] = Field(
-        "efron", description="How events at the same time are handled."
     )
