@@ -23,7 +23,7 @@ from ..learning.method.study import Study
 from ..registry.store import LOADING, Store
 from ..registry.tracking import Tracker, warm_up
 from .hub.control import Control
-from .prefect.api import Prefect
+from .prefect.api import Prefect, PrefectServer
 from .run.coordinator import Coordinator
 from .run.members import proposal_for
 from .run.order import Order
@@ -33,11 +33,19 @@ from .state.events import Events, Finished, Note, Started, Stopped
 from .state.home import Home
 from .state.runs import KEPT_DAYS, Run, Status, find_run
 
+# What a run would otherwise load only as it needs it.
+_LATER = (
+    "mlflow.store.tracking.sqlalchemy_store",
+    "mlflow.store.model_registry.sqlalchemy_store",
+    "prefect.flow_engine",
+    "prefect.task_engine",
+    "prefect.events.worker",
+)
 
-def _configure_prefect(order: Order) -> None:
-    server = order.prefect
+
+def _configure_prefect(home: Home, server: PrefectServer) -> None:
     os.environ.update(
-        PREFECT_HOME=str(Home(Path(order.home)).folder("prefect")),
+        PREFECT_HOME=str(home.folder("prefect")),
         PREFECT_API_URL=server.api_url,
         PREFECT_LOGGING_LEVEL="WARNING",
         PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW="ignore",
@@ -50,6 +58,16 @@ def _configure_prefect(order: Order) -> None:
         os.environ["PREFECT_API_AUTH_STRING"] = server.password
 
 
+def load(home: Home, server: PrefectServer) -> None:
+    """Prefect reads its settings as it is imported."""
+    _configure_prefect(home, server)
+    with LOADING:
+        for module in ("mlflow", "cosilo.flows.study_flow", *_LATER):
+            import_module(module)
+    warm_up()
+    gc.freeze()
+
+
 class Job:
     def __init__(self, order: Order, events: Events) -> None:
         self._order, self._events = order, events
@@ -60,12 +78,8 @@ class Job:
         self._cancelled = False
 
     def main(self) -> None:
-        _configure_prefect(self._order)
-        self._store.client()  # all this loading overlaps the start of Prefect's server
-        from . import study_flow  # noqa: F401
-
-        warm_up()
-        gc.freeze()
+        load(self._home, self._order.prefect)  # which overlaps the start of Prefect's server
+        self._store.client()
         self._prefect.flow_id()
         uvloop.run(self._await_rehearsal())
         close_dead_runs(self._home, self._prefect, self._store)
@@ -241,13 +255,14 @@ def _reason(error: BaseException) -> str:
     )
 
 
-def main() -> None:
+def main(file: Path) -> None:
+    """`file` is where its order will be written."""
     events = Events(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # stray output goes to the log
     try:
         with LOADING:
             import_module("mlflow")
-        while not (file := Path(sys.argv[1])).exists():
+        while not file.exists():
             time.sleep(0.01)
         Job(Order.model_validate_json(file.read_bytes()), events).main()
     except KeyboardInterrupt:
@@ -258,4 +273,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

@@ -1,16 +1,20 @@
 """The Prefect flow of a study.
 
 The coordinator initialises a model. In each round it broadcasts it, silos train and upload their
-masked updates (one task a silo), and the coordinator averages them (one aggregate task).
+masked updates (one task a silo), and the coordinator averages them (one aggregate task). Tasks cost
+more than a fast round does, so after the first few such rounds share theirs.
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
+from prefect.context import TaskRunContext
 from prefect.states import Completed
 
 from ..core.errors import CosiloError
@@ -20,6 +24,48 @@ from .run.rounds import Round, Rounds
 
 # Prefect stores a flow's parameters, so the run itself is handed over beside them.
 COORDINATOR: ContextVar[Coordinator] = ContextVar("coordinator")
+
+
+_OWN_TASKS = 10  # the rounds that always have them
+_SLOW_SECONDS = 0.5  # and so does any round after one that took as long
+_MOST_SHARED = 30
+
+
+@dataclass
+class Stretch:
+    """The rounds of one set of tasks."""
+
+    rounds: Rounds
+    last: Round
+    shared: bool
+    silos: set[str] = field(default_factory=set)  # that were in any of them
+
+    def __post_init__(self) -> None:
+        self._first = self.last
+
+    @property
+    def title(self) -> str:
+        if self.last is self._first:
+            return self.last.title
+        prefix = self.last.title.rpartition("round ")[0]
+        return f"{prefix}rounds {self._first.number}-{self.last.number}"
+
+    @property
+    def is_slow(self) -> bool:
+        return time.monotonic() - self.last.began > _SLOW_SECONDS
+
+    async def train(self) -> None:
+        """All but the last unmasking, if the tasks are one round's own."""
+        for left in reversed(range(_MOST_SHARED)):
+            await self.rounds.train(self.last)
+            self.silos.update(self.last.silos)
+            if not self.shared:
+                return
+            await self.rounds.aggregate(self.last)
+            driver = self.rounds.driver
+            if not left or self.is_slow or driver.fit is not None or not driver.sum.per_round:
+                return
+            self.last = self.rounds.next()
 
 
 @task(name="train", cache_policy=NO_CACHE, persist_result=False, task_run_name="{title} · {silo}")
@@ -35,23 +81,35 @@ async def aggregate(title: str, handles: list[Any], average: Callable[[], Awaita
     await average()
 
 
-async def _round(coordinator: Coordinator, rounds: Rounds, round: Round) -> None:
+async def _in_tasks(coordinator: Coordinator, stretch: Stretch) -> None:
     # Each step of a masked sum waits for all of its silos, so their tasks share one exchange.
-    exchange = asyncio.create_task(rounds.train(round))
+    exchange, rounds = asyncio.create_task(stretch.train()), stretch.rounds
 
     async def upload(silo: str) -> str | None:
         await asyncio.shield(exchange)
-        return f"{round.title} of {silo}" if silo in round.silos else None
+        if context := TaskRunContext.get():  # how many rounds it had is known only now
+            context.task_run.name = f"{stretch.title} · {silo}"
+        return f"{stretch.title} of {silo}" if silo in stretch.silos else None
 
     try:
         coordinator.tasks += len(rounds.progress.silos)
-        tasks = (train(round.title, silo, upload) for silo in rounds.progress.silos)
+        tasks = (train(stretch.title, silo, upload) for silo in rounds.progress.silos)
         handles = await asyncio.gather(*tasks, return_exceptions=True)
         await exchange
     finally:
         exchange.cancel()
     coordinator.tasks += 1
-    await aggregate(round.title, handles, lambda: rounds.aggregate(round))
+    await aggregate(stretch.title, handles, lambda: rounds.aggregate(stretch.last))
+
+
+async def _all_rounds(coordinator: Coordinator, rounds: Rounds) -> None:
+    rounds.begin()
+    was_slow = True
+    while rounds.driver.fit is None:
+        round = rounds.next()
+        stretch = Stretch(rounds, round, not was_slow and (round.number or 0) > _OWN_TASKS)
+        await _in_tasks(coordinator, stretch)
+        was_slow = stretch.is_slow
 
 
 @flow(name=FLOW_NAME, persist_result=False, validate_parameters=False)
@@ -62,9 +120,7 @@ async def study_flow(study: str) -> Any:
         rounds = coordinator.rounds(place)
         try:
             async with coordinator.turn(place):
-                rounds.begin()
-                while rounds.driver.fit is None:
-                    await _round(coordinator, rounds, rounds.next())
+                await _all_rounds(coordinator, rounds)
         except CosiloError as error:
             coordinator.give_up(rounds, error)
         else:

@@ -10,17 +10,22 @@ import runpy
 import signal
 import sys
 import threading
+from contextlib import suppress
 
 
-def _follow_parent() -> None:
-    while os.read(0, 1):
-        os.kill(os.getpid(), signal.SIGINT)
-    os._exit(1)
+def follow_parent() -> None:
+    def follow() -> None:
+        with suppress(OSError):
+            while os.read(0, 1):
+                os.kill(os.getpid(), signal.SIGINT)
+        os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit it ignored
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    follow_parent()
     # Loading Prefect or MLflow makes millions of objects, and the default would rescan them often.
     gc.set_threshold(50_000, 20, 20)
     del sys.argv[0]

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,8 @@ from ..flows.state.events import EVENT, Event, Finished, Started, Stopped
 from ..flows.state.home import Home
 from ..result import Result
 from . import servers
-from .processes import Child
+from .processes import Child, rotated
+from .warm import Forked
 
 if TYPE_CHECKING:
     from ..learning.method.study import Study
@@ -41,7 +42,9 @@ def launch(
         # The run's process takes longest to load, so it starts first and waits for its order.
         file = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cosilo-"))) / "order"
         log = home.folder("logs") / "run.log"
-        job = stack.enter_context(Child("cosilo.flows.job", file, log=log, listens=True))
+        warm = Forked.ask(home, file, rotated(log)) if servers.is_up(home) else None
+        job = warm or Child("cosilo.flows.job", file, log=log, listens=True)
+        stack.enter_context(job)
         from .rehearsal import rehearsal, silos_in, turn_to_spend
 
         study = load()
@@ -69,12 +72,11 @@ def launch(
     return Result.from_summary(study.name, json.loads(home.result(run_id).read_bytes()))
 
 
-def _events(job: Child, check: Callable[[], None]) -> Iterator[Event]:
+def _events(job: Child | Forked, check: Callable[[], None]) -> Iterator[Event]:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def read() -> None:
-        assert job.process.stdout is not None
-        with job.process.stdout as stream:
+        with suppress(OSError), job.output as stream:
             for line in stream:
                 lines.put(line)
         lines.put(b"")
@@ -91,7 +93,9 @@ def _events(job: Child, check: Callable[[], None]) -> Iterator[Event]:
         yield EVENT.validate_json(line)
 
 
-def _follow(job: Child, on_event: Callable[[Event], None], check: Callable[[], None]) -> str:
+def _follow(
+    job: Child | Forked, on_event: Callable[[Event], None], check: Callable[[], None]
+) -> str:
     run_id = None
     try:
         for event in _events(job, check):

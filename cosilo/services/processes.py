@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from ..core.errors import CosiloError
 
@@ -32,10 +32,16 @@ def listen(host: str, port: int) -> socket.socket:
         raise CosiloError(f"Cannot listen on {host}:{port}: {cause}. Choose another.") from None
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
     direct = direct if direct == "*" else f"127.0.0.1,localhost,{direct}".rstrip(",")
     return {**os.environ, **_NO_CALLS_HOME, "no_proxy": direct, "NO_PROXY": direct}
+
+
+def rotated(log: Path) -> Path:
+    if log.exists() and log.stat().st_size > _MAX_LOG_BYTES:
+        log.replace(log.with_suffix(".old"))
+    return log
 
 
 class Child:
@@ -55,18 +61,21 @@ class Child:
     def start(self) -> None:
         sockets = [a.fileno() for a in self._arguments if isinstance(a, socket.socket)]
         words = [str(a.fileno() if isinstance(a, socket.socket) else a) for a in self._arguments]
-        if self.log.exists() and self.log.stat().st_size > _MAX_LOG_BYTES:
-            self.log.replace(self.log.with_suffix(".old"))
-        with self.log.open("ab") as log:
+        with rotated(self.log).open("ab") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "cosilo.services.child", self.module, *words],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if self._listens else log,
                 stderr=log,
-                env=_environment() | dict(self._env),
+                env=environment() | dict(self._env),
                 pass_fds=sockets,
                 process_group=0,  # Ctrl-C reaches the parent alone, which ends them in order
             )
+
+    @property
+    def output(self) -> IO[bytes]:
+        assert self.process.stdout is not None
+        return self.process.stdout
 
     @property
     def alive(self) -> bool:

@@ -1,6 +1,7 @@
 """`cosilo up`: the hub, the scheduler and both UIs, kept running."""
 
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from ..registry.store import Store
 from . import servers
 from .processes import Child, listen
 from .scheduler import Scheduler
+from .warm import Standby
 
 _TICK_SECONDS = 2.0
 
@@ -50,6 +52,11 @@ def up(
             arguments = home.path, listener, "lasting"
             child = Child("cosilo.flows.prefect.server", *arguments, log=logs / "prefect.log")
             children.append(stack.enter_context(child))
+        Standby.file(home).unlink(missing_ok=True)
+        if sys.platform == "linux":  # elsewhere, system libraries do not survive a fork
+            given = {"COSILO_PREFECT": server.model_dump_json()}
+            worker = Child("cosilo.services.worker", home.path, log=logs / "run.log", env=given)
+            children.append(stack.enter_context(worker))
         if not store.served:
             children.append(stack.enter_context(servers.start_mlflow_ui(home, mlflow_port)))
             servers.wait_for_mlflow_ui(home, children[-1])

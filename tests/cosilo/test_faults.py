@@ -45,8 +45,9 @@ def strike(federation, kind, run, rng):
     elif kind == "hub":
         child_of(federation.up, "cosilo.flows.hub.server").kill()
     elif kind == "flow":
-        job = "cosilo.flows.job"
-        (child_of(run, job) or child_of(federation.up, job)).kill()
+        job, worker = "cosilo.flows.job", "cosilo.services.worker"
+        forked = child_of(child_of(federation.up, worker) or federation.up, worker)
+        (child_of(run, job) or child_of(federation.up, job) or forked).kill()
     else:
         for process in (federation.up, run):
             process.kill()

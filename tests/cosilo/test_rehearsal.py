@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 import sqlite3
 import subprocess
@@ -11,7 +12,7 @@ import numpy as np
 import polars as pl
 import psutil
 import pytest
-from deployment import wait_for
+from deployment import child_of, wait_for
 from sites import patients, study_text, write_silo
 
 import cosilo
@@ -118,7 +119,9 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes(federation, tmp_path):
     text = study_text("stopped", 'strategy = "fedavg"\nrounds = 60')
     run = federation.start("run", federation.write("stopped.toml", text), "--silos", tmp_path)
     next(line for line in run.stderr if line.startswith("round"))
-    children = family(run)
+    worker = child_of(federation.up, "cosilo.services.worker")
+    (job,) = family(worker)
+    children = [job, *family(run)]
     run.send_signal(signal.SIGINT)
     federation.finish(run, fails=True)
     assert children and not any(child.is_running() for child in children)
@@ -133,6 +136,17 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes(federation, tmp_path):
     assert (result["run_id"], result["rounds"]) == (stopped["id"], 60)
     steps = [m.step for m in federation.mlflow().get_metric_history(stopped["id"], "silos")]
     assert sorted(steps) == list(range(1, 61))
+
+    def rounds_in_tasks():
+        query = {"flow_runs": {"id": {"any_": [federation.flow_runs("stopped")[-1]["id"]]}}}
+        names = (task["name"] for task in federation.prefect("/task_runs/filter", query).json())
+        return [re.findall(r"\d+", name[:-2]) for name in names if re.match("round.* c0$", name)]
+
+    spans = wait_for(
+        lambda: (found := rounds_in_tasks()) and any("60" in span for span in found) and found
+    )
+    covered = sorted(n for span in spans for n in range(int(span[0]), int(span[-1]) + 1))
+    assert covered == list(range(covered[0], 61)) and len(spans) < 40 and ["10"] in spans
 
 
 def test_the_python_api_works_inside_an_event_loop(federation, tmp_path, monkeypatch):

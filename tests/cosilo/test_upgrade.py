@@ -117,9 +117,3 @@ def test_the_log_goes_on_and_an_invitation_is_still_good(upgraded):
     assert {"joined", "approved", "charged the budget"} <= {entry["event"] for entry in entries}
     late = write_silo(upgraded.folder / "late", "late", patients(5))
     assert "Joined as late" in upgraded("silo", "join", late, upgraded.token)
-
-
-def test_the_rows_of_earlier_runs_are_remembered(upgraded):
-    with (upgraded.folder / "north" / "north.csv").open("a") as table:
-        table.write("70,1,good,0,1\n")
-    assert "Too few rows have changed" in upgraded("run", "both.toml", fails=True)

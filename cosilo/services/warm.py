@@ -1,0 +1,92 @@
+"""Asking the warm worker of `cosilo up` for a run's process, which then has nothing to load."""
+
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from ..core.errors import CosiloError
+from ..core.record import Record
+from ..flows.state.home import Home
+from .processes import environment
+
+_READ_AS_IT_LOADS = ("PYTHON", "MLFLOW_", "PREFECT_", "LD_", "OMP_", "OPENBLAS_", "POLARS_")
+_SECONDS = 2.0  # in which a worker answers
+
+
+class Standby(Record):
+    """Where the worker listens, and what it has loaded."""
+
+    port: int
+    secret: str
+    setting: dict[str, str]
+
+    @staticmethod
+    def file(home: Home) -> Path:
+        return home.path / "worker.json"
+
+
+class Errand(BaseModel):
+    secret: str
+    order: str  # the path of its file
+    log: str
+    folder: str
+    environment: dict[str, str]
+
+
+def setting() -> dict[str, str]:
+    """All that a new process would load differently if it differed, this very code included."""
+    own = {"python": sys.executable, "code": f"{__file__} {Path(__file__).stat().st_mtime_ns}"}
+    return own | {k: v for k, v in environment().items() if k.startswith(_READ_AS_IT_LOADS)}
+
+
+class Forked:
+    """As a `Child` that is listened to. The connection is its standard input and output."""
+
+    def __init__(self, connection: socket.socket, log: Path) -> None:
+        self._connection, self.log, self.output = connection, log, connection.makefile("rb")
+        self._id = int(self.output.readline())
+        connection.settimeout(None)
+
+    @classmethod
+    def ask(cls, home: Home, order: Path, log: Path) -> Self | None:
+        """None if there is no worker, or it is not set up as this process is."""
+        with suppress(CosiloError, OSError, ValueError):
+            if (standby := Standby.read(Standby.file(home))) and standby.setting == setting():
+                errand = Errand(
+                    secret=standby.secret,
+                    order=str(order),
+                    log=str(log),
+                    folder=str(Path.cwd()),
+                    environment=environment(),
+                )
+                connection = socket.create_connection(("127.0.0.1", standby.port), _SECONDS)
+                connection.sendall(errand.model_dump_json().encode() + b"\n")
+                return cls(connection, log)
+        return None
+
+    @property
+    def alive(self) -> bool:
+        """As far as its reader knows, who closes `output` at its end."""
+        return not self.output.closed
+
+    def interrupt(self) -> None:
+        with suppress(OSError):
+            self._connection.sendall(b"!")
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            if self.alive:
+                os.kill(self._id, signal.SIGKILL)
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
