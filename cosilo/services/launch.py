@@ -40,7 +40,10 @@ def launch(
 ) -> Result:
     with ExitStack() as stack:
         # The run's process takes longest to load, so it starts first and waits for its order.
-        file = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cosilo-"))) / "order"
+        orders = None if silos else home.folder("orders")  # a service may have its own /tmp
+        file = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory("", "cosilo-", orders))) / "order"
+        )
         log = home.folder("logs") / "run.log"
         warm = Forked.ask(home, file, rotated(log)) if servers.is_up(home) else None
         job = warm or Child("cosilo.flows.job", file, log=log, listens=True)
