@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import polars as pl
@@ -26,6 +27,7 @@ from .likelihood import Likelihood
 from .objective import NullModel
 from .options import GlmOptions, LogisticOptions, PoissonOptions
 from .regression import Regression
+from .standardisation import Standardisation
 
 Linked = TypeVar("Linked", bound=GlmOptions, default=GlmOptions, covariant=True)
 _FIXED = (
@@ -36,6 +38,7 @@ _FIXED = (
 
 class Glm(Regression[Linked]):
     family: Family
+    mean_name: ClassVar[str | None] = None  # of the outcome's mean, where that is not linear
     score_outcome = staticmethod(curves_of)
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
@@ -60,9 +63,20 @@ class Glm(Regression[Linked]):
         tells = frame is rows.test or (len(y) > 1 and self.family.has_intercept(y))
         return frame if tells else frame.clear()
 
+    def solving_sums(self) -> list[Sum]:
+        return ([self.sites.count] if self.sites else []) + super().solving_sums()
+
     def fit_sums(self) -> list[Sum]:
-        sums = super().fit_sums()
-        return [self.sites.count, *sums, self.sites.common] if self.sites else sums
+        return super().fit_sums() + ([self.sites.common] if self.sites else [])
+
+    def standardisation(self) -> Standardisation | None:
+        if self.mean_name is None:
+            return None
+        return Standardisation(self.mean_name, self._independent, self._precision)
+
+    def _precision(self, model: Arrays) -> float:
+        """That of the sites' effects about zero."""
+        return 0.0 if self.sites else np.inf
 
     def absorbed(self) -> Sums[int]:
         return int((yield from self.sites.count())["sites"]) if self.sites else 0
@@ -152,6 +166,7 @@ class Logistic(Glm[LogisticOptions]):
     default_metric = "auroc"
     metric_names = METRICS["binary"]
     ratio = "odds_ratio"
+    mean_name = "risk"
 
     def outcomes(self) -> list[Column]:
         return [binary_outcome(self.target, self.options.positive, self.options.negative)]
@@ -174,6 +189,7 @@ class Poisson(Glm[PoissonOptions]):
     default_metric = "deviance"
     metric_names = (*METRICS["regression"], "deviance")
     ratio = "rate_ratio"
+    mean_name = "rate"
     always_robust = True  # real counts vary more than the model allows
 
     def outcomes(self) -> list[Column]:

@@ -1,14 +1,31 @@
 """Coefficients in the columns' own units, with Wald intervals, as a table and a forest plot."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
+from ...cells.columns import Column
+from ...features.design import Design
 from ...method import Array, Arrays, Outcome
 from ...method.outcome import ForestPlot, Table
 
 INTERCEPT = "Intercept"
+INTERVAL = ("estimate", "ci_low", "ci_high")
 _LARGEST_LOG = 700.0  # JSON has no infinity
+
+
+class Term(NamedTuple):
+    features: tuple[str, ...] = ()  # that it is made of
+    in_spline: bool = False
+    curved: bool = False  # one of the terms that bend a feature's own spline
+
+
+def in_words(measure: str) -> str:
+    return measure.replace("_", " ").capitalize()
 
 
 def own_units(state: Arrays, size: int, intercept: bool) -> tuple[Array, Array]:
@@ -22,11 +39,12 @@ def own_units(state: Arrays, size: int, intercept: bool) -> tuple[Array, Array]:
     return transform * state.get("target_scale", 1.0), shift
 
 
-def _exp(values: Array) -> Array:
+def exp(values: Array) -> Array:
     return np.asarray(np.exp(np.clip(values, -_LARGEST_LOG, _LARGEST_LOG)))
 
 
-def _wald(estimates: Array, errors: Array, freedom: int | None) -> Arrays:
+def wald(estimates: Array, errors: Array, freedom: int | None) -> Arrays:
+    """Intervals are at 95%: from Student's t given `freedom`, or else normal."""
     from scipy import special
 
     with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has no error
@@ -46,40 +64,76 @@ def _wald(estimates: Array, errors: Array, freedom: int | None) -> Arrays:
     }
 
 
-def coefficient_outcome(
-    names: Sequence[str],
-    estimates: Array,
-    errors: Array | None = None,
-    freedom: int | None = None,
-    ratio: str | None = None,
-) -> Outcome:
-    """With `errors`, intervals are at 95%: from Student's t given `freedom`, or else normal.
+@dataclass(frozen=True)
+class Coefficients:
+    """In the columns' own units. Any intercepts come first, and then the design's terms."""
 
-    `ratio` names the exponential of a coefficient, such as "odds_ratio".
-    """
-    columns = {"estimate": estimates}
-    if errors is not None:
-        columns |= _wald(estimates, errors, freedom)
-    drawn = [key for key in ("estimate", "ci_low", "ci_high") if key in columns]
+    names: Sequence[str]
+    design: Design
+    values: Array
+    ratio: str | None = None  # what the exponential of one is called, such as "odds_ratio"
+    covariance: Array | None = None
+    freedom: int | None = None
+
+    @property
+    def intercepts(self) -> int:
+        return len(self.names) - len(self.design.names)
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        """One for each of `values`."""
+        design = self.design
+
+        def of(column: Column) -> list[Term]:
+            count = len(design.names_of(column))
+            spline = count - (design.features[column.name].missing == "level")
+            spline *= bool(design.features[column.name].knots)
+            return [Term((column.name,), i < spline, 0 < i < spline) for i in range(count)]
+
+        products = [
+            Term(tuple(c.name for c in columns), any(factor.in_spline for factor in factors))
+            for columns in design.interactions
+            for factors in product(*map(of, columns))
+        ]
+        return [Term()] * self.intercepts + [t for c in design.columns for t in of(c)] + products
+
+    def combined(self, contrasts: Array) -> Arrays:
+        """For each row of weights on the design's terms: the estimate, and any Wald interval."""
+        slopes = slice(self.intercepts, None)
+        estimates = contrasts @ self.values[slopes]
+        if self.covariance is None:
+            return {"estimate": estimates}
+        variances = (contrasts @ self.covariance[slopes, slopes] * contrasts).sum(axis=1)
+        errors = np.sqrt(np.maximum(variances, 0))
+        return {"estimate": estimates} | wald(estimates, errors, self.freedom)
+
+
+def coefficient_outcome(found: Coefficients) -> Outcome:
+    """The plot leaves out a spline's terms, which mean nothing one by one."""
+    columns, ratio = {"estimate": found.values}, found.ratio
+    if found.covariance is not None:
+        columns |= wald(found.values, np.sqrt(np.diag(found.covariance)), found.freedom)
+    drawn = [key for key in INTERVAL if key in columns]
     ratios = [ratio, f"{ratio}_low", f"{ratio}_high"][: len(drawn)] if ratio else []
     if ratios:
-        columns |= {new: _exp(columns[old]) for new, old in zip(ratios, drawn, strict=True)}
+        columns |= {new: exp(columns[old]) for new, old in zip(ratios, drawn, strict=True)}
     coefficients = {
         name: {
             key: float(values[i])
             for key, values in columns.items()
-            if name != INTERCEPT or key not in ratios
+            if i >= found.intercepts or key not in ratios
         }
-        for i, name in enumerate(names)
+        for i, name in enumerate(found.names)
     }
     table: Table = [
         {"term": name} | {key: row.get(key) for key in columns}
         for name, row in coefficients.items()
     ]
-    labels = [name for name in names if name != INTERCEPT]
+    named = zip(found.names, found.terms, strict=True)
+    labels = [name for name, term in named if term.features and not term.in_spline]
     values, *band = ([coefficients[name][key] for name in labels] for key in ratios or drawn)
     low, high = band or (None, None)
-    axis = (ratio or "coefficient").replace("_", " ").capitalize()
+    axis = in_words(ratio or "coefficient")
     forest = ForestPlot("Coefficients", axis, labels, values, low, high, ratio=bool(ratio))
     return Outcome(
         coefficients=coefficients,

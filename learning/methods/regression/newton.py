@@ -87,7 +87,8 @@ class Newton:
         loss, gradient = total["loss"], objective.gradient(total["gradient"], weights)
         return _Point(weights, objective.loss(loss, weights), gradient, hessian, float(loss))
 
-    def run(self, objective: Objective, *, penalised: bool) -> Sums[Solution]:
+    def run(self, objective: Objective) -> Sums[Solution]:
+        penalised = bool(objective.penalty.any())
         self._objective, rows, size = objective, int(objective.rows), len(objective.names)
         costly = rows * size**2 >= _COSTLY and not self.dispersion
         left, before = self.fit.times - (not costly), np.inf

@@ -28,6 +28,20 @@ class Solution(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Solved:
+    """A fitted model, with the covariance of its weights if it has standard errors."""
+
+    model: Arrays
+    null: NullModel
+    opening: Arrays  # the total of the first sum
+    notes: list[str]
+    inverse: Array | None = None  # of the summed Hessian
+    covariance: Array | None = None
+    freedom: int | None = None
+    robust: float = 0.0  # the small-sample factor of a sandwich covariance; 0 for any other
+
+
+@dataclass(frozen=True)
 class Objective:
     """Weights are the coefficients of the scaled terms, the intercept's first."""
 

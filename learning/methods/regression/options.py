@@ -1,5 +1,6 @@
 """`[model]` for the regressions."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -34,6 +35,18 @@ class RegressionOptions(Options):
         {},
         description="Starting coefficients, by name and in the columns' own units. Not for the "
         "exact fit. Without `[privacy]`, each operator must accept the risk.",
+    )
+    treatment: str | None = Field(
+        None,
+        exclude_if=operator.not_,
+        description="A feature with levels, or of 0 and 1, whose effect is given as `effects`.",
+    )
+    subgroups: tuple[str, ...] = Field(
+        (),
+        max_length=20,
+        exclude_if=operator.not_,
+        description="Features in whose levels the treatment's effect is given too, each with a "
+        "test of interaction.",
     )
 
     # Approvals are of a study's JSON, in which `false` stands for a key that was left out.

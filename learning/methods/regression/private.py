@@ -11,7 +11,6 @@ from ...noisy.fit import NoisyFit
 from ...noisy.predictor import PrivatePredictor
 from ...noisy.scaling import Spread
 from .glm import Glm, Linear, Linked, Logistic, Poisson
-from .inference import coefficient_outcome
 from .noisy_descent import NoisyDescent
 from .objective import NullModel
 from .options import GlmOptions, LogisticOptions, PoissonOptions
@@ -46,7 +45,7 @@ class PrivateGlm(PrivatePredictor[Linked], Glm[Linked]):
         if rare := [self.names[i] for i in np.flatnonzero(fit.model["weights"] == 0)]:
             note = "These terms are set to 0, since noisy counts show too few patients for them"
             fit |= Outcome(notes=[f"{note}: {', '.join(rare)}."])
-        return fit | coefficient_outcome(self.names, self.estimates(fit.model), ratio=self.ratio)
+        return fit | self.described(fit.model)
 
 
 class PrivateLinear(PrivateGlm[GlmOptions], Linear):

@@ -7,28 +7,38 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import polars as pl
 from typing_extensions import TypeVar
 
+from ....core.arrays import under
 from ....core.errors import CosiloError
 from ....core.settings import listed, suggestion
 from ...evaluation.exact import Evaluation
 from ...features.design import Design
 from ...features.scaling import SCALING, Scaling, scaling_key
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
+from ...method.abreast import Abreast
+from ...method.outcome import Table
 from ...method.rules import Rule, Terms
+from ...method.sums import Total
 from ...training.learner import Defaults, Learner
+from .covariance import CovarianceTable
+from .effects import Effects, effects_outcome
 from .fixed_sites import BASELINE
-from .inference import INTERCEPT, coefficient_outcome, own_units
+from .inference import INTERCEPT, Coefficients, coefficient_outcome, own_units
+from .joint_tests import joint_tests
 from .likelihood import Likelihood
 from .newton import Newton
-from .objective import NullModel, Objective
+from .objective import NullModel, Objective, Solved
 from .options import GlmOptions, RegressionOptions
 from .preconditioning import Descent, Preconditioned
 from .sandwich import Sandwich
+from .splines import spline_curves
+from .standardisation import Standardisation
+from .treatment import Treatment
 
 MAX_TERMS = 2001  # a silo sends half of their square in one sum
 _CELLS_AT_ONCE = 3_000_000  # of a matrix of terms that is not kept
@@ -36,6 +46,12 @@ _NO_ERRORS = 'Only the exact fit (strategy = "newton", no ridge) has standard er
 _ROBUST = "Standard errors are robust{}. Intervals use Student's t on {:,} degrees of freedom."
 
 Regressed = TypeVar("Regressed", bound=RegressionOptions, default=RegressionOptions, covariant=True)
+
+
+def _first_progress(first: Sum, shown: Arrays, total: Total) -> dict[str, float]:
+    """Of sums that run abreast, for as long as the first part is among them."""
+    own = Total(under("0", total), total.silos)
+    return first.progress(under("0", shown), own) if own else {}
 
 
 class Regression(Learner[Regressed]):
@@ -74,11 +90,15 @@ class Regression(Learner[Regressed]):
             raise CosiloError(f"initial: the model has no term {name!r}; {suggestion(name, names)}")
         if options.initial and self.training.warm_start is not None:
             raise CosiloError("initial and warm_start both say where to start. Remove one.")
-        if options.robust and (options.ridge or not self.exact):
-            raise CosiloError(
-                'robust needs strategy = "newton" and no ridge, since only that fit has standard '
-                "errors. Remove one of them."
-            )
+        self.has_errors = self.exact and not options.ridge and not analysis.privacy
+        for key in ("robust", "treatment"):
+            if getattr(options, key) and not self.has_errors:
+                raise CosiloError(
+                    f'{key} needs strategy = "newton" and no ridge or [privacy], since only that '
+                    "fit has standard errors. Remove one of them."
+                )
+        self.treatment = Treatment.of(self.design, options)
+        self.subgroup: str | None = None  # if it is fitted only for the effects in these levels
 
     @property
     def has_start(self) -> bool:
@@ -94,7 +114,8 @@ class Regression(Learner[Regressed]):
         return ("strategy", "rounds", "warm_start", "metric") if self.exact else super().settings()
 
     def rules(self) -> list[Rule]:
-        return [Terms(self.columns(), self.design.interactions)]
+        more = self.treatment.crossed() if self.treatment else []
+        return [Terms(self.columns(), [*self.design.interactions, *more])]
 
     @abstractmethod
     def likelihood(self, model: Arrays, frame: pl.DataFrame) -> Likelihood: ...
@@ -129,6 +150,18 @@ class Regression(Learner[Regressed]):
         """The factor by which a robust covariance is corrected."""
         return 1.0
 
+    def standardisation(self) -> Standardisation | None:
+        """How the outcome's mean under each treatment is had, where that is not linear."""
+        return None
+
+    def within_silo(self, model: Arrays, rows: Rows) -> Likelihood:
+        """The silo's likelihood with a baseline of its own."""
+        return self.likelihood_of(model, rows)
+
+    @property
+    def has_sites(self) -> bool:
+        return self.stratified
+
     def likelihood_of(self, model: Arrays, rows: Rows) -> Likelihood:
         return rows.remember(scaling_key(self, model), lambda: self.likelihood(model, rows.train))
 
@@ -150,21 +183,54 @@ class Regression(Learner[Regressed]):
             terms /= state.get("scale", 1.0) ** 2
         return np.concatenate([np.zeros(int(self.intercept)), terms])
 
-    def fit_sums(self) -> list[Sum]:
-        summed = partial(Sum, name="count", exact=self.exact, opening=True)
-        self.summed = summed(lambda _, rows: {"sums": self.totals(rows.train)}, "the outcome's sum")
+    def exact_solver(self) -> Newton:
+        return Newton(self.likelihoods, self.training.rounds, self.has_dispersion)
+
+    def _opening(self, shown: Arrays, rows: Rows) -> Arrays:
+        return {"sums": self.totals(rows.train)} | self.covariance_table.cells(shown, rows.train)
+
+    def solving_sums(self) -> list[Sum]:
+        """Those of `_solved`, which each subgroup's model makes too."""
+        published = self.has_errors and self.subgroup is None
+        self.covariance_table = CovarianceTable(self.design, self.agreed, published)
+        reveals = "the outcome's sum" + ", and which pairs of levels are rare" * published
+        self.summed = Sum(self._opening, reveals, name="count", exact=self.exact, opening=True)
         target = self.outcomes()[0].name if self.has_dispersion else None
         self.scaling = Scaling(self.design, target, exact=self.exact, scaled=self.scaled)
         self.sandwich = Sandwich(self.likelihood_of, self.agreed.min_cell)
         self.solver: Newton | Preconditioned
         if self.exact:
-            self.solver = Newton(self.likelihoods, self.training.rounds, self.has_dispersion)
+            self.solver = self.exact_solver()
         else:
             curvatures = self.first_curvatures if self.scaled else None
             self.solver = Preconditioned(self, self.likelihood_of, curvatures)
-        has_errors = self.exact and not self.options.ridge
-        robust = self.sandwich.sums if has_errors and self.options.robust is not False else []
-        return [self.summed, *self.scaling.sums, *self.solver.sums, *robust]
+        robust = self.sandwich.sums if self.has_errors and self.options.robust is not False else []
+        sums = [self.summed, *self.scaling.sums, *self.solver.sums, *robust]
+        if self.treatment is None:
+            return sums
+        within = self.within_silo if self.has_sites else None
+        means, fewest = self.standardisation(), self.agreed.min_silos
+        self.effects = Effects(self.treatment, self.subgroup, means, within, fewest)
+        return [*sums, *self.effects.sums]
+
+    def _in_subgroups(self, feature: str) -> Self:
+        """The same model, in which the treatment's effect differs between a feature's levels."""
+        assert self.treatment is not None
+        crossed = {"interactions": self.treatment.interactions_with(feature), "subgroups": ()}
+        options = self.analysis.model.model_copy(update=crossed)
+        other = type(self)(self.analysis.model_copy(update={"model": options}), self.agreed)
+        other.subgroup = feature
+        return other
+
+    def fit_sums(self) -> list[Sum]:
+        self._models = [self, *map(self._in_subgroups, self.options.subgroups)]
+        own, *others = sums = [model.solving_sums() for model in self._models]
+        if not others:
+            return own
+        self._abreast = Abreast(dict(enumerate(sums)))
+        for joined, first in zip(self._abreast.sums, own, strict=True):
+            joined.progress = partial(_first_progress, first)
+        return self._abreast.sums
 
     def sums(self) -> list[Sum]:
         self.evaluation = Evaluation(self, exact=self.exact, personal=False)
@@ -197,7 +263,7 @@ class Regression(Learner[Regressed]):
         if self.start or (self.options.initial and not self.exact):
             stated = np.array([self.options.initial.get(name, 0.0) for name in self.names])
             given = self.estimates(self.start) if self.start else stated
-            transform, shift = own_units(scaling, len(empty), self.intercept)
+            transform, shift = self.own_units(scaling)
             start = np.linalg.solve(transform, given - shift)
             if self.intercept and not self.start and INTERCEPT not in self.options.initial:
                 start[0] = empty[0]
@@ -205,36 +271,68 @@ class Regression(Learner[Regressed]):
         terms = self.names, self.intercept, self.stratified
         return Objective(*terms, scaling, rows, penalty, null.curvature, empty, start)
 
-    def fit(self) -> Sums[Fit]:
-        """The model and its coefficients, from `fit_sums`."""
+    def _solved(self) -> Sums[Solved]:
         options, rows = self.options, self.counts.rows
         parameters = len(self.names) + (absorbed := (yield from self.absorbed()))
-        if self.exact and not options.ridge:
+        if self.has_errors:
             self._check_counts(parameters)
-        null = self.null_model(totals := (yield from self.summed())["sums"])
+        opening = yield from self.summed(self.covariance_table.shown(self.counts))
+        null = self.null_model(opening["sums"])
         scaling = yield from self.scaling.run(centered=self.intercept or self.stratified)
         objective = replace(self.objective(scaling, rows, null), absorbed=absorbed)
-        if isinstance(self.solver, Newton):
-            solution = yield from self.solver.run(objective, penalised=bool(options.ridge))
-        else:
-            solution = yield from self.solver.run(objective)
-        weights, covariance, dispersion, freedom, notes = solution
-        model, errors = objective.at(weights), None
-        if covariance is None:
-            notes = [*notes, _NO_ERRORS]
-        else:
-            by_default = self.always_robust or self.counts.clustered
-            if options.robust or (options.robust is None and by_default):
-                covariance, units = yield from self.sandwich.run(model, covariance)
-                dispersion = self.small_sample(rows, units, parameters)
-                freedom = min(units - 1, rows - parameters)
-                whose = f", clustered by patient ({units:,} in all)" if units < rows else ""
-                notes = [*notes, _ROBUST.format(whose, freedom)]
-            transform, _ = own_units(model, len(self.names), self.intercept)
-            errors = np.sqrt(((transform @ (covariance * dispersion)) * transform).sum(axis=1))
-        fitted = coefficient_outcome(self.names, self.estimates(model), errors, freedom, self.ratio)
-        fit = Fit(replace(fitted, notes=notes), model) | self.events(totals)
-        return (yield from self.finished(fit, null))
+        weights, inverse, dispersion, freedom, notes = yield from self.solver.run(objective)
+        solved = Solved(objective.at(weights), null, opening, notes, inverse)
+        if inverse is None:
+            return replace(solved, notes=[*notes, _NO_ERRORS])
+        by_default = self.always_robust or self.counts.clustered
+        if not (by_default if options.robust is None else options.robust):
+            return replace(solved, covariance=inverse * dispersion, freedom=freedom)
+        covariance, units = yield from self.sandwich.run(solved.model, inverse)
+        factor = self.small_sample(rows, units, parameters)
+        freedom = min(units - 1, rows - parameters)
+        whose = f", clustered by patient ({units:,} in all)" if units < rows else ""
+        solved = replace(solved, notes=[*notes, _ROBUST.format(whose, freedom)], robust=factor)
+        return replace(solved, covariance=covariance * factor, freedom=freedom)
+
+    def _estimated(self) -> Sums[tuple[Solved, Coefficients, dict[str, Table]]]:
+        """The fit, its coefficients, and the tables of any treatment."""
+        if self.treatment:
+            self.treatment.check(self.counts)
+        solved = yield from self._solved()
+        found = self._coefficients(solved.model, solved.covariance, solved.freedom)
+        return solved, found, (yield from self.effects.run(solved, found)) if self.treatment else {}
+
+    def fit(self) -> Sums[Fit]:
+        """The model and its coefficients, from `fit_sums`."""
+        for model in self._models:
+            model.counts = self.counts
+        runs = {place: model._estimated() for place, model in enumerate(self._models)}
+        fits = (yield from self._abreast.run(runs)) if len(runs) > 1 else {0: (yield from runs[0])}
+        self.solved, found, _ = fits[0]
+        outcome = self.described(self.solved.model, found)
+        if found.covariance is not None:
+            if self.treatment:
+                outcome |= effects_outcome(joint_tests(found), [fit[2] for fit in fits.values()])
+            elif self.design.names:
+                outcome |= Outcome(tables={"tests": joint_tests(found)})
+            outcome |= self.covariance_table.outcome(found, self.solved.opening)
+        outcome = Outcome(notes=self.solved.notes) | outcome
+        fit = Fit(outcome, self.solved.model) | self.events(self.solved.opening["sums"])
+        return (yield from self.finished(fit, self.solved.null))
+
+    def _coefficients(
+        self, model: Arrays, covariance: Array | None = None, freedom: int | None = None
+    ) -> Coefficients:
+        if covariance is not None:
+            transform, _ = self.own_units(model)
+            covariance = transform @ covariance @ transform.T
+        values = self.estimates(model)
+        return Coefficients(self.names, self.design, values, self.ratio, covariance, freedom)
+
+    def described(self, model: Arrays, found: Coefficients | None = None) -> Outcome:
+        """The coefficients and the splines' curves; without `found`, with no intervals."""
+        found = found or self._coefficients(model)
+        return coefficient_outcome(found) | spline_curves(found, model)
 
     def run(self) -> Sums[Fit]:
         fit = yield from self.fit()
@@ -266,7 +364,10 @@ class Regression(Learner[Regressed]):
         ]
         return np.concatenate(parts)
 
+    def own_units(self, model: Arrays) -> tuple[Array, Array]:
+        return own_units(model, len(self.names), self.intercept)
+
     def estimates(self, model: Arrays) -> Array:
         """The coefficients in the columns' own units."""
-        transform, shift = own_units(model, len(self.names), self.intercept)
+        transform, shift = self.own_units(model)
         return np.asarray(transform @ model["weights"] + shift)

@@ -14,6 +14,14 @@ from ...method import Array, Arrays, Rows, Sum, Sums
 from .likelihood import Likelihood, symmetric, upper
 
 
+def by_unit(scores: Array, units: Array) -> Array:
+    """The rows of each unit, added up."""
+    distinct, places = np.unique(units, return_inverse=True)
+    if len(distinct) == len(scores):
+        return scores
+    return np.column_stack([np.bincount(places, column) for column in scores.T])
+
+
 class Sandwich:
     def __init__(self, likelihood: Callable[[Arrays, Rows], Likelihood], min_cell: int) -> None:
         self._likelihood, self._min_cell = likelihood, min_cell
@@ -27,10 +35,7 @@ class Sandwich:
 
     def _products(self, model: Arrays, rows: Rows) -> Arrays:
         likelihood = self._likelihood(model, rows)
-        units, places = np.unique(likelihood.units, return_inverse=True)
-        scores = likelihood.scores(model["weights"])
-        if len(units) < len(scores):
-            scores = np.column_stack([np.bincount(places, column) for column in scores.T])
+        scores = by_unit(likelihood.scores(model["weights"]), likelihood.units)
         return {"products": upper(scores.T @ scores)}
 
     def run(self, model: Arrays, inverse: Array) -> Sums[tuple[Array, int]]:

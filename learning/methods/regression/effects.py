@@ -1,0 +1,121 @@
+"""A treatment's effect in all patients, or in the levels of one feature."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from ...method import Array, Arrays, Outcome, Rows, Sum, Sums
+from ...method.outcome import ForestPlot, Table
+from .heterogeneity import FEWEST_SILOS, heterogeneity, moments, own_estimates
+from .inference import INTERVAL, Coefficients, in_words
+from .joint_tests import joint_test
+from .likelihood import Likelihood
+from .objective import Solved
+from .standardisation import Standardisation, as_ratio
+from .treatment import Treatment
+
+_FEW_SILOS = "Too few silos have both treatments and differing outcomes to measure heterogeneity."
+
+
+class Effects:
+    """`within` gives a silo's likelihood with a baseline of its own, if the model has sites."""
+
+    def __init__(
+        self,
+        treatment: Treatment,
+        subgroup: str | None,
+        means: Standardisation | None,
+        within: Callable[[Arrays, Rows], Likelihood] | None,
+        min_silos: int,
+    ) -> None:
+        self._treatment, self._subgroup, self._means = treatment, subgroup, means
+        self._within, self._fewest = None if subgroup else within, max(min_silos, FEWEST_SILOS)
+        predicted = "the summed predictions under each treatment, and their gradients"
+        self.predicted = Sum(self._predicted, predicted, name="effects")
+        spread = "the moments of the silos' own estimates of the treatment's effect"
+        self.spread = Sum(self._spread, spread, name="effects")
+        self.sums = [self.predicted, self.spread] if within else [self.predicted]
+
+    def _predicted(self, model: Arrays, rows: Rows) -> Arrays:
+        treatment, frame = self._treatment, rows.train
+        groups = treatment.members(self._subgroup, frame)
+        first, *later = (groups @ treatment.design.matrix(model, a) for a in treatment.arms(frame))
+        sums = {"rows": groups.sum(axis=1), "changes": np.stack(later, axis=1) - first[:, None]}
+        if self._means:
+            sums |= self._means.sums(model, frame, treatment.arms(frame), groups)
+        if self._within:
+            sums["silos"] = (self._own(model, rows)[1] > 0).astype(np.int64)
+        return sums
+
+    def _own(self, model: Arrays, rows: Rows) -> tuple[Array, Array]:
+        assert self._within is not None
+        return own_estimates(self._within(model, rows), model["weights"], model["places"])
+
+    def _spread(self, model: Arrays, rows: Rows) -> Arrays:
+        return {"moments": moments(*self._own(model, rows)) * model["cleared"][:, None]}
+
+    def run(self, solved: Solved, found: Coefficients) -> Sums[dict[str, Table]]:
+        treatment, subgroup = self._treatment, self._subgroup
+        places = np.array([list(found.names).index(term) for term in treatment.terms])
+        shown = solved.model | {"robust": np.array(bool(solved.robust)), "places": places}
+        total = yield from self.predicted(shown)
+        changes = total["changes"] / total["rows"][:, None, None] * solved.model["scale"]
+        linear = found.combined(changes.reshape(-1, changes.shape[-1]))
+        measures = self._means.contrasts(total, solved) if self._means else {}
+        measures.setdefault(
+            found.ratio or "mean_difference", as_ratio(linear) if found.ratio else linear
+        )
+        effects: Table = [
+            {"measure": measure, "treatment": term, "subgroup": group}
+            | {key: float(columns[key][i]) for key in (*INTERVAL, "p_value")}
+            for measure, columns in measures.items()
+            for i, (group, term) in enumerate(product(treatment.groups(subgroup), treatment.terms))
+        ]
+        tables = {"effects": effects}
+        if subgroup is not None:
+            pair = treatment.column.name, subgroup
+            crossed = [i for i, term in enumerate(found.terms) if set(term.features) == set(pair)]
+            tables["tests"] = [joint_test(found, ":".join(pair), crossed)]
+        if self._within:
+            tables["heterogeneity"] = yield from self._between(shown, total["silos"], solved, found)
+        return tables
+
+    def _between(
+        self, shown: Arrays, silos: Array, solved: Solved, found: Coefficients
+    ) -> Sums[Table]:
+        """A robust variance widens each silo's as it widens the pooled one."""
+        assert solved.covariance is not None and solved.inverse is not None
+        places = shown["places"]
+        dispersions = (np.diag(solved.covariance) / np.diag(solved.inverse))[places]
+        if not (cleared := (silos >= self._fewest) & (dispersions > 0)).any():
+            return []
+        sums = (yield from self.spread(shown | {"cleared": cleared}))["moments"]
+        units = shown.get("target_scale", 1.0) / shown["scale"][places - found.intercepts]
+        measure = f"log_{found.ratio}" if found.ratio else "mean_difference"
+        return [
+            {"measure": measure, "treatment": self._treatment.terms[i]}
+            | heterogeneity(sums[i], int(silos[i]), dispersions[i], units[i])
+            for i in np.flatnonzero(cleared)
+        ]
+
+
+def effects_outcome(tests: Table, parts: Sequence[dict[str, Table]]) -> Outcome:
+    """From the tables of the model itself, and then of each subgroup's. `tests` are its own."""
+    effects: list[dict[str, Any]] = [row for tables in parts for row in tables["effects"]]
+    measures = list(dict.fromkeys(row["measure"] for row in effects))
+    effects.sort(key=lambda row: measures.index(row["measure"]))
+    every = [*tests, *(row for tables in parts[1:] for row in tables["tests"])]
+    tables = {"effects": effects, "tests": list({row["term"]: row for row in every}.values())}
+    if between := parts[0].get("heterogeneity"):
+        tables["heterogeneity"] = between
+    drawn = [row for row in effects if row["measure"] == measures[0]]
+    arms = {row["treatment"] for row in drawn}
+    labels = [
+        f"{row['treatment']}, " * (len(arms) > 1) + (row["subgroup"] or "All") for row in drawn
+    ]
+    values, low, high = ([row[key] for row in drawn] for key in INTERVAL)
+    title, is_ratio = f"Effect of {', '.join(sorted(arms))}", measures[0].endswith("_ratio")
+    forest = ForestPlot(title, in_words(measures[0]), labels, values, low, high, is_ratio)
+    return Outcome(tables=tables, plots={"effects": forest}, notes=[_FEW_SILOS] * (between == []))
