@@ -65,7 +65,8 @@ def _numbers(column: Column, methods: Sequence[Method], filters: list[Condition]
     exact = pl.Series(_listed(filters), dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls()
     exact = pl.concat([exact, pl.Series(_limits(filters), dtype=pl.Float64)])
     marks = [*exact, *(feature.knots + feature.grid if feature else ())]
-    marks += [x for m in _option(methods, "time", name) for x in getattr(m.options, "grid", ())]
+    for method, key in product(_option(methods, "time", name), ("grid", "risk_at")):
+        marks += getattr(method.options, key, ())
     bounds = privacy.bounds.get(name) if privacy else None
     if any(m.options.kind == "poisson" for m in _option(methods, "target", name)):
         counts = poisson.ppf(np.linspace(0, 1, _CELLS)[1:-1], 2)
@@ -98,7 +99,7 @@ def _binary(column: Column) -> list[str]:
     opposite = {"1": "0", "yes": "no", "true": "false", "no": "yes", "false": "true", "0": "1"}
     other = "0" if positive.replace(".", "").lstrip("-").isdigit() else f"not {positive}"
     negative = column.negative or (opposite.get(positive.casefold(), other),)
-    return [*negative, *[positive] * len(negative)]
+    return [*negative, *column.competing, *[positive] * len(negative)]
 
 
 def _messages(words: Sequence[str]) -> list[str]:

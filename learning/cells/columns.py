@@ -160,7 +160,9 @@ class Column:
     merge: dict[str, tuple[str, ...]] = field(default_factory=dict)
     positive: str | None = None
     negative: tuple[str, ...] = ()  # if none is listed, a table may have one other value
+    competing: tuple[str, ...] = ()  # other outcomes of a binary column, read as 2, 3 and so on
     minimum: float | None = None
+    after: str | None = None  # a column of earlier times; a row that is not later is dropped
     required: bool = True  # a row that lacks it is dropped, or gets no prediction
     outcome: bool = False  # not needed to predict
     verbatim: bool = False  # text as it was typed: a space at its end, or "NA", means something
@@ -171,6 +173,11 @@ class Column:
         if loose_key(self.positive or "1") in map(loose_key, self.negative):
             raise CosiloError(
                 f"{self.positive or '1'!r} is both positive and negative. Take it out of negative."
+            )
+        taken = [*map(loose_key, (self.positive or "1", *self.negative, *self.competing))]
+        for cause in (cause for cause in self.competing if taken.count(loose_key(cause)) > 1):
+            raise CosiloError(
+                f"competing: {cause!r} is positive, negative or listed twice. Give it one meaning."
             )
 
     def merged(self, other: "Column | None") -> "Column":

@@ -29,7 +29,7 @@ from .faults import (
 )
 from .levels import AMBIGUOUS, UNKNOWN, Levels, answer, truth
 from .numerals import MarkEvidence, read_numerals, tidy, unmistakable
-from .spelling import MISSING, MISSING_FOLDED, SPACES, Spellings, as_text, fold, key
+from .spelling import MISSING, MISSING_FOLDED, SPACES, Spellings, as_text, fold, key, loose_key
 
 T = TypeVar("T")
 
@@ -151,7 +151,12 @@ class Cells:
             named = Levels(column).codes
             return Reading.of(codes, faults | wrong | self.lookalikes(name, named, named))
         positive, negative = column.positive, column.negative
-        flags = self.each(name, lambda cell: truth(cell, positive, mark, negative), pl.Float64)
+        causes = {loose_key(cause): code for code, cause in enumerate(column.competing, 2)}
+
+        def coded(cell: str) -> int | None:
+            return causes.get(loose_key(cell, mark)) or truth(cell, positive, mark, negative)
+
+        flags = self.each(name, coded, pl.Float64)
         why = UNLISTED if negative else NOT_BINARY if positive is None else UNLIKE
         return Reading.of(flags, faults | {why: flags == UNKNOWN})
 
@@ -287,8 +292,11 @@ def _by_distinct(
 
 
 def complete(columns: Iterable[Column], typed: Iterable[pl.Series], rows: pl.Series) -> pl.Series:
-    """Those of `rows` that lack no required value."""
-    for column, values in zip(columns, typed, strict=True):
+    """Those of `rows` that lack no required value, and have every time `after` its start."""
+    read = list(zip(columns, typed, strict=True))
+    for column, values in read:
         if column.required and values.has_nulls():
             rows = rows & values.is_not_null()
+        for start in (start for other, start in read if other.name == column.after):
+            rows = rows & (values > start * (1 + 1e-8)).fill_null(False)  # beyond rounding error
     return rows

@@ -17,6 +17,7 @@ from ...core.settings import listed
 from ..cells.columns import MISSING_LEVEL, exactly
 from ..method import Array, Arrays, Method, Rows, Sum, Sums, Total
 from ..method.rules import (
+    Censored,
     Counts,
     Group,
     Informative,
@@ -215,6 +216,7 @@ class Counting:
         usable, merged = without_rare(self.optional, shown["usable"], found, agreed)
         spared = {(c.name, value) for c in self.optional for value in (0, 1, *c.levels)}
         spared |= {(column.name, MISSING_LEVEL) for column in self.optional if column.levels}
+        spared |= {(rule.column, 0) for rule in self._of(Censored)}
         groups = [(cells[cell], size) for cell, size in found.items() if cell not in spared]
         groups += zip(others, patients[len(cells) :], strict=True)
         small = list(dict.fromkeys(group.label for group, n in groups if agreed.small(n)))

@@ -20,6 +20,7 @@ class Lines:
     filtered: dict[str, int | None]
     dropped: int | None
     used: dict[str, int | None]  # all of them, and then some among them
+    why_dropped: str = _DROPPED
 
     @property
     def unused(self) -> list[int | None]:
@@ -27,13 +28,13 @@ class Lines:
         return [self.held_out, *self.filtered.values(), self.dropped]
 
     def without_unused(self) -> "Lines":
-        return Lines(None, dict.fromkeys(self.filtered), None, self.used)
+        return replace(self, held_out=None, filtered=dict.fromkeys(self.filtered), dropped=None)
 
     def stated(self, counts: Counts, singled_out: bool = False) -> Counts:
         """The table's first line is the sum of the next ones, and so is hidden if any is."""
         parts = {"Left out, so that no result singles them out": None} if singled_out else {}
         lines = parts | self.filtered | ({_HELD_OUT: self.held_out} if counts.holds_test else {})
-        lines |= {_DROPPED: self.dropped}
+        lines |= {self.why_dropped: self.dropped}
         whole = None if None in lines.values() else sum(filter(None, lines.values())) + counts.rows
         table: Table = [
             {"stage": stage, "rows": SUPPRESSED if count is None else count}
@@ -53,6 +54,8 @@ class Flow:
             if not column.required and column.name in features
             if (features[column.name].missing or method.default_missing) == "impute"
         ]
+        late = (f", or for {c.name} at or before {c.after}" for c in columns if c.after)
+        self._why_dropped = _DROPPED + "".join(late)
         self._events = [c for c in columns if c.outcome and c.kind in ("binary", "level")]
 
     def tally(self, rows: Rows) -> Array:
@@ -73,10 +76,13 @@ class Flow:
             for value in column.levels or (1,):
                 if count := counts.cells[column.name, value]:
                     what = "class" if column.levels else "event"
+                    # The events would give away a few censored patients.
+                    tells = not column.levels and (column.name, 0) not in counts.cells
                     used[f"Used, with the {what} {column.name} = {column.positive or value}"] = (
-                        count
+                        None if tells else count
                     )
         for name, imputed in zip(self._imputed, rest, strict=True):
             if imputed != 0 and name not in left_out:
                 used[f"Used, with {name} imputed"] = imputed
-        return Lines(held_out if counts.test_allowed else None, filtered, dropped, used)
+        held_out = held_out if counts.test_allowed else None
+        return Lines(held_out, filtered, dropped, used, self._why_dropped)

@@ -25,7 +25,8 @@ def cells_of_columns(
     for column in columns:
         name, values = column.name, exactly(column.name)
         for value in (0, 1) if column.kind == "binary" or name in flags else ():
-            cells[name, value] = Group(f"Value {value} of {name!r}", values == value)
+            rows = values == 1 if value else values != 1  # a competing event counts as 0
+            cells[name, value] = Group(f"Value {value} of {name!r}", rows)
         levels = {level: values == code for code, level in enumerate(column.levels)}
         if name in features and features[name].missing == "level":
             levels[MISSING_LEVEL] = values.is_null()

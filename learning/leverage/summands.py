@@ -104,8 +104,21 @@ def _outcomes(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Su
         values = frame[column.name].to_numpy()
         if column.kind == "binary":
             yield Summand(column.name, Role.EVENT, cohort, values == 1)
+            # A model takes competing events as censoring, and a curve counts them.
+            for code, cause in enumerate(column.competing * (not method.fits), 2):
+                yield Summand(f"{column.name}={cause}", Role.EVENT, cohort, values == code)
         elif not isinstance(method.options, FollowUpOptions):
             yield Summand(column.name, Role.TARGET, cohort, values)
+
+
+def _strata(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Summand]:
+    """A Cox model compares patients within each combination of these columns' levels."""
+    columns = [column for column in method.outcomes() if column.levels and not column.outcome]
+    for cell in product(*(enumerate(column.levels) for column in columns)) if columns else ():
+        pairs = list(zip(columns, cell, strict=True))
+        name = ":".join(f"{column.name}={level}" for column, (_, level) in pairs)
+        within = [frame[column.name].to_numpy() == code for column, (code, _) in pairs]
+        yield Summand(name, Role.LEVEL, cohort, np.logical_and.reduce(within))
 
 
 def _named(columns: Sequence[Column], flags: Array) -> set[str]:
@@ -129,6 +142,7 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
         design = Design(method, [[c.name for c in them] for them in next(iter(crossed), ())])
         flags, few = (_named(method.columns(), found[key]) for key in ("two_valued", "few_missing"))
         yield from (terms := list(_terms(design, flags, few, rows.train, cohort)))
+        yield from _strata(method, rows.train, cohort)
         yield from (outcomes := list(_outcomes(method, rows.train, cohort)))
         for term, event in product(terms if not crossed else (), outcomes):  # each group's events
             both = np.logical_and(np.asarray(term.values), np.asarray(event.values))

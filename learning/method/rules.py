@@ -82,7 +82,15 @@ class Reported:
     times: tuple[float, ...]
 
 
-Rule = Reported | Group | Pooled | Terms | Informative | LeftOutIfRare | Suppressed | Tabulated
+@dataclass(frozen=True)
+class Censored:
+    """A column of events whose zeros may be few, since no result counts them or sums over them."""
+
+    column: str
+
+
+Cleared = LeftOutIfRare | Suppressed | Censored  # ways to go on beside a small cell
+Rule = Reported | Group | Pooled | Terms | Informative | Tabulated | Cleared
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Kaplan-Meier curves, medians and the log-rank test, over all of follow-up.
 
-They are computed on a fine life table, whatever the times at which the curves are reported.
+They are computed on a fine life table, whatever the times at which the curves are reported. Where
+events compete, the curves are of freedom from all, and each cause has its cumulative incidence.
 """
 
 from dataclasses import replace
@@ -18,7 +19,8 @@ from ...disclosure.suppression import cover
 from ...features.follow_up import FollowUpOptions
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Method, Outcome, Sum, Sums
 from ...method.outcome import SUPPRESSED, Cell, Curves, Line, Plot, Table
-from ...method.rules import Group, Pooled, Reported, Rule
+from ...method.rules import Censored, Group, Pooled, Reported, Rule
+from .aalen_johansen import Incidence, aalen_johansen
 from .groups import Groups
 from .jackknife import Jackknife, Variances
 from .life_table import LifeTable, Tabulation, patients
@@ -28,7 +30,10 @@ from .published_steps import Showable, showable
 from .round_times import nearest, spaced
 
 _MEDIANS = ("median", "median_low", "median_high")
-_BAND = ProductLimit._fields
+_COMPETING = (
+    "The Kaplan-Meier curves, the groups' events and the medians are of the first event of any "
+    "cause. Cumulative incidence is Aalen and Johansen's, and tests are of cause-specific hazards."
+)
 _MERGED = (
     "Steps are merged for {groups}: times are left out, so that no step tells of fewer than "
     "{least} (min_cell) patients, in this result or beside the table's first curve."
@@ -54,6 +59,7 @@ class _Curve(NamedTuple):
     line: Line
     is_staircase: bool  # the line falls only at its own times
     notes: list[str]
+    causes: list[tuple[Table, Line]]  # the cumulative incidence of each
 
 
 class SurvivalOptions(FollowUpOptions):
@@ -82,6 +88,7 @@ class Survival(Method[SurvivalOptions]):
         if len({options.time, options.event, options.by}) < 3:
             raise CosiloError("[model] names one column for two roles. Give each its own column.")
         self.groups = Groups(analysis, options.by)
+        self.causes = [options.positive or "1", *options.competing] if options.competing else []
         listed_time = analysis.features.get(options.time)
         self.grid = np.array(options.grid or (listed_time.grid if listed_time else ()), np.float64)
 
@@ -94,13 +101,17 @@ class Survival(Method[SurvivalOptions]):
 
     def rules(self) -> list[Rule]:
         rules: list[Rule] = [Reported(self.options.time, tuple(self.grid.tolist()))]
+        rules.append(Censored(self.options.event))
+        event = exactly(self.options.event)
+        named = [f"{self.options.event} = {cause}" for cause in self.causes]
+        for code, cause in enumerate(named[1:], 2):
+            rules += [Pooled(cause, event == code), Group(f"The event {cause}", event == code)]
         for g in range(len(self.groups) if self.groups.by else 0):
             label, rows = self.groups.label([g]), self.groups.code() == g
-            events = rows & (exactly(self.options.event) == 1)
-            rules += [
-                Pooled(label, rows),
-                Group(f"The group {label!r}, counting events only,", events),
-            ]
+            rules.append(Pooled(label, rows))
+            for code, what in enumerate(named or ["events"], 1):
+                events = rows & (event == code)
+                rules.append(Group(f"The group {label!r}, counting {what} only,", events))
         return rules
 
     def sums(self) -> list[Sum]:
@@ -114,6 +125,11 @@ class Survival(Method[SurvivalOptions]):
 
     def run(self) -> Sums[Outcome]:
         clustered, variances = self.counts.clustered, None
+        if clustered and self.causes:
+            raise CosiloError(
+                "Cumulative incidence needs one row a patient, and some have several. Keep each "
+                "patient's first event with a [where] filter, or remove competing."
+            )
         table = yield from self.tabulation.run(
             _median_intervals, self._leading, clustered=clustered
         )
@@ -132,26 +148,36 @@ class Survival(Method[SurvivalOptions]):
         for place in np.flatnonzero(hidden):
             summary[place]["events"] = SUPPRESSED
         rows = [row for curve in curves for row in curve.rows]
-        tables, metrics = {"groups": summary, "kaplan_meier": rows}, {}
-        robust = variances.test[np.ix_(used, used)] if variances else None
-        if test := log_rank(table.events[used], table.at_risk[used], robust):
-            tables["log_rank"] = [test]
-            metrics = {
-                f"train_log_rank_{key}": float(test[key] or 0) for key in ("chi2", "p_value")
-            }
+        tables = {"groups": summary, "kaplan_meier": rows}
         lines, steps = [curve.line for curve in curves], all(c.is_staircase for c in curves)
         plots: dict[str, Plot] = {
             "kaplan_meier": Curves("Kaplan-Meier", self.options.time, "Survival", lines, steps)
         }
+        if incidences := [cause for curve in curves for cause in curve.causes]:
+            tables["cumulative_incidence"] = [row for own, _ in incidences for row in own]
+            title, lines = "Cumulative incidence", [line for _, line in incidences]
+            plots["cumulative_incidence"] = Curves(title, self.options.time, title, lines, steps)
         causes = [(note, curve.line.label) for curve in curves for note in curve.notes]
         causes += [(_HIDDEN, curves[place].line.label) for place in np.flatnonzero(hidden)]
         counts = self.counts
-        return Outcome(counts.rows, counts.dropped, {}, metrics, tables, plots, self._notes(causes))
+        outcome = Outcome(counts.rows, counts.dropped, {}, {}, tables, plots, self._notes(causes))
+        return outcome | self._tests(table, used, variances)
+
+    def _tests(self, table: LifeTable, used: Array, variances: Variances | None) -> Outcome:
+        """One for each cause. The metrics are those of the event itself."""
+        robust = variances.test[np.ix_(used, used)] if variances else None
+        counted = np.diff(table.causes[0]) if self.causes else [table.events]
+        tests = [log_rank(events[used], table.at_risk[used], robust) for events in counted]
+        named = [{"cause": cause} for cause in self.causes] or [{}]
+        rows: Table = [{**name, **test} for name, test in zip(named, tests, strict=True) if test]
+        keys = ("chi2", "p_value") if tests[0] else ()
+        metrics = {f"train_log_rank_{key}": float(tests[0][key] or 0) for key in keys}
+        return Outcome(metrics=metrics, tables={"log_rank": rows} if rows else {})
 
     def _curve(self, table: LifeTable, group: int, estimate: ProductLimit) -> _Curve:
         label, grid = self.groups.label([group]), self.grid
         safe = showable(table, group, self._leading, self.agreed.min_cell)
-        at = partial(_values, table, group, estimate)
+        at = partial(_values, table, group, table.before[1, group], estimate)
         drawn = Showable(*(spaced(times, at(times)["survival"]) for times in safe))
         drawn = Showable(
             *(_without_repeats(at(t, bare)) for bare, t in zip((False, True), drawn, strict=True))
@@ -162,14 +188,16 @@ class Survival(Method[SurvivalOptions]):
         else:
             asked = shown = drawn
         bare = shown.needs_bare()
-        columns = {name: values.tolist() for name, values in at(shown[bare], bare).items()}
-        rows: Table = [
-            {"group": label} | dict(zip(columns, cells, strict=True))
-            for cells in zip(*columns.values(), strict=True)
-        ]
+        rows = _rows({"group": label}, at(shown[bare], bare))
         rounded = bare or drawn.needs_bare()  # the plot has all of follow-up, whatever the grid
-        plotted = at(times := np.union1d(drawn[rounded], shown[bare]), rounded)
-        line = Line(label, [0.0, *times.tolist()], *([1.0, *plotted[n].tolist()] for n in _BAND))
+        times = np.union1d(drawn[rounded], shown[bare])
+        line, causes = _line(label, 1.0, at(times, rounded)), []
+        for cause, so_far in zip(self.causes, table.causes[0, :, group], strict=True):
+            incidence = aalen_johansen(np.diff(so_far), table.events[group], table.at_risk[group])
+            of = partial(_values, table, group, so_far, incidence)
+            name = f"{label}, " * bool(self.groups.by) + f"{self.options.event}={cause}"
+            own = _rows({"group": label, "cause": cause}, of(shown[bare], bare))
+            causes.append((own, _line(name, 0.0, of(times, rounded))))
         before, after = table.before[1, group][np.array(table.around(times))]
         followed = int((table.at_risk_at(group, grid) >= max(self.agreed.min_cell, 1)).sum())
         reached = table.before[1, group, table.around(shown[bare])[1]].max(initial=0)
@@ -181,7 +209,9 @@ class Survival(Method[SurvivalOptions]):
             _BARE: bare,
         }
         is_staircase = bool((before[1:] == after[:-1]).all() and not before[:1].any())
-        return _Curve(rows, line, is_staircase, [note for note, holds in notes.items() if holds])
+        return _Curve(
+            rows, line, is_staircase, [note for note, holds in notes.items() if holds], causes
+        )
 
     def _notes(self, causes: list[tuple[str, str]]) -> list[str]:
         least = self.agreed.min_cell
@@ -190,6 +220,7 @@ class Survival(Method[SurvivalOptions]):
             note.format(groups=listed([g for n, g in causes if n == note]), least=least, few=few)
             for note in dict.fromkeys(note for note, _ in causes)
         ]
+        notes += [_COMPETING] * bool(self.causes)
         if self.counts.clustered:
             notes.append("The bands and any test are robust, clustered by patient.")
         others = self.analysis.features.keys() - {self.options.time, self.options.event}
@@ -215,18 +246,35 @@ def _among(table: LifeTable, grid: Array, times: Array) -> Array:
 
 
 def _values(
-    table: LifeTable, group: int, estimate: ProductLimit, times: Array, bare: bool = False
+    table: LifeTable,
+    group: int,
+    events: Array,
+    estimate: ProductLimit | Incidence,
+    times: Array,
+    bare: bool = False,
 ) -> Arrays:
+    """`events` are those before each of the table's cuts."""
     _, after = table.around(times)
     counts = {
         "at_risk": table.at_risk_at(group, times),
-        "events": np.diff(table.before[1, group, after], prepend=0),
+        "events": np.diff(events[after], prepend=0),
     }
-    band = {name: np.append(1, values)[after] for name, values in estimate._asdict().items()}
+    start = float(isinstance(estimate, ProductLimit))
+    band = {name: np.append(start, values)[after] for name, values in estimate._asdict().items()}
     if bare:
         counts = dict.fromkeys(counts, np.full(len(times), SUPPRESSED))
         band = {name: values.round(3) for name, values in band.items()}
     return {"time": times} | counts | band
+
+
+def _rows(names: dict[str, Cell], values: Arrays) -> Table:
+    columns = (column.tolist() for column in values.values())
+    return [names | dict(zip(values, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
+def _line(label: str, start: float, values: Arrays) -> Line:
+    *_, estimate, low, high = ([start, *column.tolist()] for column in values.values())
+    return Line(label, [0.0, *values["time"].tolist()], estimate, low, high)
 
 
 def _without_repeats(values: Arrays) -> Array:

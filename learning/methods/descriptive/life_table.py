@@ -39,13 +39,19 @@ class LifeTable:
 
     clock: Clock
     cuts: Array
-    # By layer, outcome (censored, event), group and cut: the rows with an earlier tick. Where
-    # patients have several rows, each further layer has one row of each, by outcome and group.
+    # By layer, outcome, group and cut: the rows with an earlier tick. The outcomes are censoring,
+    # any event and, if events compete, each cause. Where patients have several rows, each further
+    # layer has one row of each, by outcome and group.
     layers: Array
 
     @property
     def before(self) -> Array:
-        return np.asarray(self.layers[0])
+        return np.asarray(self.layers[0, :2])
+
+    @property
+    def causes(self) -> Array:
+        """Like `layers`, of the causes alone."""
+        return np.asarray(self.layers[:, 2:])
 
     @property
     def shown(self) -> Arrays:
@@ -117,6 +123,11 @@ class Tabulation:
 
     def __init__(self, options: FollowUpOptions, groups: Groups) -> None:
         self._options, self.groups = options, groups
+        causes = range(1, len(options.competing) + 2) if options.competing else ()
+        self._outcomes = [
+            *(pl.col("event") == e for e in (0, 1)),
+            *(pl.col("cause") == c for c in causes),
+        ]
         self._most = max(2 * _FIRST_CUTS, 2**17 // max(len(groups), 2))  # cuts in one sum
         self.finest = self._most * (_SPLITS + _SEARCHES + 3)  # the cuts of a whole table
         self._scale = Sum(self._magnitudes, "the number of times in each power of ten", name="grid")
@@ -133,11 +144,12 @@ class Tabulation:
         return {"rows": magnitudes(rows.train[self._options.time].to_numpy())}
 
     def ticked(self, shown: Arrays, rows: Rows) -> pl.DataFrame:
-        """Each row's `UNIT`, `group`, `event` and `tick`."""
+        """Each row's `UNIT`, `group`, `event` (of any cause), `cause` and `tick`."""
         frame, clock = rows.train, Clock(int(shown["power"]))
         return frame.select(UNIT).with_columns(
             group=self.groups.codes(frame),
-            event=frame[self._options.event].cast(pl.Int64),
+            event=(frame[self._options.event] > 0).cast(pl.Int64),
+            cause=frame[self._options.event],
             tick=clock.ticks(frame[self._options.time].to_numpy()),
         )
 
@@ -148,15 +160,15 @@ class Tabulation:
             for order in (ticks, -ticks, ticks.astype(np.uint64) * GOLDEN):
                 layers.append(frame[order.argsort()].unique([UNIT, "group", "event"], keep="first"))
         return [
-            layer.filter(event=event, group=group)["tick"].sort().to_numpy()
-            for layer, event, group in product(layers, (0, 1), range(len(self.groups)))
+            layer.filter(outcome, group=group)["tick"].sort().to_numpy()
+            for layer, outcome, group in product(layers, self._outcomes, range(len(self.groups)))
         ]
 
     def _before(self, cuts: Array, shown: Arrays, rows: Rows) -> Arrays:
         key = self, int(shown["power"]), bool(shown["clustered"])
         ticks = rows.remember(key, lambda: self._sorted_ticks(shown, rows))
         counts = np.array([np.searchsorted(each, cuts) for each in ticks], np.int32)
-        return {"before": counts.reshape(-1, 2, len(self.groups), len(cuts))}
+        return {"before": counts.reshape(-1, len(self._outcomes), len(self.groups), len(cuts))}
 
     def _at_cuts(self, shown: Arrays, rows: Rows) -> Arrays:
         within(shown["cuts"].size, self._most)
@@ -192,7 +204,9 @@ class Tabulation:
         The intervals that are `wanted` are narrowed to one tick, so that they give a time.
         """
         clock, end = Clock.spanning((yield from self._scale())["rows"])
-        nobody = np.zeros((4 if clustered else 1, 2, len(self.groups), 1), np.int32)
+        nobody = np.zeros(
+            (4 if clustered else 1, len(self._outcomes), len(self.groups), 1), np.int32
+        )
         table = LifeTable(clock, np.zeros(1, np.int64), nobody)
         first = np.arange(1, _FIRST_CUTS + 1) * end // _FIRST_CUTS
         table = yield from self._with(self._count, table, first)

@@ -25,12 +25,18 @@ class ProductLimit(NamedTuple):
         return [int(below.argmax()) if below.any() else None for below in halved]
 
 
+def log_log_band(share: Array, variance: Array) -> tuple[Array, Array]:
+    """At 95%, from the `variance` of the log of a share. It is nil at 0 and at 1."""
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        spread = np.exp(_Z * np.nan_to_num(np.sqrt(variance) / -np.log(share), neginf=0))
+    return share**spread, share ** (1 / spread)
+
+
 def product_limit(events: Array, at_risk: Array, variance: Array | None = None) -> ProductLimit:
     """The 95% band is log-log, from the `variance` of log survival: by default, Greenwood's."""
     at_risk = np.maximum(at_risk, 1)
     survival = np.cumprod(1 - events / at_risk)
-    with np.errstate(divide="ignore", invalid="ignore"):  # the band is nil at 0 and at 1
-        if variance is None:
+    if variance is None:
+        with np.errstate(divide="ignore"):
             variance = np.cumsum(events / at_risk / (at_risk - events))
-        spread = np.exp(_Z * np.nan_to_num(np.sqrt(variance) / -np.log(survival)))
-    return ProductLimit(survival, survival**spread, survival ** (1 / spread))
+    return ProductLimit(survival, *log_log_band(survival, variance))

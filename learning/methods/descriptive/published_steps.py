@@ -5,8 +5,9 @@ among them. So any number of grids reveal no more than this one set. It is found
 follow-up again and again: at that grid's times, and then at round ones, if both parts are safe.
 
 A reader has the group's rows and events and, at each time shown, the number at risk, the events
-since the last, and the estimate. No count that follows from these may be of 1 to `min_cell` - 1
-patients. Leaving a time out merges two steps, and changes no estimate.
+since the last, and the estimate, and likewise for each of any competing causes. No count that
+follows from these may be of 1 to `min_cell` - 1 patients. Leaving a time out merges two steps, and
+changes no estimate.
 """
 
 from collections.abc import Callable
@@ -120,20 +121,26 @@ def showable(table: LifeTable, group: int, stated: Array, min_cell: int) -> Show
     ranks[times.searchsorted(stated)] -= _LEAD
     if min_cell <= 1:
         return Showable(*[times[table.at_risk_at(group, times) > 0]] * 2)
-    gone = table.layers[:, :, group].sum(axis=1)
+    gone = table.layers[:, :2, group].sum(axis=1)
     followed = patients(gone[:, -1:] - gone[:, table.interval(times)]) >= min_cell
     times, ranks = times[followed], np.pad(ranks[followed], 1)
     passed = _passed(table, group, times)
+    causes = table.causes[:, :, group, np.concatenate([[0], table.around(times)[1], [-1]])]
     times = np.concatenate([[0], times, [times.max(initial=0)]])
     last = len(times) - 1
 
+    def by_cause(starts: Array, ends: Array) -> Array:
+        return np.asarray(causes[..., ends] - causes[..., starts]).swapaxes(0, 1)
+
     def all_counts(starts: Array, ends: Array) -> list[Array]:
-        return _derivable(passed.at(starts), passed.at(ends), ends == last)
+        whole = _derivable(passed.at(starts), passed.at(ends), ends == last)
+        return [*whole, *by_cause(starts, ends)]
 
     def events(starts: Array, ends: Array) -> list[Array]:
         """Where the end is counted, the events at that very time may be known too."""
         before = np.where(counted[ends], passed.events_before[:, ends], passed.events[:, ends])
-        return [then - passed.events[:, starts] for then in (passed.events[:, ends], before)]
+        whole = [then - passed.events[:, starts] for then in (passed.events[:, ends], before)]
+        return [*whole, *by_cause(starts, ends)]
 
     counted = _split(times, ranks, np.isin(np.arange(last + 1), (0, last)), all_counts, min_cell)
     bare = _split(times, ranks, counted, events, min_cell)

@@ -1,12 +1,14 @@
-"""The partial likelihood of one silo, which is one stratum of a Cox model, and its concordance.
+"""The partial likelihood of one stratum of a Cox model, and its concordance.
 
 Therneau and Grambsch, "Modeling Survival Data: Extending the Cox Model" (2000), sections 3.1 to
-3.3 and 4.5. Rows are kept from the latest time to the earliest, so that a sum over a risk set is
-a cumulative sum.
+3.7 and 4.5. Rows are kept from the latest time to the earliest, so that a sum over a risk set is
+a cumulative sum. With delayed entry, that of the rows still to enter is taken from it.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,10 +23,38 @@ def latest_first(time: Array, event: Array) -> Array:
     return np.lexsort((event, -time))
 
 
-class RiskSets:
-    """For rows in the order of `latest_first`. A tie is the events that share one time."""
+def _lower(ranks: Array, own: Array, among: Array) -> int:
+    """Twice the ranks below each of `own` among so many first `ranks`, an equal one counting half.
 
-    def __init__(self, time: Array, event: Array, efron: bool = True) -> None:
+    One bit of the ranks at a time: Claude and Navarro, "The Wavelet Matrix" (SPIRE 2012). That is
+    O(n log n).
+    """
+    lower, ends = 0, np.stack([np.zeros_like(among), among])
+    for bit in reversed(range(int(ranks.max(initial=0)).bit_length())):
+        clear = ranks & (1 << bit) == 0
+        zeros = np.concatenate([[0], np.cumsum(clear)])
+        before, above = zeros[ends], own & (1 << bit) != 0
+        lower += int((before[1] - before[0]) @ above)
+        ends = np.where(above, zeros[-1] + ends - before, before)
+        ranks = np.concatenate([ranks[clear], ranks[~clear]])
+    return 2 * lower + int((ends[1] - ends[0]).sum())
+
+
+class _Entries(NamedTuple):
+    order: Array  # of the rows, from the latest to enter
+    waiting: Array  # for each event, how many rows enter at its time or later
+    missed: Array  # for each row, how many events come at its entry or earlier
+
+
+class RiskSets:
+    """For rows in the order of `latest_first`. A tie is the events that share one time.
+
+    A row is at risk after its `entry`, up to and including its time.
+    """
+
+    def __init__(
+        self, time: Array, event: Array, efron: bool = True, entry: Array | None = None
+    ) -> None:
         self.size = len(time)
         self.events = np.flatnonzero(event)
         _, self.starts, self.tie, self.sizes = np.unique(
@@ -34,6 +64,13 @@ class RiskSets:
         self.last = self.outlived + self.sizes[self.tie] - 1  # the end of its risk set
         # Efron takes the tied events out of the risk set by equal fractions; Breslow does not.
         self.gone = efron * (self.events - self.outlived) / self.sizes[self.tie]
+        self.pairs = int(self.outlived.sum())  # of an event and a row at risk that outlives it
+        self._entries = None
+        if entry is not None:
+            order, times = np.argsort(-entry), time[self.events]
+            waiting = np.searchsorted(-entry[order], -times, "right")
+            self._entries = _Entries(order, waiting, np.searchsorted(times[::-1], entry, "right"))
+            self.pairs -= int(waiting.sum())
 
     def over_tie(self, values: Array) -> Array:
         """For each event, the sum of its tie's values."""
@@ -42,6 +79,8 @@ class RiskSets:
     def over_risk_set(self, values: Array) -> Array:
         """For each event, the sum of the values of the rows at risk."""
         sums: Array = np.cumsum(values)[self.last] - self.gone * self.over_tie(values[self.events])
+        if late := self._entries:
+            sums -= np.append(0, np.cumsum(values[late.order]))[late.waiting]
         return sums
 
     def while_at_risk(self, values: Array) -> Array:
@@ -49,39 +88,38 @@ class RiskSets:
         jumps = np.bincount(self.last, values, self.size).astype(np.float64)
         sums = np.cumsum(jumps[::-1])[::-1]
         sums[self.events] -= self.over_tie(self.gone * values)
+        if late := self._entries:
+            sums -= np.append(0, np.cumsum(values[::-1]))[late.missed]
         return sums
 
     def hazards(self, eta: Array) -> tuple[Array, Array]:
         """Each row's relative hazard, and their sum over each event's risk set."""
         hazards = np.exp(np.maximum(eta - eta.max(initial=-np.inf), _LEAST_LOG))
-        return hazards, self.over_risk_set(hazards)
+        sums = self.over_risk_set(hazards)
+        if self._entries:  # rounding in the subtraction must not take the events themselves away
+            sums = np.maximum(sums, (1 - self.gone) * self.over_tie(hazards[self.events]))
+        return hazards, sums
+
+    def expected(self, hazards: Array, jumps: Array) -> Array:
+        """Each row's hazard, times the `jumps` of the baseline at the events that it risked."""
+        return np.asarray(hazards * np.maximum(self.while_at_risk(jumps), 0))
 
     def pieces(self, eta: Array) -> Pieces:
         """The curvature is that of the Hessian's diagonal part, which bounds it from above."""
         hazards, sums = self.hazards(eta)
-        expected = hazards * self.while_at_risk(1 / sums)
+        expected = self.expected(hazards, 1 / sums)
         slope = expected.copy()
         slope[self.events] -= 1
         own = eta[self.events] - eta.max(initial=-np.inf)
         return Pieces(float((np.log(sums) - own).sum()), slope, expected)
 
     def concordance(self, eta: Array) -> tuple[int, int]:
-        """Twice Harrell's concordant pairs, a tie in `eta` counting half, and twice all pairs.
-
-        Every event counts the lower scores among the rows that outlived it, one bit of the scores'
-        ranks at a time: Claude and Navarro, "The Wavelet Matrix" (SPIRE 2012). That is O(n log n).
-        """
+        """Twice Harrell's concordant pairs, a tie in `eta` counting half, and twice all pairs."""
         ranks = np.unique(eta.round(10), return_inverse=True)[1]  # equal rows must tie
-        own, lower = ranks[self.events], 0
-        ends = np.stack([np.zeros_like(self.outlived), self.outlived])
-        for bit in reversed(range(int(ranks.max(initial=0)).bit_length())):
-            clear = ranks & (1 << bit) == 0
-            zeros = np.concatenate([[0], np.cumsum(clear)])
-            before, above = zeros[ends], own & (1 << bit) != 0
-            lower += int((before[1] - before[0]) @ above)
-            ends = np.where(above, zeros[-1] + ends - before, before)
-            ranks = np.concatenate([ranks[clear], ranks[~clear]])
-        return 2 * lower + int((ends[1] - ends[0]).sum()), 2 * int(self.outlived.sum())
+        concordant = _lower(ranks, own := ranks[self.events], self.outlived)
+        if late := self._entries:
+            concordant -= _lower(ranks[late.order], own, late.waiting)
+        return concordant, 2 * self.pairs
 
 
 @dataclass(frozen=True)
@@ -93,35 +131,65 @@ class Stratum(Likelihood):
     event: Array
     units: Array
     efron: bool
+    entry: Array | None = None
 
     @cached_property
     def sets(self) -> RiskSets:
-        return RiskSets(self.time, self.event, self.efron)
+        return RiskSets(self.time, self.event, self.efron, self.entry)
 
     def pieces(self, eta: Array, batch: Array | slice = slice(None)) -> Pieces:
         if isinstance(batch, slice):
             return self.sets.pieces(eta)
         order = np.argsort(batch)  # a batch is a stratum of its own
-        sets = RiskSets(self.time[batch[order]], self.event[batch[order]], self.efron)
+        rows = batch[order]
+        entry = None if self.entry is None else self.entry[rows]
+        sets = RiskSets(self.time[rows], self.event[rows], self.efron, entry)
         loss, slope, curvature = sets.pieces(eta[order])
         back = np.argsort(order)
         return Pieces(loss, slope[back], curvature[back])
 
-    def _means(self, hazards: Array, sums: Array) -> Array:
+    def means(self, hazards: Array, sums: Array) -> Array:
         """A row for each term: its hazard-weighted mean over each event's risk set."""
         return np.array([self.sets.over_risk_set(hazards * term) / sums for term in self.x.T])
 
     def derivatives(self, weights: Array) -> tuple[float, Array, Array]:
         eta = self.x @ weights
         loss, slope, expected = self.pieces(eta)
-        means = self._means(*self.sets.hazards(eta))
+        means = self.means(*self.sets.hazards(eta))
         return loss, slope @ self.x, gram(self.x, expected) - means @ means.T
 
     def scores(self, weights: Array) -> Array:
         sets, eta = self.sets, self.x @ weights
         hazards, sums = sets.hazards(eta)
         scores: Array = self.x * self.pieces(eta).slope[:, None]
-        for score, means in zip(scores.T, self._means(hazards, sums), strict=True):
+        for score, means in zip(scores.T, self.means(hazards, sums), strict=True):
             score -= hazards * sets.while_at_risk(means / sums)
             score[sets.events] += sets.over_tie(means) / sets.sizes[sets.tie]
         return scores
+
+
+class Strata(Likelihood):
+    """One silo's strata, which are runs of its rows. Their likelihoods add up."""
+
+    def __init__(self, x: Array, units: Array, parts: list[Stratum]) -> None:
+        self.x, self.units, self.parts = x, units, parts
+        self._ends = np.cumsum([0, *(len(part.time) for part in parts)])
+
+    def pieces(self, eta: Array, batch: Array | slice = slice(None)) -> Pieces:
+        loss, slope, curvature = 0.0, np.empty(len(eta)), np.empty(len(eta))
+        for part, (start, end) in zip(self.parts, pairwise(self._ends), strict=True):
+            among: Array | slice = slice(start, end)
+            own = batch
+            if not isinstance(batch, slice):
+                among = np.flatnonzero((batch >= start) & (batch < end))
+                own = batch[among] - start
+            more, slope[among], curvature[among] = part.pieces(eta[among], own)
+            loss += more
+        return Pieces(loss, slope, curvature)
+
+    def derivatives(self, weights: Array) -> tuple[float, Array, Array]:
+        losses, *others = zip(*(part.derivatives(weights) for part in self.parts), strict=True)
+        return sum(losses), np.sum(others[0], axis=0), np.sum(others[1], axis=0)
+
+    def scores(self, weights: Array) -> Array:
+        return np.concatenate([part.scores(weights) for part in self.parts])
