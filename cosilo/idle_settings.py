@@ -5,6 +5,7 @@ They are refused here and not in the study's schema, so that studies already app
 
 from .core.errors import CosiloError
 from .learning.cells.columns import Feature
+from .learning.cells.derived.derivation import names_in
 from .learning.method import Method, Predictor
 from .learning.method.study import Study, Training
 from .learning.methods.descriptive.describe import Describe
@@ -27,24 +28,38 @@ def _reads(method: Method, name: str, key: str, feature: Feature) -> bool:
 
 def _check_features(study: Study, methods: list[Method]) -> None:
     read = [{column.name for column in method.columns()} for method in methods]
+    inputs = {column.name for method in methods for column in method.derivation.leaves.values()}
+    for name in study.inputs.keys() - inputs:
+        raise CosiloError(f"inputs.{name}: no derived column uses it. Remove it.")
     for name, feature in study.features.items():
         readers = [
             method
             for method, names in zip(methods, read, strict=True)
             if name in method.analysis.features and name in names
         ]
-        if not readers:
+        if not readers and not (name in inputs and (feature.levels or feature.type == "text")):
             curves = any(isinstance(m, Survival) and name in m.analysis.features for m in methods)
             use = "name it as by, for a curve a level" if curves else "list it in one"
             raise CosiloError(f"features.{name}: no analysis uses it. Remove it, or {use}.")
         for key in (*Method.feature_keys, "missing"):
             if getattr(feature, key) and not any(_reads(m, name, key, feature) for m in readers):
-                method = readers[0]
+                method = (readers or methods)[0]
                 role = "an outcome of " * any(c.name == name for c in method.outcomes())
                 raise CosiloError(
                     f"features.{name}: {key} has no effect on {role}kind "
                     f"{method.analysis.model.kind!r}. Remove it."
                 )
+
+
+def _check_derived(study: Study, methods: list[Method]) -> None:
+    used = {name for method in methods for name in method.derivation.terms}
+    for name, text in reversed(methods[0].analysis.derive.items()):
+        if name in used:
+            used |= names_in({name: text})
+        elif name in study.derive:
+            raise CosiloError(
+                f"derive.{name}: no analysis uses it. Remove it, or list it under [features]."
+            )
 
 
 def _check_training(study: Study, methods: list[Method]) -> None:
@@ -93,6 +108,7 @@ def _check_bounds(study: Study, methods: list[Method]) -> None:
 
 def refuse_idle(study: Study, methods: list[Method]) -> None:
     """`methods` are those of the study's analyses, in order."""
+    _check_derived(study, methods)
     _check_features(study, methods)
     _check_training(study, methods)
     _check_bounds(study, methods)

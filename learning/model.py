@@ -7,6 +7,7 @@ from functools import cached_property
 from ..core.arrays import Arrays, pack, unpack
 from ..core.errors import CosiloError
 from ..core.settings import validate
+from .cells.derived.derivation import Derivation
 from .method import AnalysisSettings, Predictor
 from .method.interface import method_for
 
@@ -24,6 +25,12 @@ class Model:
         if not isinstance(method, Predictor):
             raise CosiloError(f"Kind {self.analysis.model.kind!r} gives tables, not a model.")
         return method
+
+    @cached_property
+    def derivation(self) -> Derivation:
+        """Of its features alone: a prediction needs no outcome, and applies no filter."""
+        features = [column for column in self.method.columns() if not column.outcome]
+        return self.analysis.model_copy(update={"where": {}}).derivation(features)
 
     def to_bytes(self) -> bytes:
         about = {"format": FORMAT, "analysis": self.analysis.model_dump(mode="json")}

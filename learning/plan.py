@@ -48,7 +48,8 @@ def comparable(champion: Model, method: Method) -> bool:
     """Whether a champion predicts the same outcome, and runs no other code to do it."""
 
     def outcomes(of: Method) -> list[tuple[object, ...]]:
-        return [(c.name, c.kind, c.levels, c.positive) for c in of.outcomes()]
+        derived = of.derivation.terms
+        return [(c.name, c.kind, c.levels, c.positive, derived.get(c.name)) for c in of.outcomes()]
 
     options = champion.analysis.model
     if options.code() is not None and options != method.analysis.model:
@@ -91,9 +92,8 @@ class Plan:
         return [sum for p in self.procedures if p.method is self.methods[name] for sum in p.sums]
 
     def columns(self) -> list[str]:
-        """Every column that the study reads, filters included."""
-        names = [column.name for method in self.methods.values() for column in method.columns()]
-        names += [name for method in self.methods.values() for name in method.analysis.where]
+        """Every column of the table that the study reads, filters included."""
+        names = (column.name for method in self.methods.values() for column in method.sources())
         return list(dict.fromkeys(names))
 
     def survives_dropouts(self, sum: Sum) -> bool:

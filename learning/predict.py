@@ -11,8 +11,17 @@ from .cells.reader import Cells, complete
 from .model import Model
 
 
-def inputs(model: Model) -> list[Column]:
+def _features(model: Model) -> list[Column]:
     return [replace(c, fit_within=None) for c in model.method.columns() if not c.outcome]
+
+
+def inputs(model: Model) -> list[Column]:
+    """The raw columns that it needs, each once. One that is read in two ways is not a number."""
+    found: dict[str, Column] = {}
+    for column in model.derivation.sources(_features(model)):
+        if found.setdefault(column.name, column).kind == "number":
+            found[column.name] = column
+    return list(found.values())
 
 
 def predict(model: Model, raw: pl.DataFrame) -> pl.DataFrame:
@@ -31,9 +40,10 @@ def predict(model: Model, raw: pl.DataFrame) -> pl.DataFrame:
 
 
 def predict_cells(model: Model, cells: Cells) -> pl.DataFrame:
-    columns = inputs(model)
+    columns = _features(model)
     with own_errors():
-        typed = cells.typed(columns)
+        cells, _ = model.derivation.applied(cells)
+        typed = [values for c in columns for values in cells.holding(c.name).typed([c])]
     scored = complete(columns, typed, cells.all_rows())
     rows = pl.int_range(cells.height, eager=True)
     frame = pl.DataFrame([*typed, rows.alias(ROW), rows.alias(UNIT)])

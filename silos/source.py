@@ -95,6 +95,9 @@ class Source(Settings):
     thousands: Literal[".", ","] | None = Field(
         None, description="The mark between thousands. Spaces and apostrophes need no setting."
     )
+    date_order: Literal["dmy", "mdy"] | None = Field(
+        None, description="Whether 03/04/2024 has its day or its month first."
+    )
     missing: tuple[Level, ...] = Field(
         (), description="Cells that mean missing, besides empty, NA, N/A, NULL and NaN."
     )

@@ -13,6 +13,7 @@ from ..learning.cells.reader import Cells
 from ..learning.method import Method
 from ..learning.method.study import Study
 from .domains import domain, is_time
+from .inputs import input_domains
 
 MAX_CELLS = 100_000_000
 _CORRELATION = 0.5  # of each outcome with a weighted sum of the other columns, before both are cut
@@ -23,7 +24,9 @@ def _rows_needed(method: Method, domains: Domains) -> int:
     """Enough for each term, and for each level within an interaction or a group."""
     features = method.analysis.features
     sizes = {name: len(features[name].knots) + 1 for name in features}
-    sizes |= {c.name: domains[c.name].n_unique() for c in method.columns() if c.levels}
+    for column in (column for column in method.columns() if column.levels):
+        own = domains.get(column.name)
+        sizes[column.name] = len(column.levels) if own is None else own.n_unique()
     crossed = method.options.crossed(list(features)) if hasattr(method.options, "crossed") else []
     by = getattr(method.options, "by", None)
     crossed += [(name,) for name in sizes] + [(by, name) for name in sizes if by and name != by]
@@ -44,6 +47,8 @@ def _cohorts(method: Method, domains: Domains) -> Iterator[tuple[Domains, float]
     """The analysis's own rows and those that each filter alone removes, with their shares."""
     meets = {}
     for name, condition in method.analysis.where.items():
+        if name in method.derivation.terms:
+            continue
         cells = Cells({name: domains[name]}, len(domains[name]))
         meets[name] = passing(cells, {name: condition}, method.columns())[0]
         if not meets[name].any():
@@ -82,11 +87,19 @@ def made_up_table(
     """The rows of all silos, in random order. `assays` are 0/1 outcomes that no study names."""
     columns = [column for method in methods for column in method.columns()]
     names = [column.name for column in columns] + [n for m in methods for n in m.analysis.where]
-    domains = {name: domain(name, methods) for name in dict.fromkeys(names)}
+    derived = {name for method in methods for name in method.derivation.terms}
+    domains = {name: domain(name, methods) for name in dict.fromkeys(names) if name not in derived}
+    domains |= input_domains(methods, domains)
     domains |= {name: pl.Series(name, [0, 1]) for name in assays}
-    signs = {c.name: -1 if is_time(c.name, methods) else 1 for c in columns if c.outcome}
+    outcomes = [(m, column) for m in methods for column in m.columns() if column.outcome]
+    signs = {
+        source.name: -1 if is_time(column.name, methods) else 1
+        for method, column in outcomes
+        for source in method.derivation.sources([column])[:1]
+    }
     signs |= dict.fromkeys(assays, 1)
     size = _cohort_size(study, max(_rows_needed(method, domains) for method in methods), silos)
+    size *= 3 if derived else 1  # its rows are not drawn to fill each derived level or filter
     by_filter = {repr(method.analysis.where): method for method in methods}
     cohorts = [cohort for method in by_filter.values() for cohort in _cohorts(method, domains)]
     if (cells := size * sum(share for _, share in cohorts) * len(domains)) > MAX_CELLS:

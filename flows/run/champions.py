@@ -47,6 +47,11 @@ def warm_start(store: Store, name: str, method: Method, tell: Callable[[str], No
             f"Cannot start from {uri}: its [features] or [model] differ from this study's. "
             "Make them the same, or remove warm_start."
         )
+    if model.method.derivation.of(method.columns()) != method.derivation.of(method.columns()):
+        raise CosiloError(
+            f"Cannot start from {uri}: it derives its columns otherwise than this study. "
+            "Make [derive] the same, or remove warm_start."
+        )
     if (old.privacy and old.privacy.bounds) != (new.privacy and new.privacy.bounds):
         raise CosiloError(
             f"Cannot start from {uri}: both must have [privacy] with the same bounds, or neither. "

@@ -104,7 +104,7 @@ def passing(
     declared = {column.name: column for column in columns}
     rows, removed = cells.all_rows(), {}
     for name, condition in where.items():
-        meets = _meeting(cells, declared.get(name, Column(name, "text")), condition)
+        meets = _meeting(cells.holding(name), declared.get(name, Column(name, "text")), condition)
         rows, removed[name] = rows & meets, rows & ~meets
     return rows, removed
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 import polars as pl
 
 from ...core.errors import DataError
+from . import dates
 from .columns import Column
 from .faults import (
     AS_MISSING,
@@ -44,6 +45,7 @@ class Notation:
     likely_decimal: str = "."  # where no numeral shows which it is
     recode: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     scale: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # times, plus
+    date_order: str | None = None
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Cells:
     place: Callable[[int], str] = lambda row: f"Row {row + 1}"
     labels: Mapping[str, str] = field(default_factory=dict)  # for names that are not public
     on_fault: OnFault = refuse
+    derived: "Cells | None" = None  # an analysis's own columns
     _read: dict[object, Reading] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -70,6 +73,10 @@ class Cells:
             if "" in self.notation.recode.get(name, ()):  # so that empty cells are looked up too
                 text = as_text(cells).fill_null("")
                 self.raw[name] = text if cells.dtype == pl.String else unmistakable(text)
+
+    def holding(self, name: str) -> "Cells":
+        """The cells among which this column is."""
+        return self.derived if self.derived and name in self.derived.raw else self
 
     def label(self, name: str) -> str:
         return self.labels.get(name, f"Column {name!r}")
@@ -211,6 +218,20 @@ class Cells:
             text, missing = as_text(self.raw[name]), [*MISSING, *codes]
         text = text.str.strip_chars(SPACES).str.replace_all("\r\n", "\n", literal=True)
         return _without(text, text.is_in(missing))
+
+    def dates(self, name: str) -> Reading:
+        """In days. The time of day is left out."""
+        if (name, "dates") not in self._read:
+            text, order = dates.without_time(self.text(name)), self.notation.date_order
+            missing = {*self.notation.missing}
+            days = _by_distinct(
+                text,
+                lambda cell: None if cell in missing else dates.day_of(cell, order),
+                pl.Float64,
+            )
+            faults = {why: days == code for code, why in dates.FAULTS.items()}
+            self._read[name, "dates"] = Reading.of(days, faults)
+        return self._read[name, "dates"]
 
     def numbers(self, name: str, *, as_printed: bool = False) -> Reading:
         """`as_printed` reads a 32-bit 0.1 as 0.1, not as 0.10000000149, which takes longer."""

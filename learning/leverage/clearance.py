@@ -72,7 +72,10 @@ class Clearance:
     def _with_grids(self, earlier: list[Published], new: Published) -> Published:
         """The first grid settles a column's steps, or curves on two grids could be subtracted."""
         curves = [
-            (m, r) for m in self._tested.values() for r in m.rules() if isinstance(r, Reported)
+            (m, replace(r, column=m.derivation.identity(r.column)))
+            for m in self._tested.values()
+            for r in m.rules()
+            if isinstance(r, Reported)
         ]
         settled = {column: grid for old in reversed(earlier) for column, grid in old.grids}
         first = {

@@ -110,7 +110,7 @@ class Screening:
             table = next(iter(self._all.values())).table
             assert table is not None
             tiers = [
-                {*(column.name for column in columns), *method.analysis.where}
+                {column.name for column in method.sources(columns)}
                 for method in self._tested.values()
                 for columns in (method.columns(), method.features())
             ]

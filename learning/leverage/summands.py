@@ -6,7 +6,7 @@ shows to the silos as `findings`.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -121,6 +121,29 @@ def _strata(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Summ
         yield Summand(name, Role.LEVEL, cohort, np.logical_and.reduce(within))
 
 
+def _pieces(method: Method, rows: Rows, cohort: Array, of: list[Column]) -> Iterator[Summand]:
+    """Of derived columns. Only a condition of a feature is held to the limit of a term."""
+    for i, (column, term) in enumerate(method.derivation.pieces):
+        if column.name not in (each.name for each in of):
+            continue
+        own = pl.Series(rows.pieces[i][cohort], nan_to_null=True)
+        role = Role.TARGET if term.kind != "flag" else Role.EVENT if column.outcome else Role.LEVEL
+        own = own.fill_null(_stand_in(own, True))
+        yield Summand(f"{column.name}, piece {i}", role, cohort, own.to_numpy())
+
+
+def _overlaps(method: Method, summed: list[Summand]) -> Iterator[Summand]:
+    """A regression sums its columns' products, and two derived ones can meet in a chosen row."""
+    names = [column.name for column in method.derivation.picking()]
+    owners = [{name for name in names if name in each.name} for each in summed]
+    for (a, of_a), (b, of_b) in combinations(zip(summed, owners, strict=True), 2):
+        is_count = {a.role, b.role} <= {Role.LEVEL, Role.EVENT}
+        if (of_a and of_b) if is_count else (of_a or of_b):
+            both = np.asarray(a.values) * np.asarray(b.values)
+            role = Role.EVENT if is_count else Role.TARGET
+            yield Summand(f"{a.name}:{b.name}", role, a.cohort, both)
+
+
 def _named(columns: Sequence[Column], flags: Array) -> set[str]:
     return {column.name for column, flag in zip(columns, flags, strict=True) if flag}
 
@@ -142,14 +165,18 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
         design = Design(method, [[c.name for c in them] for them in next(iter(crossed), ())])
         flags, few = (_named(method.columns(), found[key]) for key in ("two_valued", "few_missing"))
         yield from (terms := list(_terms(design, flags, few, rows.train, cohort)))
-        yield from _strata(method, rows.train, cohort)
+        yield from (strata := list(_strata(method, rows.train, cohort)))
         yield from (outcomes := list(_outcomes(method, rows.train, cohort)))
         for term, event in product(terms if not crossed else (), outcomes):  # each group's events
             both = np.logical_and(np.asarray(term.values), np.asarray(event.values))
             yield Summand(f"{term.name}:{event.name}", Role.EVENT, cohort, both)
+        if crossed and method.derivation.terms:
+            yield from _overlaps(method, terms + strata + outcomes)
+    yield from _pieces(method, rows, cohort, method.columns())
     for frame in scored:
         yield Summand("", Role.LEVEL, cohort := frame[ROW].to_numpy())
         yield from _outcomes(method, frame, cohort)
+        yield from _pieces(method, rows, cohort, method.outcomes())
     for line in np.flatnonzero(found["unused"]).tolist():
         yield Summand("", Role.FLOW, rows.unused[line].arg_true().to_numpy())
 
@@ -159,4 +186,5 @@ def outline(method: Method, found: Arrays) -> list[Summand]:
     kinds = {c.name: pl.Int32 if c.levels else pl.Float64 for c in method.columns()}
     frame = pl.DataFrame(schema=kinds | {ROW: pl.Int64, UNIT: pl.Int64})
     unused = [pl.Series(dtype=pl.Boolean)] * len(found["unused"])
-    return list(summands(method, found, Rows("", frame, frame, unused=unused)))
+    pieces = [np.zeros(0)] * len(method.derivation.pieces)
+    return list(summands(method, found, Rows("", frame, frame, unused=unused, pieces=pieces)))

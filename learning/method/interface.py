@@ -12,6 +12,8 @@ from ...core.arrays import NO_ARRAYS, Arrays, nested
 from ...core.errors import CosiloError
 from ...core.settings import suggestion
 from ..cells.columns import Column
+from ..cells.derived.derivation import Derivation
+from ..cells.filters import has_limits
 from . import study
 from .agreement import ALONE, Agreement
 from .kinds import method_class
@@ -91,6 +93,18 @@ class Method(ABC, Generic[Own]):
             for column in method.features() + method.outcomes():
                 found[column.name] = column.merged(found.get(column.name))
         return list(found.values())
+
+    @cached_property
+    def derivation(self) -> Derivation:
+        return self.analysis.derivation(self.columns())
+
+    def sources(self, columns: list[Column] | None = None) -> list[Column]:
+        """The table's own columns behind these, by default all its `columns`, and its filters."""
+        filtered = [
+            Column(name, "number" if has_limits(condition) else "text")
+            for name, condition in self.analysis.where.items()
+        ]
+        return self.derivation.sources((self.columns() if columns is None else columns) + filtered)
 
     def rules(self) -> list[Rule]:
         """What the disclosure checks must know besides its columns."""

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from ...core.errors import CosiloError
 from ...core.settings import Name, Settings, listed
 from ..cells.columns import MAX_LEVELS, Column, Condition
+from ..cells.derived.derivation import Expressions
 from ..cells.filters import both
 from ..cells.spelling import loose_key
 from .kinds import method_class
@@ -30,6 +31,9 @@ class StudyProtocol(Settings):
     name: Name = Field(description="The name under which operators know it.")
     columns: tuple[str, ...] = Field(
         min_length=1, description="The columns that an analysis may use, outcomes included."
+    )
+    derive: Expressions = Field(
+        {}, description="The derived columns that an analysis may use. `columns` has their inputs."
     )
     kinds: tuple[str, ...] = Field(min_length=1, description="The kinds of analysis.")
     filters: dict[str, Choices] = Field(
@@ -73,12 +77,22 @@ class StudyProtocol(Settings):
         only_values = condition.stated().keys() <= {"one_of", "none_of"}
         return only_values and values <= {choice.value() for choice in choices}
 
+    def check_derived(self, derive: Mapping[str, str], inputs: Iterable[Column]) -> None:
+        """An expression can do all that a filter can, and so can a merge in one of its inputs."""
+        for name in (name for name, text in derive.items() if self.derive.get(name) != text):
+            raise _outside(f"The derived column {name!r}, as it is written,", "derive")
+        for name in (column.name for column in inputs if column.merge):
+            raise CosiloError(
+                f"Merging levels of {name!r} would change a derived column of the protocol. "
+                "Remove the merge, and derive the merged levels in [protocol] derive."
+            )
+
     def check(self, kind: str, columns: Iterable[Column], where: Mapping[str, Condition]) -> None:
         """Refuses an analysis that is outside. `where` is its own, without the cohort."""
         if kind not in self.kinds:
             raise _outside(f"The kind {kind!r}", "kinds")
         read = {column.name: column for column in columns}
-        if strangers := [name for name in read if name not in self.columns]:
+        if strangers := [name for name in read if name not in (*self.columns, *self.derive)]:
             raise _outside(f"The column {listed(strangers)}", "columns")
         for name, condition in where.items():
             if not self._allows(name, condition):

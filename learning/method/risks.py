@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from ...core.settings import listed
 from .agreement import Agreement
 from .interface import method_for
 from .kinds import method_class
 from .study import Study
 
+_ANY = Agreement(silos=3, quorum=3)
 _UNTESTED = (
     "It is neither tested against this table's other releases nor remembered for later ones, so "
     "setting it against them can give a patient away too."
@@ -47,12 +49,19 @@ def risks(study: Study) -> dict[str, str]:
     analyses = study.parts().values()
     found = _of_kinds((analysis.model.kind for analysis in analyses), study)
     linear = (a for a in analyses if not (study.privacy or a.model.kind in found))
-    if not all(method_for(a, Agreement(silos=3, quorum=3)).leverage_tested for a in linear):
+    if not all(method_for(a, _ANY).leverage_tested for a in linear):
         found["initial"] = f"{_STATED_START} {_UNTESTED}"
     if not study.privacy and any((a.training.sample or 1) < 1 for a in analyses):
         found["sample"] = (
             "Each round trains on some of the silos, so the models of two runs can differ by one "
             "silo's own update."
+        )
+    linear = (a for a in analyses if a.derive and not (study.privacy or a.model.kind in found))
+    if packed := {n for a in linear for n in method_for(a, _ANY).derivation.untested()}:
+        found["derive"] = (
+            f"The sum of {listed(sorted(packed))} could hold several numbers at different scales, "
+            "one of them a single patient's, which the leverage test would not see. Read the "
+            "expression, and accept only a formula that you recognise."
         )
     if study.waive is not None:
         found["waive"] = (

@@ -37,6 +37,7 @@ class Rows:
     filtered: Mapping[str, int] = field(default_factory=dict)  # rows that each filter in turn took
     # Of the whole table: the rows that are held out, that each filter took, and that were dropped.
     unused: Sequence[pl.Series] = field(default=(), repr=False)
+    pieces: Sequence[Array] = field(default=(), repr=False)  # of its derived columns, likewise
     table: WholeTable | None = field(default=None, repr=False)
     # By outcome: whether its one code besides `positive` is lower (-1) or higher (1).
     other_code: Mapping[str, int] = field(default_factory=dict)

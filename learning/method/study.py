@@ -1,6 +1,7 @@
 """A study: the one thing that every silo approves."""
 
 import json
+import operator
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import available_timezones
@@ -8,7 +9,8 @@ from zoneinfo import available_timezones
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, model_validator
 
 from ...core.settings import Name, Settings, suggestion
-from ..cells.columns import Column, Condition, Feature
+from ..cells.columns import MAX_LEVELS, Column, Condition, Feature, Level
+from ..cells.derived.derivation import Derivation, Expressions, names_in
 from .kinds import method_class
 from .protocol import StudyProtocol
 
@@ -21,6 +23,8 @@ _FREE = {
     "name",
     "purpose",
     "silos",
+    "derive",
+    "inputs",
     "features",
     "where",
     "model",
@@ -167,6 +171,18 @@ class Schedule(Settings):
         return self
 
 
+def _input_type(given: Any) -> Any:
+    if given in ("date", "text") or (isinstance(given, list | tuple) and given):
+        return given
+    raise ValueError('write "date", "text" or a list of levels; a number needs no entry')
+
+
+InputType = Annotated[
+    Literal["date", "text"] | Annotated[tuple[Level, ...], Field(max_length=MAX_LEVELS)],
+    BeforeValidator(_input_type),
+]
+
+
 class AnalysisSettings(Settings):
     """One model or table, with all that defines it."""
 
@@ -175,6 +191,12 @@ class AnalysisSettings(Settings):
     training: Training = Training()
     where: dict[str, Condition] = {}
     privacy: Privacy | None = None
+    derive: Expressions = {}
+    # Those of the columns in `derive` that are not numbers.
+    inputs: dict[str, Literal["date"] | Feature] = Field({}, exclude_if=operator.not_)
+
+    def derivation(self, columns: list[Column]) -> Derivation:
+        return Derivation(self.derive, self.inputs, columns, self.where)
 
 
 class NamedAnalysis(Settings):
@@ -199,6 +221,15 @@ class Study(Settings):
     )
     holdout: float | None = Field(
         None, ge=0, lt=1, description="The share of patients held out; a `test_path` wins."
+    )
+    derive: Expressions = Field(
+        {}, description='Columns worked out from others, such as `log_stay = "ln(stay)"`.'
+    )
+    inputs: dict[str, InputType] = Field(
+        {},
+        exclude_if=operator.not_,
+        description='For `[derive]`: columns that are a `"date"`, `"text"` or a list of levels, '
+        "and are not under `[features]`.",
     )
     features: dict[str, Feature] = Field(
         {}, max_length=MAX_FEATURES, description="The columns that the model uses."
@@ -230,6 +261,8 @@ class Study(Settings):
             raise ValueError("give either one [model] or several [analyses.NAME]")
         if self.silos is not None and len(set(self.silos)) < len(self.silos):
             raise ValueError("silos: a silo is listed twice; list each once")
+        for name in self.inputs.keys() & self.features.keys():
+            raise ValueError(f"inputs: {name!r} is under [features] too; declare it once")
         for name, named in self.analyses.items():
             for feature in set(named.features or ()) - self.features.keys():
                 hint = suggestion(feature, self.features)
@@ -257,7 +290,10 @@ class Study(Settings):
         """Refuses what is outside its protocol, given the columns that each analysis reads."""
         if self.protocol:
             for name, part in self._own_parts().items():
-                self.protocol.check(part.model.kind, columns[name], part.where)
+                cohort = part.model_copy(update={"where": self.protocol.within_cohort(part.where)})
+                inputs = cohort.derivation(columns[name]).leaves.values()
+                self.protocol.check_derived(self.derive, inputs)
+                self.protocol.check(part.model.kind, [*inputs, *columns[name]], part.where)
 
     def parts(self) -> dict[str, AnalysisSettings]:
         """The analyses in order, under the names of their registered models."""
@@ -268,10 +304,22 @@ class Study(Settings):
             for name, part in self._own_parts().items()
         }
 
+    def _derived(self) -> dict[str, Any]:
+        """What each analysis needs to derive its columns, which include its protocol's."""
+        derive = (self.protocol.derive if self.protocol else {}) | self.derive
+        named = names_in(derive) - derive.keys()
+        inputs: dict[str, Any] = {
+            name: Feature(type=f.type, levels=f.levels, merge=f.merge)
+            for name, f in self.features.items()
+            if name in named and (f.levels or f.type == "text")
+        }
+        return {"derive": derive, "inputs": inputs | self.inputs}
+
     def _own_parts(self) -> dict[str, AnalysisSettings]:
+        derived = self._derived()
         if self.model is not None:
             shared = {key: getattr(self, key) for key in AnalysisSettings.model_fields}
-            return {self.name: AnalysisSettings(**shared)}
+            return {self.name: AnalysisSettings(**shared | derived)}
         privacy, waiting = self.privacy, Training(deadline=self.training.deadline)
         if privacy is not None:  # by basic composition, equal shares add up to the stated cost
             count = len(self.analyses)
@@ -288,6 +336,7 @@ class Study(Settings):
                 or (self.training if method_class(named.model.kind).fits else waiting),
                 where=self.where | named.where,
                 privacy=privacy,
+                **derived,
             )
             for name, named in self.analyses.items()
         }

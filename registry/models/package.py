@@ -83,6 +83,9 @@ def save(model: Model, folder: Path) -> None:
     import pandas as pd
 
     example = {column.name: [_example(column)] for column in inputs(model)}
+    example |= {
+        term.value: ["2024-12-31"] for term in model.derivation.leaves if term.kind == "date"
+    }
     # Given as a whole environment, which spares MLflow a scan of every installed package.
     needs = [f"python={platform.python_version()}", "pip", {"pip": _requirements(model)}]
     mlflow.pyfunc.save_model(

@@ -34,7 +34,7 @@ def features_table(analysis: AnalysisSettings) -> Table:
 
 def settings_table(analysis: AnalysisSettings) -> Table:
     """The settings that differ from their defaults."""
-    given = {k: v for k, v in analysis.stated().items() if k not in ("features", "where")}
+    given = {k: v for k, v in analysis.stated().items() if k not in ("features", "where", "inputs")}
     return [
         {"setting": f"{table}.{name}", "value": _value(value)}
         for table, settings in given.items()

@@ -21,7 +21,7 @@ from .standing import MOST_REFUSALS, Standing, standing
 
 # Any other key of a study is listed under Settings, so that a new one is never left out.
 _IN_WORDS = {"name", "purpose", "table", "silos", "holdout", "features", "where", "model"}
-_IN_WORDS |= {"analyses", "privacy", "schedule", "waive", "protocol"}
+_IN_WORDS |= {"analyses", "privacy", "schedule", "waive", "protocol", "derive"}
 
 
 def _minute(time: float) -> str:
@@ -58,6 +58,10 @@ def _members(config: SiloConfig, entry: Candidate) -> list[str]:
 def _feature(name: str, feature: Feature) -> str:
     stated = ({} if feature.levels else {"type": feature.type}) | feature.stated()
     return f"{named(name)}: {assigned(stated)}"
+
+
+def _derived(derive: Mapping[str, str]) -> list[str]:
+    return [f"{named(name)} = {quoted(text)}" for name, text in derive.items()]
 
 
 def _filters(where: Mapping[str, Condition]) -> list[str]:
@@ -103,6 +107,7 @@ def _protocol(study: Study, protocol: StudyProtocol) -> list[str]:
         f"at most {protocol.runs} run(s), until {protocol.expires}",
         f"kinds: {names(protocol.kinds)}",
         f"columns: {names(protocol.columns)}",
+        *(f"may derive {line}" for line in _derived(protocol.derive)),
         *(f"always {line}" for line in _filters(protocol.cohort())),
         *(
             f"may filter on {named(column)}: {quoted([_choice(choice) for choice in choices])}"
@@ -182,6 +187,7 @@ def in_words(config: SiloConfig, entry: Candidate, faults: Callable[[Plan], list
         ("Table", [named(study.table) + held_out]),
         ("Members", _members(config, entry)),
         ("Columns", [names(plan.columns())] if plan else []),
+        ("Derived", _derived(study.derive)),
         ("Features", [_feature(name, feature) for name, feature in study.features.items()]),
         ("Settings", [assigned(others)]),
         *_analyses(study, plan),

@@ -2,12 +2,13 @@
 
 import hashlib
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from ...core.errors import CosiloError, DataError
 from ...learning.leverage.screening import Screening, tested
-from ...learning.method import Predictor, Rows
+from ...learning.method import Method, Predictor, Rows
 from ...learning.plan import Plan, unpack_models
 from ...privacy.identity import Violation, digest
 from .. import messages as m
@@ -26,6 +27,11 @@ from .contributions import SiloRun
 from .reading import read_rows, rows_digest
 
 
+def _read(methods: Iterable[Method]) -> set[object]:
+    """Their columns. A derived one goes by its expression, which an operator must have seen."""
+    return {own.derivation.terms.get(c.name, c.name) for own in methods for c in own.columns()}
+
+
 class Opening:
     def __init__(self, admission: Admission) -> None:
         self.admission, self.approvals = admission, admission.approvals
@@ -33,13 +39,13 @@ class Opening:
 
     def _may_score(self, plan: Plan, champion: Predictor) -> bool:
         """A champion reads only columns of this study, or of one that is still approved."""
-        names = [column.name for column in champion.columns()]
+        names = [column.name for column in champion.derivation.sources(champion.columns())]
         policy, kind = self.config.policy, champion.analysis.model.kind
         if barred_columns(policy, names) or kind not in (policy.kinds or [kind]):
             return False
         return (
             self.rehearsal
-            or set(names) <= {c.name for method in plan.methods.values() for c in method.columns()}
+            or _read([champion]) <= _read(plan.methods.values())
             or any(
                 champion.analysis in entry.study.parts().values()
                 and entry.study.table == plan.study.table

@@ -27,7 +27,7 @@ def codings(config: SiloConfig, plan: Plan) -> list[str]:
     outcomes = [
         (column, method.analysis.where.get(column.name))
         for method in plan.methods.values()
-        for column in method.columns()
+        for column in method.sources()
         if column.kind == "binary"
     ]
     if not outcomes:

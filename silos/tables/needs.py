@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from ...core.errors import DataError
 from ...learning.cells.columns import ROW, UNIT, Column
+from ...learning.cells.derived.derivation import Derivation
 from ...learning.cells.faults import OnFault
-from ...learning.cells.filters import has_limits
 from ...learning.method import Method, Predictor
 from ..source import Source
 from .request import TableRequest
@@ -30,11 +30,16 @@ def champion_columns(method: Method) -> list[Column] | None:
     return [outcomes.get(column.name, column) for column in method.champion[0].columns()]
 
 
-def study_columns(method: Method) -> list[Column]:
-    return method.columns() + [
-        Column(name, "number" if has_limits(condition) else "text")
-        for name, condition in method.analysis.where.items()
-    ]
+def champion_derivation(method: Method) -> Derivation | None:
+    if not isinstance(method, Predictor) or method.champion is None:
+        return None
+    analysis = method.champion[0].analysis.model_copy(update={"where": {}})
+    return analysis.derivation(champion_columns(method) or [])
+
+
+def champion_sources(method: Method) -> list[Column]:
+    derivation = champion_derivation(method)
+    return derivation.sources(champion_columns(method) or ()) if derivation else []
 
 
 def request_for(
@@ -43,9 +48,10 @@ def request_for(
     """`spare` are read too, if the table has them."""
     public, private, shared = [], [], set()
     for method in methods:
-        public += (named := study_columns(method))
+        public += (named := method.sources())
         private += (own := private_columns(method, source))
         shared |= {column.name for column in named} - {column.name for column in own}
+        shared |= {column.name for column in method.derivation.leaves.values()}
     for name in shared & {ROW, UNIT}:
         raise DataError(f"The name {name!r} is reserved. Use another, with `rename` at each silo.")
     labels = {column.name: PRIVATE_LABEL for column in private} | unit_label(source)

@@ -36,7 +36,7 @@ class Part:
 
 
 def basis_of(methods: Collection[Method]) -> Basis:
-    return Basis.of(column for method in methods for column in needs.study_columns(method))
+    return Basis.of(column for method in methods for column in method.sources())
 
 
 def _read(
@@ -77,7 +77,7 @@ def read_parts(
     stored = Basis.read(file) if remembers else None
     bases = [split.basis for split in splits.values() if by_row] + ([stored] if stored else [])
     bases += [remembered] if remembered else []
-    spare = [column for method in methods for column in needs.champion_columns(method) or ()]
+    spare = [column for method in methods for column in needs.champion_sources(method)]
     spare += [column for basis in bases for column in basis.columns()]
     tables = _read(config.folder, source, methods, spare, on_fault)
     basis = stored if stored and stored.is_number.keys() <= tables[0].raw.keys() else None

@@ -100,6 +100,7 @@ def cells_of(raw: Raw, request: TableRequest, numeric: Collection[str]) -> Cells
             for name, at in selected.items()
             if at in scaled
         },
+        source.date_order,
     )
     return Cells(
         raw.columns, raw.height, numeric, notation, raw.place, request.labels, request.on_fault

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
+from ...core.arrays import Array
 from ...core.errors import DataError
 from ...core.settings import listed
 from ...learning.cells import spelling
@@ -48,6 +50,7 @@ class _Typed:
     filtered: dict[str, int]
     unused: list[pl.Series]
     others: dict[str, str]  # of each outcome, the one value that counts as 0
+    derived: list[Array]  # the pieces of its derived columns
 
 
 @own_errors()
@@ -109,6 +112,7 @@ def load_rows(
             sum(piece.dropped_test for piece in pieces),
             {column: sum(p.filtered[column] for p in pieces) for column in method.analysis.where},
             [pl.concat(own) for own in zip(*(piece.unused for piece in pieces), strict=True)],
+            [np.concatenate(own) for own in zip(*(piece.derived for piece in pieces), strict=True)],
             whole,
             _other_codes(method, pieces, on_fault),
             private=tuple(column.name for column in needs.private_columns(method, source)),
@@ -165,14 +169,17 @@ def _source(config: SiloConfig, table: str) -> Source:
 
 
 def _typed(part: Part, method: Method, source: Source, share: float | None) -> _Typed:
-    cells, where = part.cells, method.analysis.where
+    derivation, where = method.derivation, method.analysis.where
+    table, evaluator = derivation.applied(part.cells)
+    derivation.check_filled(table, evaluator)
     columns = list(
         {c.name: c for c in method.columns() + needs.private_columns(method, source)}.values()
     )
-    passed, removed = passing(cells, where, columns)
+    passed, removed = passing(table, where, columns)
     filtered = {name: int(rows.sum()) for name, rows in removed.items()}
     typed, others = [], {}
     for column in columns:
+        cells = table.holding(column.name)
         among = judged(cells, column, where.get(column.name)) if method.agreed.checks else passed
         typed += cells.typed([column], among)
         if column.required and not (reading := cells.read(column)).faults:
@@ -188,7 +195,9 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
     codes = {name: str(value) for name, value in others.items() if value is not None}
     sides = kept & ~held_out, kept & held_out
     unused = [passed & held_out, *removed.values(), passed & ~kept & ~held_out]
-    return _Typed(typed + part.identity, *sides, dropped, dropped_test, filtered, unused, codes)
+    tested = derivation.piece_values(evaluator) if method.leverage_tested else []
+    typed += part.identity
+    return _Typed(typed, *sides, dropped, dropped_test, filtered, unused, codes, tested)
 
 
 def _other_codes(method: Method, pieces: list[_Typed], on_fault: OnFault) -> dict[str, int]:
@@ -210,19 +219,22 @@ def _champions_table(
     parts: list[Part], method: Method, source: Source
 ) -> tuple[pl.DataFrame, pl.Series] | None:
     """All rows as the champion reads them, and which it can score: none with a new level."""
-    columns = needs.champion_columns(method)
-    if columns is None or (method.agreed.checks and source.unit in [c.name for c in columns]):
+    columns, derivation = needs.champion_columns(method), needs.champion_derivation(method)
+    if columns is None or derivation is None:
+        return None
+    sources = derivation.sources(columns)
+    if method.agreed.checks and source.unit in [c.name for c in sources]:
         return None
     frames, usable = [], []
     for part in parts:
-        if any(c.name not in part.cells.raw and not c.may_be_absent for c in columns):
+        if any(c.name not in part.cells.raw and not c.may_be_absent for c in sources):
             return None
-        readings = [part.cells.read(column) for column in columns]
-        if method.analysis.privacy:  # bad cells count as missing, as they did when it was trained
-            readings = [
-                Reading(part.cells.checked(c.name, r))
-                for r, c in zip(readings, columns, strict=True)
-            ]
+        table, readings = derivation.applied(part.cells, ignore)[0], []
+        for column in columns:
+            reading = (cells := table.holding(column.name)).read(column)
+            # Where bad cells counted as missing when it was trained, they do now.
+            lenient = method.analysis.privacy or cells is not table
+            readings.append(Reading(cells.checked(column.name, reading)) if lenient else reading)
         typed = [r.values.alias(column.name) for r, column in zip(readings, columns, strict=True)]
         rows = complete(columns, typed, part.cells.all_rows())
         for unreadable in (at for reading in readings for at in reading.faults.values()):

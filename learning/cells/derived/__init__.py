@@ -1,0 +1,1 @@
+"""`[derive]`: columns that a study works out from others, row by row."""
