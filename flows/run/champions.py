@@ -9,17 +9,32 @@ from ...learning.model import Model
 from ...learning.plan import PARENT, Plan, comparable
 from ...registry.models import lookup
 from ...registry.store import Store
+from ..state.home import Home
+from ..state.runs import Run
 
 _FREE_OPTIONS = {"ridge", "robust", "initial", "negative"}  # they leave what weights mean
 
 
-def champions(store: Store, plan: Plan) -> tuple[dict[str, Model], dict[str, int]]:
-    """Those that can be scored beside the new models, and the version of each that exists."""
+def rehearsed(home: Home, store: Store, name: str, version: int) -> bool | None:
+    """Whether a version comes from a rehearsal, if this home knows its run."""
+    source = store.client().get_model_version(name, str(version)).run_id or ""
+    run = Run.read(home.runs / source / "run.json") if source.isalnum() else None
+    return None if run is None else run.is_rehearsal
+
+
+def champions(
+    home: Home, store: Store, plan: Plan, rehearsal: bool
+) -> tuple[dict[str, Model], dict[str, int]]:
+    """Those that can be scored beside the new models, and the version of each that exists.
+
+    A rehearsal can register any coefficients, whose scores on real rows would be a query.
+    """
     models, versions = {}, {}
     for name, method in plan.methods.items():
         if isinstance(method, Predictor) and (found := lookup.champion(store, name)):
             model, versions[name] = found
-            if comparable(model, method):
+            alike = rehearsed(home, store, name, found[1]) in (rehearsal, None)
+            if alike and comparable(model, method):
                 models[name] = model
         if method.training.warm_start not in (None, "champion"):  # for its rows at each silo
             start = warm_start(store, name, method, lambda _: None)

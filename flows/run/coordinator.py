@@ -26,7 +26,7 @@ from ..state.events import Events, Note, RoundEnded
 from ..state.home import Home
 from ..state.runs import Run
 from .account import summed_up
-from .champions import champions, warm_start
+from .champions import champions, rehearsed, warm_start
 from .members import assemble, proposal_for
 from .rounds import Rounds, spent
 from .sessions import Interrupted, Sessions
@@ -69,7 +69,9 @@ class Coordinator:
             agreed, silos = await assemble(
                 self._control, study, run.proposal, self.tell, run.scheduled
             )
-            comparable, run.champions = champions(self._store, Plan(study, agreed))
+            comparable, run.champions = champions(
+                self._home, self._store, Plan(study, agreed), run.is_rehearsal
+            )
             write_atomically(file, pack_models(comparable))
             run.min_silos, run.min_cell = agreed.min_silos, agreed.min_cell
             run.save(self._home)
@@ -96,7 +98,7 @@ class Coordinator:
         """One study of a table is cleared at a time, so that each is tested against the others."""
         with ExitStack() as locks:
             lock = self._home.lock(f"table-{digest('table', self.study.table)[:32]}")
-            while place == 0 and self.plan.clearing and self.run.silos_folder is None:
+            while place == 0 and self.plan.clearing and not self.run.is_rehearsal:
                 with suppress(Timeout):
                     locks.enter_context(lock.acquire(timeout=0))
                     break
@@ -152,7 +154,9 @@ class Coordinator:
             self._models[name] = Model(method.analysis, fit.model)
             metric = method.compared_metric if fit.compared else method.metric
             rival = self.run.champions.get(name)
-            self._compared[name] = Comparison(metric, rival, fit.compared, fit.margin)
+            theirs = rehearsed(self._home, self._store, name, rival) if rival else None
+            rehearsals = self.run.is_rehearsal, theirs
+            self._compared[name] = Comparison(metric, rival, fit.compared, fit.margin, rehearsals)
             await self._deliver(name)
 
     async def _deliver(self, name: str) -> None:
@@ -197,7 +201,7 @@ class Coordinator:
             guarantee=words,
             prefect_url=self.prefect_url,
             gains=dict(sorted(self._gains.items())),
-            rehearsal=self.run.silos_folder is not None,
+            rehearsal=self.run.is_rehearsal,
         )
         self.registering, finish = True, self._tracker.finish
         self.summary = await asyncio.to_thread(finish, summary, self._models, self._compared)

@@ -34,6 +34,10 @@ class Run(Record):
     min_cell: int = 0
     champions: dict[str, int] = {}  # the version that each new model is measured against
 
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.silos_folder is not None
+
     def folder(self, home: Home) -> Path:
         return home.runs / self.id
 

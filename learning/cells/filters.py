@@ -109,6 +109,11 @@ def passing(
     return rows, removed
 
 
+def takes_any(cells: Cells, name: str, condition: Condition, columns: Iterable[Column]) -> bool:
+    """Whether the condition alone would leave a row out."""
+    return not passing(cells, {name: condition}, columns)[0].all()
+
+
 def _can_hold(column: Column, values: tuple[str, ...]) -> bool:
     """Whether a table with just these values would have no fault."""
     declared = set(map(loose_key, column.levels))

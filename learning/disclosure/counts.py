@@ -40,7 +40,6 @@ _REMEDY = "Merge it with another level, filter it out with [where], or leave the
 class Counting:
     # What it has found, besides the method's `counts`.
     two_valued: set[str]  # numbers that are all 0 or 1
-    few_missing: set[str]  # numbers that may be missing, and are so in only a few rows
     lines: Lines
 
     def __init__(self, method: Method, *, exact: bool) -> None:
@@ -105,6 +104,7 @@ class Counting:
             ],
             "clustered": has_repeats(train),
             "in_flow": self._flow.tally(counted) > 0,
+            "biting": self._flow.biting(rows),
             "many_valued": row_counts(train, others) > 0,
             "without_values": row_counts(train, self.filled.values()) == 0,
             "holders": row_counts(train, (rule.rows for rule in self._of(Pooled))) > 0,
@@ -204,7 +204,7 @@ class Counting:
         left_out = {
             c.name for c, kept in zip(self.optional, counts.usable, strict=True) if not kept
         }
-        self.lines = self._flow.lines(counts, total["flow"], in_flow, left_out)
+        self.lines = self._flow.lines(counts, total["flow"], in_flow, flags["biting"], left_out)
         method.counts = self.lines.stated(counts)
 
     def _counted(self, counts: Counts, shown: Arrays, total: Total) -> Counts:
@@ -228,8 +228,6 @@ class Counting:
                 " ".join(f"{label} has {fewer}." for label in small[:10])
                 + f" A sum could give those patients away. {_REMEDY}"
             )
-        known = zip(self.filled, sizes[len(cells) :], strict=False)
-        self.few_missing = {name for name, size in known if agreed.small(rows - size)}
         return replace(
             counts,
             rows=rows,

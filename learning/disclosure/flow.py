@@ -8,6 +8,7 @@ from ..cells.columns import Column
 from ..method import Array, Method, Outcome, Rows
 from ..method.outcome import FLOW, SUPPRESSED, Table
 from ..method.rules import Counts
+from .suppression import cover
 
 _HELD_OUT, _DROPPED = "Held out", "Removed for a missing value"
 
@@ -63,13 +64,29 @@ class Flow:
         removed = [rows.filtered.get(name, 0) for name in self._filters]
         return np.array([rows.held_out * rows.tested, *removed, *imputed], np.int64)
 
-    def lines(self, counts: Counts, tally: Array, cleared: Array, left_out: set[str]) -> Lines:
+    def biting(self, rows: Rows) -> list[bool]:
+        return [name in rows.biting for name in self._filters]
+
+    def _filtered(self, counts: list[int | None], biting: Array) -> dict[str, int | None]:
+        """That a filter took nobody whom the earlier ones had left can tell of one patient too."""
+        counted = zip(counts, biting * self._method.agreed.checks, strict=True)
+        hidden = cover(
+            np.array([n is None or (n == 0 and bool(bites)) for n, bites in counted], bool)
+        )
+        return {
+            f"Removed by the filter on {name}": None if hide else count
+            for name, count, hide in zip(self._filters, counts, hidden, strict=True)
+        }
+
+    def lines(
+        self, counts: Counts, tally: Array, cleared: Array, biting: Array, left_out: set[str]
+    ) -> Lines:
         small = self._method.agreed.small
         held_out, *rest = (
             count if is_cleared and not small(count) else None
             for count, is_cleared in zip(tally.tolist(), cleared, strict=True)
         )
-        filtered = {f"Removed by the filter on {name}": rest.pop(0) for name in self._filters}
+        filtered = self._filtered([rest.pop(0) for _ in self._filters], biting)
         dropped = None if self._suppresses and small(counts.dropped or 0) else counts.dropped
         used: dict[str, int | None] = {"Used": counts.rows}
         for column in self._events:

@@ -35,6 +35,7 @@ def suppressed(counts: Array, whole: Array, agreed: Agreement) -> Array:
     small, least = agreed.small(counts), agreed.min_cell
     rows, columns = np.array(small.any(axis=1)), np.array(small.any(axis=0))
     overall = bool(agreed.small(whole).any())
+    columns |= overall  # or the zeros beside a rare level would tell its patients' group
     while small.any():
         block = counts * np.outer(rows, columns)
         r, c, t = block.sum(axis=1, keepdims=True), block.sum(axis=0), block.sum()

@@ -11,7 +11,7 @@ from ...core.errors import CosiloError
 from ..method import Agreement, Array, Arrays, Method, Rows, Sum, Sums, Total
 from ..method.rules import Terms
 from .history import WAIVE, Overlap, check_members
-from .layout import STAGES, TERMS, Layout, packed
+from .layout import STAGES, SUMMED, TERMS, Layout, packed
 from .published import Published, Role
 from .screening import Screening, screening_of
 from .spans import Root, outside, rank
@@ -23,7 +23,7 @@ _STANDS_FOR = {
     Role.LEVEL: [Role.LEVEL],
     Role.NUMBER: [Role.LEVEL, Role.NUMBER],
     Role.EVENT: [Role.LEVEL, Role.EVENT],
-    Role.TARGET: list(STAGES[1]),
+    Role.TARGET: list(SUMMED),
     Role.FLOW: list(STAGES[0]),
 }
 
@@ -51,8 +51,9 @@ def _refusal(cause: Published | None, verdict: Total) -> CosiloError:
         )
     return Overlap(
         f"Set against run {cause.run} of {cause.study}, this study's results would give away "
-        f"{whom}, since the rows behind them differ too little. Use the same filters and required "
-        f"columns as that run, wait until more rows have changed, or {WAIVE}."
+        f"{whom}. Either their rows differ too little, or a few of that run's patients stand out "
+        "in this study's terms. Use the same filters and required columns as that run, wait for "
+        f"more rows, leave out a term with outliers, or {WAIVE}."
     )
 
 
@@ -103,7 +104,7 @@ class Audit:
         roles = {i: [s.role for s in outline(m, found[i])] for i, m in self._methods.items()}
         analyses = np.repeat(list(roles), [len(own) for own in roles.values()])
         new = new.model_copy(update={"roles": tuple(r for own in roles.values() for r in own)})
-        releases, kept = [*earlier, new], np.full(len(analyses), new.waived)
+        releases, kept = [*earlier, new], (np.array(new.roles) != Role.WITHIN) & new.waived
         shown = {"releases": packed(releases)}
         for i, own in found.items():
             shown |= nested(f"findings.{i}", own)
@@ -125,7 +126,7 @@ class Audit:
                     self._leave_out(releases, verdict)
                 return False
             self.hides_flow |= bool(verdict["flow"])
-            for role in STAGES[1] if stage else [Role.FLOW] * (not self.hides_flow):
+            for role in SUMMED if stage else [Role.FLOW] * (not self.hides_flow):
                 among, span = layout.of([role]), layout.of(_STANDS_FOR[role]) & ~layout.new
                 columns = root.matrix[:, among & layout.new]
                 kept[places[among[layout.new]]] |= outside(columns, root.matrix[:, span])

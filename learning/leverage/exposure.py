@@ -6,15 +6,16 @@ from functools import cached_property
 import numpy as np
 
 from ..method import Array
-from .layout import TERMS, Layout
+from .layout import SUMMED, TERMS, Layout
 from .memory import Entry, Memory
 from .published import Role
-from .spans import Root, basis, rank, squares
+from .spans import Root, basis, outside, squares
 
 LIMIT = 0.5
-# An outcome is summed, and weighs nothing else. So a large cost or count may stand out further.
+# Outcomes and described numbers are often skewed, and no reader knows them, to use as weights.
 OUTCOME_LIMIT = 0.9
 _SLACK = 1e-6
+_ANY = 1e-9  # a leverage that is more than rounding error
 
 
 class Exposure:
@@ -35,7 +36,7 @@ class Exposure:
             patients.append(own[high])
             rows.append(block[high])
         self._patients, self._rows = np.concatenate(patients), np.concatenate(rows)
-        self._used = ~layout.of([Role.FLOW])
+        self._used = layout.of(SUMMED)
 
     def _blocks(self) -> Iterator[tuple[Array, Array]]:
         whitener = self._mixer / self._root.lengths[:, None]
@@ -66,43 +67,56 @@ class Exposure:
         return np.asarray(within @ vectors[:, values > 1 - _SLACK])
 
     def _isolated(self, columns: Array, before: Array) -> tuple[Array, Array]:
-        """The patients of new combinations that are this silo's alone, and their rows' sum, if
-        they are most of one of its cohorts."""
+        """The patients whom new combinations add to those that are this silo's alone, and their
+        rows' sum, if all of those are now most of one of its cohorts."""
         nobody = self._patients[:0], self._rows[:0]
         now = self._own_directions(columns)
         if not now.size or (then := self._own_directions(before)).shape == now.shape:
             return nobody
-        inside = [
-            (own[among], block[among].sum(axis=0))
-            for own, block in self._blocks()
-            for among in [squares(block @ now) - squares(block @ then) > 1e-9]
-        ]
-        patients, memory = np.concatenate([own for own, _ in inside]), self._memory
-        rows = np.isin(memory.patients, patients)
+        alone, added, total = [], [], np.zeros((1, len(now)))
+        for own, block in self._blocks():
+            alone.append(own[(leverage := squares(block @ now)) > _ANY])
+            added.append(own[new := leverage - squares(block @ then) > _ANY])
+            total += block[new].sum(axis=0)
+        memory = self._memory
+        rows = np.isin(memory.patients, np.concatenate(alone))
         used = (e for e, is_used in zip(self._entries, self._used, strict=True) if e and is_used)
         for cohort in (
             memory.cohorts[place] for place in {e.cohort for e in used if e.vector is None}
         ):
             if 2 * (cohort & rows[: len(cohort)]).sum() > cohort.sum():
-                return patients, np.sum([row for _, row in inside], axis=0, keepdims=True)
+                return np.concatenate(added), total
         return nobody
+
+    @cached_property
+    def _within(self) -> Array:
+        """Who stands out among their own silo's patients, in a model that compares only those."""
+        each = [self._high(own, own & False, LIMIT) for own in self._layout.within()]
+        return np.asarray(np.any([np.zeros(len(self._rows), bool), *each], axis=0))
 
     @cached_property
     def patients(self) -> tuple[Array, Array]:
         """Those who are singled out, and their rows."""
         high = self._singled_out(self._used, self._used & ~self._layout.new)
+        high = high | self._within
         return self._patients[high], self._rows[high]
 
     @cached_property
     def silo(self) -> tuple[Array, Array]:
-        return self._isolated(self._used, self._used & ~self._layout.new)
+        tests = [(self._used, self._used & ~self._layout.new)]
+        found = [
+            self._isolated(*test)
+            for test in tests + [(o, o & False) for o in self._layout.within()]
+        ]
+        return max(found, key=lambda isolated: len(isolated[0]))
 
     def flow_tells(self) -> bool:
         """Whether this study's counts of rows that it does not use single anyone out."""
-        everything, before = np.ones_like(self._used), self._used | ~self._layout.new
-        if before.all():
+        everything = self._used | self._layout.of([Role.FLOW])
+        before = self._used | (everything & ~self._layout.new)
+        if (before == everything).all():
             return False
-        high = self._high(everything, before, LIMIT) & ~self._high(before, ~everything, LIMIT)
+        high = self._high(everything, before, LIMIT) & ~self._high(before, before & False, LIMIT)
         return bool(high.any() or len(self._isolated(everything, before)[0]))
 
     def exposed_again(self) -> bool:
@@ -115,16 +129,18 @@ class Exposure:
         rows = [block[np.isin(own, memory.exposed)] for own, block in memory.blocks(self._entries)]
         own = np.concatenate(rows) / self._root.lengths
         stacked = np.concatenate([own, self._root.matrix])
-        if rank(stacked[:, recent]) == rank(stacked[:, recent & ~layout.new]):
+        # A column that repeats an earlier one, even from before the waiver, tells nothing new.
+        recent &= ~layout.new | outside(stacked, stacked[:, self._used & ~layout.new])
+        if not (recent & layout.new).any():
             return False
-        leverage = squares(basis(stacked[:, recent & layout.of(TERMS)])[0][: len(own)])
-        return bool((leverage >= LIMIT - _SLACK).any())
+        leverage = squares(basis(stacked[:, recent])[0][: len(own)])
+        return bool((leverage >= OUTCOME_LIMIT - _SLACK).any())
 
     def cause(self) -> int:
         """The release that has most part in singling them out: this one, if it does so alone."""
         layout, new = self._layout, self._used & self._layout.new
         rows = np.concatenate([self.patients[1], self.silo[1]])
-        if len(layout.releases) == 1 or self._singled_out(new, new & False).any():
+        if len(layout.releases) == 1 or (self._singled_out(new, new & False) | self._within).any():
             return len(layout.releases) - 1
         weights = squares(self._mixer @ rows.T) * (self._used & ~layout.new)
         shares = np.bincount(layout.owners, weights, len(layout.releases))[:-1]

@@ -7,8 +7,8 @@ import numpy as np
 from ...core.errors import CosiloError
 from ...core.settings import listed
 from ..method import Array
-from .layout import Layout
-from .published import Published, Role
+from .layout import SUMMED, Layout
+from .published import Published
 from .spans import Root, rank
 
 MAX_COLUMNS = 2000  # of all earlier releases; a silo sends half of their square in one sum
@@ -36,7 +36,8 @@ def earlier_releases(lists: Mapping[str, Sequence[Published]], new: Published) -
                 "this study cannot be tested against it. Resume that run if it was interrupted, "
                 f"restore the silo's .cosilo folder from a backup, or {WAIVE}."
             )
-    if sum(len(release.roles) for release in releases) > MAX_COLUMNS:
+    # One wide model may be repeated, however many terms it has.
+    if sum(sorted(len(release.roles) for release in releases)[:-1]) > MAX_COLUMNS:
         if not new.waived:
             raise CosiloError(
                 f"The table's earlier releases hold over {MAX_COLUMNS:,} different sums, which is "
@@ -50,7 +51,7 @@ def earlier_releases(lists: Mapping[str, Sequence[Published]], new: Published) -
 def check_members(layout: Layout, root: Root) -> None:
     """Refuse sums that earlier ones match in today's silos, if those also held a silo that is not
     here. The difference would be that silo's, and its patients cannot be tested without it."""
-    releases, used = layout.releases, ~layout.of([Role.FLOW])
+    releases, used = layout.releases, layout.of(SUMMED)
     wider = [
         i for i, release in enumerate(releases) if set(release.silos) - set(releases[-1].silos)
     ]

@@ -10,7 +10,8 @@ from .published import Published, Role
 
 # The products of the first stage's columns are only counts. So whoever they single out has left
 # before any value is multiplied by them.
-STAGES = (Role.LEVEL, Role.EVENT, Role.FLOW), (Role.LEVEL, Role.NUMBER, Role.EVENT, Role.TARGET)
+SUMMED = Role.LEVEL, Role.NUMBER, Role.EVENT, Role.TARGET
+STAGES = (Role.LEVEL, Role.EVENT, Role.FLOW), (*SUMMED, Role.WITHIN)
 TERMS = Role.LEVEL, Role.NUMBER
 _RELEASES = TypeAdapter(list[Published])
 
@@ -25,6 +26,12 @@ class Layout:
         self.taken = np.isin(roles, STAGES[stage])  # of all their columns
         self.roles, self.owners = roles[self.taken], owners[self.taken]
         self.new: Array = self.owners == len(releases) - 1
+
+    def within(self) -> list[Array]:
+        """The columns of each model that has an intercept for every silo."""
+        own = self.of([Role.WITHIN])
+        models = np.cumsum(~own)
+        return [own & (models == model) for model in np.unique(models[own])]
 
     def of(self, roles: Collection[Role]) -> Array:
         return np.isin(self.roles, list(roles))

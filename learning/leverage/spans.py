@@ -10,7 +10,7 @@ import numpy as np
 from ..method import Array
 
 # A direction this much shorter than the columns that make it is rounding error.
-TOLERANCE = 1e-11
+TOLERANCE = 2e-12
 _FLOOR = 1e-12  # of an eigenvalue of Z'Z, under which it says nothing
 _CLEAR = 1e-6  # and above which one sum is accurate enough
 

@@ -4,9 +4,10 @@ They follow from its columns and rules, and from what its counts have found, whi
 shows to the silos as `findings`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import combinations, product
+from functools import partial
+from itertools import combinations, compress, product
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,6 @@ def findings(counting: Counting, tally: Tally | None) -> Arrays:
     counted = [bool(n and not method.agreed.small(n)) for n in counting.lines.unused]
     found = {
         "two_valued": np.array([column.name in counting.two_valued for column in columns], bool),
-        "few_missing": np.array([column.name in counting.few_missing for column in columns], bool),
         "tested": np.array(isinstance(method, Predictor) and method.counts.test_allowed),
         # Without a filter, such counts are the same for any analyst's question.
         "unused": np.array(counted) & bool(method.analysis.where),
@@ -76,26 +76,66 @@ def _table(rule: Tabulated, found: Arrays, frame: pl.DataFrame) -> Iterator[Summ
         if not column.levels:
             numbers = values.fill_null(_stand_in(values, bool(hidden.any()))).to_numpy()
             for g in np.flatnonzero(found["means"][i]):
-                yield Summand(column.name, Role.NUMBER, cohorts[g], numbers[groups[g]])
+                yield Summand(column.name, Role.TARGET, cohorts[g], numbers[groups[g]])
+
+
+def _is_level(design: Design, column: Column, flags: set[str]) -> list[bool]:
+    whole = bool(column.levels) or column.name in flags
+    return [whole or name.endswith(MISSING_LEVEL) for name in design.names_of(column)]
 
 
 def _terms(
-    design: Design, flags: set[str], few: set[str], frame: pl.DataFrame, cohort: Array
+    design: Design, flags: set[str], frame: pl.DataFrame, cohort: Array
 ) -> Iterator[Summand]:
-    def counted(column: Column) -> list[bool]:
-        whole = bool(column.levels) or column.name in flags - few
-        return [whole or name.endswith(MISSING_LEVEL) for name in design.names_of(column)]
-
-    are_levels = [flag for column in design.columns for flag in counted(column)]
-    are_levels += [all(f) for them in design.interactions for f in product(*map(counted, them))]
-    fills = np.array([_stand_in(frame[c.name], c.name in few) for c in design.imputed])
-    terms = design.terms({"fill": fills}, frame)
+    """Whatever stands in for a missing value, its term is a sum of two of these."""
+    each = partial(_is_level, design, flags=flags)
+    are_levels = [flag for column in design.columns for flag in each(column)]
+    are_levels += [all(f) for them in design.interactions for f in product(*map(each, them))]
+    terms = design.terms({"fill": np.zeros(len(design.imputed))}, frame)
     for name, is_level, values in zip(design.names, are_levels, terms, strict=True):
         yield Summand(name, Role.LEVEL if is_level else Role.NUMBER, cohort, values)
     for column in design.imputed:
-        if column.name not in few:
-            missing = frame[column.name].is_null().to_numpy()
-            yield Summand(f"{column.name}={MISSING_LEVEL}", Role.LEVEL, cohort, missing)
+        missing = frame[column.name].is_null().to_numpy()
+        yield Summand(f"{column.name}={MISSING_LEVEL}", Role.LEVEL, cohort, missing)
+
+
+def _model(
+    method: Method, flags: set[str], frame: pl.DataFrame, cohort: Array
+) -> Iterator[Summand]:
+    """The terms and outcomes of a regression, or the groups and events of curves."""
+    rule = next((rule for rule in method.rules() if isinstance(rule, Terms)), None)
+    crossed = [[column.name for column in them] for them in rule.interactions] if rule else []
+    design = Design(method, crossed)
+    yield from (terms := list(_terms(design, flags, frame, cohort)))
+    yield from (strata := list(_strata(method, frame, cohort)))
+    yield from (outcomes := list(_outcomes(method, frame, cohort)))
+    if rule and method.derivation.terms:
+        yield from _overlaps(method, terms + strata + outcomes)
+    # Curves count each group's events. An interaction sums a number over each level's events.
+    mixed = [
+        them for them in design.interactions if not all(c.levels or c.name in flags for c in them)
+    ]
+    parting = [column for them in mixed for column in them] if rule else design.columns
+    names = {name for column in parting for name in design.names_of(column)}
+    for term, outcome in product(terms, outcomes):
+        if term.role == Role.LEVEL and term.name in names:
+            both = np.asarray(term.values) * np.asarray(outcome.values)
+            yield Summand(f"{term.name}:{outcome.name}", outcome.role, cohort, both)
+    if rule and rule.weights:
+        yield Summand("(weights)", Role.TARGET, cohort, rule.weights(frame))
+    if rule and rule.within:
+        yield from _within(terms[: len(design.names)], strata)
+
+
+def _within(terms: list[Summand], strata: list[Summand]) -> Iterator[Summand]:
+    """Each term less its mean in the silo, or in the silo's stratum."""
+    for term in terms:
+        values = np.array(term.values, np.float64)
+        for rows in [np.asarray(stratum.values) for stratum in strata] or [slice(None)]:
+            if len(own := values[rows]):
+                own = own - own[0]  # so that a constant leaves no rounding error
+                values[rows] = own - own.mean()
+        yield Summand("(within)", Role.WITHIN, term.cohort, values)
 
 
 def _outcomes(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Summand]:
@@ -144,10 +184,6 @@ def _overlaps(method: Method, summed: list[Summand]) -> Iterator[Summand]:
             yield Summand(f"{a.name}:{b.name}", role, a.cohort, both)
 
 
-def _named(columns: Sequence[Column], flags: Array) -> set[str]:
-    return {column.name for column, flag in zip(columns, flags, strict=True) if flag}
-
-
 def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
     """The same list at every silo, whatever its rows."""
     scored = [rows.test] if found["tested"] else []
@@ -155,23 +191,12 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
         aside = set_aside(rows.train, classes_of(method), float(found["validation"]), rows.silo)
         scored.append(rows.train.filter(aside))
         rows = replace(rows, train=rows.train.filter(~aside))
-    rules, cohort = method.rules(), rows.train[ROW].to_numpy()
-    yield Summand("", Role.LEVEL, cohort)
-    for rule in (rule for rule in rules if isinstance(rule, Tabulated)):
-        yield from _table(rule, found, rows.train)
-        break
+    yield Summand("", Role.LEVEL, cohort := rows.train[ROW].to_numpy())
+    if table := next((rule for rule in method.rules() if isinstance(rule, Tabulated)), None):
+        yield from _table(table, found, rows.train)
     else:
-        crossed = [rule.interactions for rule in rules if isinstance(rule, Terms)]
-        design = Design(method, [[c.name for c in them] for them in next(iter(crossed), ())])
-        flags, few = (_named(method.columns(), found[key]) for key in ("two_valued", "few_missing"))
-        yield from (terms := list(_terms(design, flags, few, rows.train, cohort)))
-        yield from (strata := list(_strata(method, rows.train, cohort)))
-        yield from (outcomes := list(_outcomes(method, rows.train, cohort)))
-        for term, event in product(terms if not crossed else (), outcomes):  # each group's events
-            both = np.logical_and(np.asarray(term.values), np.asarray(event.values))
-            yield Summand(f"{term.name}:{event.name}", Role.EVENT, cohort, both)
-        if crossed and method.derivation.terms:
-            yield from _overlaps(method, terms + strata + outcomes)
+        flags = {column.name for column in compress(method.columns(), found["two_valued"])}
+        yield from _model(method, flags, rows.train, cohort)
     yield from _pieces(method, rows, cohort, method.columns())
     for frame in scored:
         yield Summand("", Role.LEVEL, cohort := frame[ROW].to_numpy())

@@ -1,7 +1,7 @@
 """What a method sees at a silo."""
 
 import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -43,7 +43,9 @@ class Rows:
     other_code: Mapping[str, int] = field(default_factory=dict)
     private: tuple[str, ...] = ()  # binary columns whose very names stay in the silo
     champion: pl.DataFrame | None = None  # the test rows that it can score, typed for it
+    biting: Collection[str] = ()  # the filters that would take a row if they came first
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    secret: tuple[int, ...] = field(default=(), repr=False)  # keeps `rng` from the analyst
     step: int = 0  # how often this sum has been made before
     tested: bool = True  # whether this sum may draw on held-out rows; if not, `test` is empty
     # Never leaves the silo. What a sum puts here is kept once its contribution was included.
@@ -90,7 +92,9 @@ class Rows:
 
     def rng(self, seed: int) -> np.random.Generator:
         """Reproducible randomness for batches, fresh at each step. Never for noise."""
-        return np.random.default_rng([seed, zlib.crc32(self.silo.encode()), self.step])
+        return np.random.default_rng(
+            [seed, zlib.crc32(self.silo.encode()), self.step, *self.secret]
+        )
 
     def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Keep what can be computed again, such as a design matrix. A restart loses it."""

@@ -41,6 +41,9 @@ class Terms:
 
     columns: Sequence[Column]
     interactions: Sequence[Sequence[Column]]
+    within: bool = False  # whether each silo has an intercept of its own
+    # What weighs each row besides its terms, such as an exposure.
+    weights: Callable[[pl.DataFrame], Array] | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Comparison:
     champion_version: int | None  # when the run began
     scores: tuple[float, float] | None  # the new model's and the champion's, on the same rows
     margin: float = 0.0  # the lead that privacy noise alone could give the new model
+    rehearsals: tuple[bool, bool | None] = False, None  # whether each of the two comes from one
 
 
 def champion_version(client: "MlflowClient", name: str) -> int | None:
@@ -40,6 +41,13 @@ def verdict(
     stays = f"Version {holder} stays the champion"
     if holder != rival:
         return False, f"{stays}: it took over during this run, and was not compared with {version}."
+    if compared.rehearsals == (False, True):
+        return True, f"Version {version} replaces version {holder}, a rehearsal's, as the champion."
+    if compared.rehearsals == (True, False):
+        return (
+            False,
+            f"{stays}: it comes from the real silos, and version {version} from a rehearsal.",
+        )
     if compared.scores is None:
         return False, (
             f"{stays}: it and version {version} could not be scored by {metric} on the same "

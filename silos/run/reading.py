@@ -1,6 +1,7 @@
 """A silo's rows for a run, if its table is fit for one."""
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ...learning.method import Rows
 from ...learning.plan import Plan
 from ..config import SiloConfig
 from ..records import keys, sizes
-from ..tables.hashes import row_hashes
+from ..tables.hashes import row_hashes, text_word
 from ..tables.holdout import Basis
 from ..tables.rows import load_rows
 from . import models
@@ -33,6 +34,9 @@ def read_rows(
         )
         (tell if plan.study.privacy else refuse)(fault, "The noise protects its rows instead.")
     sizes.check(config, plan.study, size)
+    for name, method in plan.methods.items():
+        if method.leverage_tested:  # in batches of a known order, each row has its own weight
+            rows[name] = replace(rows[name], secret=(text_word("batches", key),))
     return rows
 
 

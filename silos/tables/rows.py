@@ -22,7 +22,7 @@ from ...learning.cells.faults import (
     own_errors,
     refuse,
 )
-from ...learning.cells.filters import judged, passing
+from ...learning.cells.filters import judged, passing, takes_any
 from ...learning.cells.reader import complete
 from ...learning.method import Method, Predictor, Rows
 from ...learning.method.study import Study
@@ -48,6 +48,7 @@ class _Typed:
     dropped: int
     dropped_test: int
     filtered: dict[str, int]
+    biting: set[str]
     unused: list[pl.Series]
     others: dict[str, str]  # of each outcome, the one value that counts as 0
     derived: list[Array]  # the pieces of its derived columns
@@ -117,6 +118,7 @@ def load_rows(
             _other_codes(method, pieces, on_fault),
             private=tuple(column.name for column in needs.private_columns(method, source)),
             champion=champions.get(name),
+            biting={column for piece in pieces for column in piece.biting},
         )
     return rows
 
@@ -177,6 +179,7 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
     )
     passed, removed = passing(table, where, columns)
     filtered = {name: int(rows.sum()) for name, rows in removed.items()}
+    biting = {n for n, c in where.items() if filtered[n] or takes_any(table, n, c, columns)}
     typed, others = [], {}
     for column in columns:
         cells = table.holding(column.name)
@@ -197,7 +200,7 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
     unused = [passed & held_out, *removed.values(), passed & ~kept & ~held_out]
     tested = derivation.piece_values(evaluator) if method.leverage_tested else []
     typed += part.identity
-    return _Typed(typed, *sides, dropped, dropped_test, filtered, unused, codes, tested)
+    return _Typed(typed, *sides, dropped, dropped_test, filtered, biting, unused, codes, tested)
 
 
 def _other_codes(method: Method, pieces: list[_Typed], on_fault: OnFault) -> dict[str, int]:

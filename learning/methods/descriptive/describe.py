@@ -78,14 +78,14 @@ class Describe(Method[DescribeOptions]):
             hidden[:] = True
         else:
             (means, deviations, brackets), least = measured, self.agreed.min_cell
-            searched = not self.analysis.features[self.described[i].name].grid
-            read = quartiles.read(brackets, known, least, searched=searched, whole=tally.whole[i])
+            read = quartiles.read(brackets, known, least, whole=tally.whole[i])
+            if grid := self.analysis.features[self.described[i].name].grid:
+                read = quartiles.on_grid(read, grid)
             values = np.vstack([means, deviations, np.where(deviations > 0, read.T, means)])
             values[:, known == 0] = values[1, known == 1] = np.nan
             # If all but a few rows share one value, the mean and deviation count those few.
             others = known - (brackets[:, 1, 3] - brackets[:, 1, 2])
-            mostly_one = others < known / 2 if searched else False
-            lopsided = self.agreed.small(others) & mostly_one & (known - others >= least)
+            lopsided = self.agreed.small(others) & (others < known / 2) & (known - others >= least)
             hidden[:2, :-1] |= lopsided.any()
             hidden[:2, -1] |= lopsided[-1]
             # An exact mean shows its divisor, so one whose count is hidden is rounded.

@@ -49,23 +49,16 @@ class Measures:
         return rows.remember(key, compute)
 
     def _below(self, i: int, shown: Arrays, rows: Rows) -> dict[str, list[Array]]:
-        groups, grid = self._sorted(i, shown, rows), self._grid(i)
-        shape = len(groups), len(quartiles.SHARES), len(grid) or quartiles.CUTS
-        cuts = np.broadcast_to(grid or shown["cuts"], shape)  # no more than was approved
-        return {
-            "below": [np.searchsorted(g, own, "right") for g, own in zip(groups, cuts, strict=True)]
-        }
-
-    def _grid(self, i: int) -> tuple[float, ...]:
-        return self.method.analysis.features[self.columns[i].name].grid
+        groups = self._sorted(i, shown, rows)
+        cuts = shown["cuts"].reshape(len(groups), len(quartiles.SHARES), quartiles.CUTS)
+        return {"below": [g.searchsorted(c, "right") for g, c in zip(groups, cuts, strict=True)]}
 
     def _one(self, i: int, tally: Tally) -> Sums[Measured]:
         shown = {"shown_as": tally.shown_as, "cleared": tally.cleared[i]}
         known = with_overall(tally.counts[str(i)][0])
-        grid = self._grid(i)
         means, deviations = yield from self.moments[i].run(shown, ddof=1)
-        cuts = quartiles.first_cuts(means, deviations, grid)
-        for _ in range(1 if grid else quartiles.SEARCHES):
+        cuts = quartiles.first_cuts(means, deviations)
+        for _ in range(quartiles.SEARCHES):
             total = yield from self.cuts[i](shown | {"cuts": cuts})
             brackets = quartiles.bracket(cuts, total["below"], known)
             cuts = quartiles.next_cuts(brackets, self.method.agreed.min_cell)

@@ -1,7 +1,7 @@
 """Quartiles from counts below public cut points.
 
-Without a stated grid, the cut points are round numbers about the pooled mean, and each further sum
-splits in ten the interval that holds a quartile. An interval with fewer than `min_cell` rows is
+The cut points are round numbers about the pooled mean, and each further sum splits in ten the
+interval that holds a quartile. An interval with fewer than `min_cell` rows is
 not split, so the search never closes in on one patient's value.
 """
 
@@ -21,10 +21,8 @@ def _tidy(values: Array) -> Array:
     return np.array([float(f"{value:.15g}") for value in values.flat]).reshape(values.shape)
 
 
-def first_cuts(means: Array, deviations: Array, grid: tuple[float, ...]) -> Array:
+def first_cuts(means: Array, deviations: Array) -> Array:
     """Cut points by group and quartile."""
-    if grid:
-        return np.tile(grid, (len(means), len(SHARES), 1)).astype(np.float64)
     reach = _REACH * np.where(deviations > 0, deviations, 1.0)
     width = 10 ** np.ceil(np.log10(2 * reach / 9))
     cuts = (np.floor((means - reach) / width)[:, None] + _TENTHS) * width[:, None]
@@ -34,7 +32,7 @@ def first_cuts(means: Array, deviations: Array, grid: tuple[float, ...]) -> Arra
 def bracket(cuts: Array, below: Array, known: Array) -> Array:
     """For each quartile: the cut points on either side, and the rows at or below each.
 
-    A quartile beyond the grid has NaN for its cut points.
+    A quartile beyond them all has NaN for its cut points.
     """
     high = (below < known[:, None, None] * SHARES[:, None]).sum(axis=2, keepdims=True)
     sides = np.concatenate([high - 1, high], axis=2)
@@ -53,11 +51,21 @@ def next_cuts(brackets: Array, min_cell: int) -> Array:
     return np.where(fine, split, np.where(_TENTHS > 0, high, low))
 
 
-def read(brackets: Array, known: Array, min_cell: int, *, searched: bool, whole: bool) -> Array:
+def read(brackets: Array, known: Array, min_cell: int, *, whole: bool) -> Array:
     """The quartiles, interpolated within their intervals. `whole` numbers give whole quartiles."""
     low, high, before, through = np.moveaxis(brackets, 2, 0)
     share = (known[:, None] * SHARES - before) / np.maximum(through - before, 1)
     values: Array = low + share * (high - low)
-    if searched:  # an interval that is still full after every split holds one value, many times
-        values = np.where(through - before >= min_cell, high, values)
+    # An interval that is still full after every split holds one value, many times.
+    values = np.where(through - before >= min_cell, high, values)
     return np.ceil(values) + 0.0 if whole else values
+
+
+def on_grid(values: Array, grid: tuple[float, ...]) -> Array:
+    """To the nearest tenth of a step, and NaN beyond it.
+
+    Rows are never counted at a study's own points: two close ones would differ by one patient.
+    """
+    steps = np.arange(len(grid))
+    places = np.interp(values, grid, steps, np.nan, np.nan)
+    return _tidy(np.interp(places.round(1), steps, grid))

@@ -1,6 +1,7 @@
 """Linear, logistic and Poisson regression."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -20,7 +21,7 @@ from ...evaluation.scores import (
 )
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
 from ...method.outcome import FLOW
-from ...method.rules import Informative, Rule
+from ...method.rules import Informative, Rule, Terms
 from .families import Binomial, Family, Gaussian, Independent, PoissonFamily
 from .fixed_sites import BASELINE, FixedSites, profiled
 from .likelihood import Likelihood
@@ -55,7 +56,11 @@ class Glm(Regression[Linked]):
     def rules(self) -> list[Rule]:
         remedy = "Remove site from [model], or add silos."
         evidence = Informative("outcomes that differ between its rows", remedy, self._informative)
-        return super().rules() + [evidence] * bool(self.sites)
+        weights = self._weights if len(self.outcomes()) > 1 else None
+        rules = [
+            replace(r, weights=weights) if isinstance(r, Terms) else r for r in super().rules()
+        ]
+        return rules + [evidence] * bool(self.sites)
 
     def _informative(self, frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
         """Held-out rows are scored with the common intercept, so they all count."""
@@ -93,6 +98,11 @@ class Glm(Regression[Linked]):
 
     def offset(self, frame: pl.DataFrame) -> Array:
         return np.zeros(frame.height)
+
+    def _weights(self, frame: pl.DataFrame) -> Array:
+        """A row weighs in the fit as its variance does, which an offset can steer."""
+        offset = self.offset(frame)
+        return np.asarray(self.family.mean(offset + 0.5) - self.family.mean(offset - 0.5))
 
     def likelihood(self, model: Arrays, frame: pl.DataFrame) -> Independent:
         rows = self._independent(model, frame)
@@ -136,10 +146,12 @@ class Glm(Regression[Linked]):
         return self.scored(model, eta, frame[self.target].to_numpy())
 
     def metrics(self, sums: Arrays) -> dict[str, float]:
-        """Gradient steps of a stated size, or from a stated start, end where the analyst likes."""
+        """A ridge, or steps of a stated size or start, move the model as the analyst likes."""
         metrics, training, least = metrics_of(sums), self.training, self.agreed.min_cell
         aimed = self.has_start or training.learning_rate or training.server_learning_rate
-        if metrics and aimed and not self.exact and least > 1:
+        if self.options.ridge and self.exact and least > 1:  # or a few give a level's loss
+            metrics = {n: v if "auroc" in n else float(f"{v:.3g}") for n, v in metrics.items()}
+        if metrics and (self.options.ridge or (aimed and not self.exact)) and least > 1:
             return coarse(metrics, least / float(sums["rows"]))
         return metrics
 

@@ -157,14 +157,14 @@ def test_a_lost_or_damaged_memory_is_named(silos):
 
 
 def test_a_full_memory_refuses_until_a_waiver_forgets_its_older_half(silos, monkeypatch):
-    monkeypatch.setattr(history, "MAX_COLUMNS", 14)
+    monkeypatch.setattr(history, "MAX_COLUMNS", 11)
     frames = FRAMES
     for week in range(3):
         silos.write(frames := grown(frames, 30, 10 * week))
         silos.run(MODEL, fit=False)
     with pytest.raises(CosiloError, match="as many as can be tested"):
         silos.run(MODEL)
-    assert silos.run(WAIVE + MODEL).outcome.rows == silos.run(MODEL).outcome.rows
+    assert silos.run(WAIVE + MODEL).outcome.rows == silos.run(MODEL).outcome.rows == 570
 
 
 @pytest.mark.parametrize(("factor", "shift"), [(1e9, 0), (1e-9, 0), (1, 1e9)])
@@ -200,3 +200,15 @@ def test_rows_set_aside_for_early_stopping_are_a_cohort_of_their_own(silos):
     ids = pl.concat(FRAMES.values())["id"].filter(np.concatenate(aside)).to_list()
     assert fit.outcome.tables["early_stopping"][0]["validation_rows"] == len(ids)
     assert left_out(silos.run(f"{study}[where]\nid.none_of = {ids[1:]}"))
+
+
+def test_a_skewed_number_is_described_in_full(silos):
+    silos.write(corrected(FRAMES, dose=32.0))  # three fifths of its variance
+    assert silos.run(TABLE_1).outcome.rows == 300
+
+
+def test_an_earlier_table_may_be_repeated_after_a_waiver(silos):
+    silos.write(corrected(FRAMES, age=None))
+    first = silos.run(TABLE_1).outcome
+    assert silos.run(WAIVE + MODEL).outcome.rows == 299
+    assert silos.run(TABLE_1).outcome == first

@@ -25,6 +25,8 @@ from cosilo.registry.store import Store
         (1, Comparison("rmse", 1, (0.5, 0.7), 0.1), {}, True, "replaces"),
         (1, Comparison("rmse", 1, (0.9, 0.7), 0.1), {}, False, "is worse"),
         (1, Comparison("auroc", 1, None), {"test_auroc": 0.99}, False, "could not be scored"),
+        (1, Comparison("auroc", 1, None, rehearsals=(False, True)), {}, True, "a rehearsal's"),
+        (1, Comparison("auroc", 1, None, rehearsals=(True, False)), {}, False, "the real silos"),
         (2, Comparison("auroc", 1, (0.9, 0.7)), {}, False, "during this run"),
         (2, Comparison("auroc", None, None), {"test_auroc": 0.99}, False, "during this run"),
     ],

@@ -64,10 +64,10 @@ def test_quartiles_are_within_a_few_rows_of_the_pooled_ones(values):
         assert ordered[rank - 6] <= quartile <= ordered[rank + 4]
 
 
-def test_quartiles_on_a_stated_grid_are_interpolated_and_none_beyond_it():
+def test_quartiles_on_a_stated_grid_are_rounded_to_it_and_none_beyond_it():
     found = quartiles(describe(DATA, "features.age.grid = [0, 45, 50, 55]\n"), "age")
-    shares = [(DATA.age <= cut).mean() for cut in (0, 45, 50, 55)]
-    assert found[:2] == pytest.approx(np.interp([0.25, 0.5], shares, [0, 45, 50, 55]))
+    assert found[:2] == pytest.approx(DATA.age.quantile([0.25, 0.5]).tolist(), abs=2.25)
+    assert np.isin(found[:2], [*np.arange(10) * 4.5, *np.arange(45, 55, 0.5)]).all()
     assert found[2] is None
 
 

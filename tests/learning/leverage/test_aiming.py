@@ -1,0 +1,114 @@
+"""Settings that point a model, a table or a count at one patient."""
+
+import numpy as np
+import polars as pl
+import pytest
+from consortium import Archives
+from sites import patients
+
+from cosilo.core.errors import CosiloError
+from cosilo.learning.features.design import spline_terms
+
+TARGET = 150
+IS_TARGET = pl.col("id") == TARGET
+
+
+def hospitals(folder, **columns):
+    frames = {
+        f"h{i}": patients(i, 100).with_columns(id=pl.int_range(100) + 100 * i) for i in range(4)
+    }
+    return Archives(folder, {name: f.with_columns(**columns) for name, f in frames.items()})
+
+
+def is_spared(silos, study):
+    """Whether the study is refused, or runs without the target."""
+    try:
+        silos.run(study, fit=False)
+    except CosiloError as error:
+        return "would give away" in str(error)
+    return TARGET - 100 not in silos.rows["h1"]["s"].train["__row__"]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        'kind = "linear", target = "noise", site = "fixed"',
+        'kind = "cox", time = "dose", event = "died"',
+    ],
+)
+def test_a_level_that_varies_within_silos_in_one_patient_alone(tmp_path, model):
+    silos = hospitals(tmp_path, x=((pl.col("id") < 100) | IS_TARGET).cast(int))
+    assert is_spared(silos, f"features.x = [0, 1]\nmodel = {{ {model} }}")
+
+
+def test_an_interaction_with_a_level_that_has_one_death(tmp_path):
+    rare = pl.col("id") % 25 == 0
+    silos = hospitals(
+        tmp_path,
+        rare=rare.cast(int),
+        died=pl.when(rare).then(IS_TARGET.cast(int)).otherwise("died"),
+    )
+    model = 'kind = "linear", target = "died", interactions = [["rare", "age"]]'
+    assert is_spared(
+        silos, f'features = {{ rare = [0, 1], age = "number" }}\nmodel = {{ {model} }}'
+    )
+
+
+def test_an_offset_that_puts_all_weight_on_one_patient(tmp_path):
+    silos = hospitals(tmp_path, bmi=pl.when(IS_TARGET).then(38).otherwise(pl.col("id") % 15 + 15))
+    model = 'kind = "poisson", target = "died", offset = "bmi"'
+    assert is_spared(silos, f'features.age = "number"\nmodel = {{ {model} }}')
+
+
+def test_the_one_patient_whose_value_is_imputed(tmp_path):
+    silos = hospitals(tmp_path, age=pl.when(~IS_TARGET).then("age"))
+    model = 'model = { kind = "linear", target = "noise" }'
+    assert is_spared(silos, f'features.age.missing = "impute"\n{model}')
+
+
+def test_close_knots_make_no_bump_that_rounding_does_not_drown():
+    ages, step = np.linspace(30, 78, 401), 2.0**-8
+    knots = [20, 21, 44, *(ages[200] + j * step for j in range(-2, 3)), 78.5, 100, 101]
+    bump = np.array([1, -4, 6, -4, 1]) @ spline_terms(ages, knots)[3:8]
+    assert bump[200] ** 2 < 0.01 * (bump @ bump)
+
+
+def test_a_silo_cannot_be_read_in_slices(tmp_path):
+    silos, study = hospitals(tmp_path), 'features.age = "number"\nmodel.kind = "describe"\n'
+    silos.run(study)
+    silos.run(f"{study}where.id.min = 40")
+    with pytest.raises(CosiloError, match="one silo's own"):
+        silos.run(f"{study}where.id.none_of = {list(range(40, 80))}")
+
+
+def test_a_rare_levels_zeros_do_not_tell_its_group(tmp_path):
+    silos = hospitals(tmp_path, who=IS_TARGET.cast(int))
+    study = 'features = { who = [0, 1], died = [0, 1] }\nmodel = { kind = "describe", by = "died" }'
+    lines = [row for row in silos.run(study).outcome.tables["table_1"] if row["level"] == "1"]
+    assert {row[f"died={value}"] for row in lines for value in (0, 1)} == {"suppressed"}
+
+
+def test_the_flow_is_alike_whether_a_filter_takes_one_patient_or_none(tmp_path):
+    def flow(died, limit):
+        silos = hospitals(
+            tmp_path / f"{died}{limit}", died=pl.when(IS_TARGET).then(died).otherwise("died")
+        )
+        where = f"[where]\ndied = 1\nid.none_of = [{limit}]\nage.above = 55"
+        table = silos.run(
+            f'features.dose = "number"\nmodel.kind = "describe"\n{where}'
+        ).outcome.tables
+        return [line["rows"] for line in table["flow"]]
+
+    assert flow(0, TARGET) == flow(1, TARGET)
+    assert flow(0, 999)[2] == 0  # it takes nobody from the whole table
+
+
+def test_only_a_silo_knows_the_order_of_its_batches(tmp_path, monkeypatch):
+    study = """features.age = "number"
+        model = { kind = "linear", target = "noise" }
+        training = { strategy = "fedavg", batch_size = 1, rounds = 1, learning_rate = 0.1 }"""
+    silos, found = hospitals(tmp_path), []
+    for key in (b"one", b"one", b"two"):
+        monkeypatch.setattr("cosilo.silos.records.keys.row_key", lambda _, key=key: key)
+        found.append(silos.run(study).model["weights"].tolist())
+    assert found[0] == found[1] != found[2]
