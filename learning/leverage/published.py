@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 class Role(IntEnum):
     LEVEL = 0  # a term that is 0 or 1, or a cohort
     NUMBER = 1  # any other term
-    EVENT = 2  # an outcome that is 0 or 1
+    EVENT = 2  # an outcome that is 0 or 1, or whether a value was imputed
     TARGET = 3  # any other outcome, or a number that is only described
     FLOW = 4  # rows that are counted, and not used
     WITHIN = 5  # a term less its silo's mean; never remembered

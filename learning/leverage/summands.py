@@ -96,7 +96,7 @@ def _terms(
         yield Summand(name, Role.LEVEL if is_level else Role.NUMBER, cohort, values)
     for column in design.imputed:
         missing = frame[column.name].is_null().to_numpy()
-        yield Summand(f"{column.name}={MISSING_LEVEL}", Role.LEVEL, cohort, missing)
+        yield Summand(f"{column.name}={MISSING_LEVEL}", Role.EVENT, cohort, missing)
 
 
 def _model(

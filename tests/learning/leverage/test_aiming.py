@@ -63,7 +63,7 @@ def test_an_offset_that_puts_all_weight_on_one_patient(tmp_path):
 def test_the_one_patient_whose_value_is_imputed(tmp_path):
     silos = hospitals(tmp_path, age=pl.when(~IS_TARGET).then("age"))
     model = 'model = { kind = "linear", target = "noise" }'
-    assert is_spared(silos, f'features.age.missing = "impute"\n{model}')
+    assert silos.run(f'features.age.missing = "impute"\n{model}').outcome.rows == 399
 
 
 def test_close_knots_make_no_bump_that_rounding_does_not_drown():
