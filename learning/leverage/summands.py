@@ -131,7 +131,7 @@ def _within(terms: list[Summand], strata: list[Summand]) -> Iterator[Summand]:
     """Each term less its mean in the silo, or in the silo's stratum."""
     for term in terms:
         values = np.array(term.values, np.float64)
-        for rows in [np.asarray(stratum.values) for stratum in strata] or [slice(None)]:
+        for rows in [np.asarray(stratum.values) for stratum in strata] or [np.isfinite(values)]:
             if len(own := values[rows]):
                 own = own - own[0]  # so that a constant leaves no rounding error
                 values[rows] = own - own.mean()
