@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from ..core.errors import CosiloError
 from .disclosure.counts import Counting
+from .disclosure.knots import Placement
 from .leverage.clearance import PASSES, Clearance
 from .method import Fit, Method, Outcome, Predictor, Sum, Sums
 from .method.outcome import FLOW
@@ -47,7 +48,8 @@ class Procedure:
                 raise CosiloError("This model has a sum without noise, so it cannot use [privacy].")
         elif not cleared:
             self._counting = Counting(method, exact=any(sum.exact for sum in self.sums))
-            self.sums = [*self._counting.sums, *self.sums]
+            self._placement = Placement(method, exact=self._counting.sums[0].exact)
+            self.sums = [*self._counting.sums, *self._placement.sums, *self.sums]
         elif method.leverage_tested and not isinstance(method, Predictor):
             self.restarts = RESTARTS
 
@@ -60,6 +62,7 @@ class Procedure:
     def run(self) -> Sums[Fit]:
         if self._counting is not None:
             yield from self._counting.run()
+            yield from self._placement.run()
         result = yield from self._run()
         fit = result if isinstance(result, Fit) else Fit(result)
         if not isinstance(fit.outcome, Outcome) or any(map(np.ndim, fit.outcome.metrics.values())):

@@ -64,7 +64,7 @@ def _numbers(column: Column, methods: Sequence[Method], filters: list[Condition]
     )
     exact = pl.Series(_listed(filters), dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls()
     exact = pl.concat([exact, pl.Series(_limits(filters), dtype=pl.Float64)])
-    marks = [*exact, *(feature.knots + feature.grid if feature else ())]
+    marks = [*exact, *(feature.listed_knots + feature.grid if feature else ())]
     for method, key in product(_option(methods, "time", name), ("grid", "risk_at")):
         marks += getattr(method.options, key, ())
     bounds = privacy.bounds.get(name) if privacy else None

@@ -18,6 +18,7 @@ from ..learning.method import Method
 from .domains import is_time
 
 _ROWS, _PASSES, _MOST_TRIES = 200, 3, 400
+_ENOUGH = 10  # of those rows, in every group
 _SPAN = np.linspace(0, 1, 1000)
 _START = 18_262  # 1 January 2020
 
@@ -53,8 +54,8 @@ def _candidates(leaf: Term, column: Column, marks: list[object]) -> Iterator[pl.
             yield pl.Series(low + (high - low) * _SPAN).round(3)
 
 
-def _fill(methods: Sequence[Method], domains: Mapping[str, pl.Series]) -> float:
-    """The sum of the logarithms of how many rows each group has that a study needs."""
+def _fill(methods: Sequence[Method], domains: Mapping[str, pl.Series]) -> tuple[float, float]:
+    """Of the rows in each group that a study needs: the sum of their logarithms, and the least."""
     rng, counts = np.random.default_rng(0), []
     raw = {name: own.gather(rng.integers(len(own), size=_ROWS)) for name, own in domains.items()}
     for method in methods:
@@ -62,17 +63,17 @@ def _fill(methods: Sequence[Method], domains: Mapping[str, pl.Series]) -> float:
         terms, analysis = method.derivation.terms, method.analysis
         where = {name: rule for name, rule in analysis.where.items() if name in terms}
         rows = passing(cells, where, method.columns())[0].to_numpy()
-        counts += [rows.sum(), (~rows).sum()]
+        counts += [rows.sum(), (~rows).sum()] * bool(where)
         for column in (column for column in method.columns() if column.name in terms):
             values = cells.holding(column.name).typed([column])[0].to_numpy()[rows]
-            cuts = analysis.features.get(column.name, Feature()).knots
+            cuts = analysis.features.get(column.name, Feature()).listed_knots
             if is_time(column.name, [method]):
                 cuts = getattr(method.options, "grid", ())
             counts += [*np.histogram(values, [-np.inf, *cuts, np.inf])[0]]
             levels = len(column.levels) or 2 * (terms[column.name].kind == "flag")
             counts += [(values == code).sum() for code in range(levels)]
-            counts += [(~np.isnan(values)).sum()] * 10
-    return float(np.log(np.array(counts) + 0.1).sum())
+            counts.append(_ROWS / (1 + np.isnan(values).sum()))  # few should be undefined
+    return float(np.log(np.array(counts) + 0.1).sum()), min(counts, default=_ENOUGH)
 
 
 def input_domains(methods: Sequence[Method], own: Mapping[str, pl.Series]) -> dict[str, pl.Series]:
@@ -88,10 +89,12 @@ def input_domains(methods: Sequence[Method], own: Mapping[str, pl.Series]) -> di
             choices[name] = found
     best = {name: found[0] for name, found in choices.items()}
     tries = [(name, cells) for name, found in choices.items() if found[1:] for cells in found]
-    score = _fill(deriving, best)
+    score, scarcest = _fill(deriving, best)
     for name, cells in (tries * _PASSES)[:_MOST_TRIES]:
-        if (tried := _fill(deriving, best | {name: cells})) > score + 1:
-            best[name], score = cells, tried
+        if scarcest >= _ENOUGH:
+            break
+        if (tried := _fill(deriving, best | {name: cells}))[0] > score + 1:
+            best[name], (score, scarcest) = cells, tried
     return best
 
 

@@ -23,7 +23,7 @@ Domains = Mapping[str, pl.Series]
 def _rows_needed(method: Method, domains: Domains) -> int:
     """Enough for each term, and for each level within an interaction or a group."""
     features = method.analysis.features
-    sizes = {name: len(features[name].knots) + 1 for name in features}
+    sizes = {name: features[name].knot_count + 1 for name in features}
     for column in (column for column in method.columns() if column.levels):
         own = domains.get(column.name)
         sizes[column.name] = len(column.levels) if own is None else own.n_unique()

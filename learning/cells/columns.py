@@ -64,12 +64,22 @@ class Feature(Settings):
         description="Drop the row, impute the pooled mean or commonest level, or make missing "
         "a level of its own. The default depends on the kind of model.",
     )
-    knots: tuple[float, ...] = Field(
-        (), max_length=20, description="Three or more knots of a restricted cubic spline."
+    knots: tuple[float, ...] | int = Field(
+        (),
+        description="3 to 20 knots of a restricted cubic spline, or a number from 3 to 7 to place "
+        "them at quantiles.",
     )
     grid: tuple[float, ...] = Field(
         (), max_length=2000, description="Public cut points, from which quantiles are read."
     )
+
+    @property
+    def listed_knots(self) -> tuple[float, ...]:
+        return () if isinstance(self.knots, int) else self.knots
+
+    @property
+    def knot_count(self) -> int:
+        return self.knots if isinstance(self.knots, int) else len(self.knots)
 
     @model_validator(mode="before")
     @classmethod
@@ -98,9 +108,11 @@ class Feature(Settings):
             raise ValueError(f"merge names {min(strangers)!r}; add it to the levels")
         if self.levels and (self.knots or self.grid):
             raise ValueError("knots and grid are for numbers; remove them or the levels")
-        if 0 < len(self.knots) < 3:
-            raise ValueError("a spline needs at least three knots")
-        for points in (self.knots, self.grid):
+        if isinstance(self.knots, int) and not 3 <= self.knots <= 7:
+            raise ValueError("knots: give a number from 3 to 7, or list the knots")
+        if self.knots and not 3 <= self.knot_count <= 20:
+            raise ValueError("a spline needs at least three knots, and at most 20")
+        for points in (self.listed_knots, self.grid):
             if any(a >= b for a, b in pairwise(points)):
                 raise ValueError("knots and grid must be in rising order, without repeats")
         return self

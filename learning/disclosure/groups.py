@@ -51,7 +51,7 @@ def singled_out(
     for name in (column.name for column in terms.columns if column.kind == "number"):
         if name not in flags:  # a term that is zero in all but a few rows singles those out
             yield Group(f"The non-zero part of {name!r}", exactly(name) != 0)
-        if name in features and (knots := features[name].knots):
+        if name in features and (knots := features[name].listed_knots):
             yield Group(f"The spline of {name!r} below {knots[2]:g}", exactly(name) < knots[2])
             yield Group(f"The spline of {name!r} above {knots[-3]:g}", exactly(name) > knots[-3])
     for columns in terms.interactions:

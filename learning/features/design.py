@@ -42,6 +42,9 @@ class Design:
 
     def __init__(self, method: Method, interactions: Sequence[Sequence[str]] = ()) -> None:
         self.columns, self.features = without_text(method.features()), method.analysis.features
+        self._method = method
+        if method.analysis.privacy and self.unplaced():
+            raise CosiloError("With [privacy], knots are not placed from the rows. List them.")
         missing = {name: f.missing or method.default_missing for name, f in self.features.items()}
         self.imputed = [column for column in self.columns if missing[column.name] == "impute"]
         by_name = {column.name: column for column in self.columns}
@@ -63,12 +66,26 @@ class Design:
         feature = self.features[column.name]
         names = [f"{column.name}={level}" for level in column.levels[1:]]
         if not column.levels:
-            names += [column.name + "'" * i for i in range(max(1, len(feature.knots) - 1))]
+            names += [column.name + "'" * i for i in range(max(1, feature.knot_count - 1))]
         if feature.missing == "level":
             names.append(f"{column.name}={MISSING_LEVEL}")
         return names
 
-    def _terms_of(self, column: Column, cells: pl.Series, fill: float) -> Iterator[Array]:
+    def unplaced(self) -> dict[str, int]:
+        """How many knots each feature wants that does not list them."""
+        knots = {column.name: self.features[column.name].knots for column in self.columns}
+        return {name: count for name, count in knots.items() if isinstance(count, int)}
+
+    def placed(self) -> Arrays:
+        """What the counts have made of those, as a model keeps it."""
+        return {f"knots.{n}": np.array(self._method.counts.knots[n]) for n in self.unplaced()}
+
+    def knots(self, state: Arrays, name: str) -> Sequence[float]:
+        return self.features[name].listed_knots or state[f"knots.{name}"].tolist()
+
+    def _terms_of(
+        self, state: Arrays, column: Column, cells: pl.Series, fill: float
+    ) -> Iterator[Array]:
         feature = self.features[column.name]
         values = (cells.fill_null(fill) if cells.has_nulls() else cells).to_numpy()
         for code in range(1, len(column.levels)):
@@ -76,7 +93,7 @@ class Design:
         if not column.levels:
             yield values
         if feature.knots:
-            yield from spline_terms(values, feature.knots)
+            yield from spline_terms(values, self.knots(state, column.name))
         if feature.missing == "level":
             yield cells.is_null().to_numpy()
 
@@ -86,7 +103,7 @@ class Design:
         fills = dict(zip((c.name for c in self.imputed), state.get("fill", ()), strict=True))
 
         def of(column: Column) -> Iterator[Array]:
-            return self._terms_of(column, frame[column.name], fills.get(column.name, 0))
+            return self._terms_of(state, column, frame[column.name], fills.get(column.name, 0))
 
         for column in self.columns:
             yield from of(column)

@@ -11,7 +11,7 @@ from .design import Design
 from .moments import Moments
 
 # The arrays that a model keeps of them.
-SCALING = ("fill", "center", "scale", "target_center", "target_scale")
+SCALING = ("knots", "fill", "center", "scale", "target_center", "target_scale")
 
 
 def scaling_key(owner: object, model: Arrays) -> Hashable:
@@ -52,6 +52,7 @@ class Scaling:
 
     def run(self, model: Arrays = NO_ARRAYS, *, centered: bool = True) -> Sums[Arrays]:
         """The model, with those of `SCALING` that it lacks. A warm start's has them all."""
+        model = self.design.placed() | model
         if self.design.imputed and "fill" not in model:
             total = yield from self.impute(model)
             fill = [

@@ -14,6 +14,7 @@ import numpy as np
 from ...core.errors import CosiloError
 from ..disclosure.counts import Counting
 from ..disclosure.crosstab import Crosstab
+from ..disclosure.knots import Placement
 from ..method import Abreast, Arrays, Method, Outcome, Rows, Sum, Sums
 from ..method.rules import MOST_TIMES, Reported, Tabulated
 from ..method.study import Study
@@ -52,13 +53,16 @@ class Clearance:
             for rule in (rule for rule in method.rules() if isinstance(rule, Tabulated)):
                 self._parts[len(methods) + i] = Crosstab(rule, agreed)
         self._names = list(methods) * 2
-        for i, part in self._parts.items():
+        placements = (Placement(method, exact=exact) for method in methods.values())
+        self._placements = {i: each for i, each in enumerate(placements) if each.sums}
+        for i, part in (*self._parts.items(), *self._placements.items()):
             for sum in part.sums:
                 sum.measure = partial(_of_analysis, self._names[i], sum.measure)
         self._counts = Abreast({i: part.sums for i, part in self._parts.items()})
+        self._knots = Abreast({i: each.sums for i, each in self._placements.items()})
         self._audit = Audit(self._tested, agreed, exact)
         self.commit = Sum(_commit, "that all are ready", name="count", exact=exact, opening=True)
-        self.sums = [*self._counts.sums, *self._audit.sums, self.commit]
+        self.sums = [*self._counts.sums, *self._knots.sums, *self._audit.sums, self.commit]
         self.skipped: str | None = None  # why, if it has nothing new to publish
 
     def _count(self, i: int) -> Sums[Any]:
@@ -92,6 +96,7 @@ class Clearance:
         study, waived = self._study, self._study.waive is not None
         for _ in range(PASSES):
             tallies = yield from self._counts.run({i: self._count(i) for i in self._parts})
+            yield from self._knots.run({i: each.run() for i, each in self._placements.items()})
             if not self._tested:
                 return
             countings, lists = self._countings, self.recall()

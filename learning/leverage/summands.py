@@ -4,7 +4,8 @@ They follow from its columns and rules, and from what its counts have found, whi
 shows to the silos as `findings`.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, compress, product
@@ -45,6 +46,7 @@ def findings(counting: Counting, tally: Tally | None) -> Arrays:
     }
     if isinstance(method, Learner) and stops_early(method):
         found["validation"] = np.array(share_of(method))
+    found |= {f"knots.{name}": np.array(knots) for name, knots in method.counts.knots.items()}
     if tally is None:
         return found
     found |= {"shown_as": tally.shown_as, "zero_one": tally.zero_one}
@@ -85,13 +87,13 @@ def _is_level(design: Design, column: Column, flags: set[str]) -> list[bool]:
 
 
 def _terms(
-    design: Design, flags: set[str], frame: pl.DataFrame, cohort: Array
+    design: Design, found: Arrays, flags: set[str], frame: pl.DataFrame, cohort: Array
 ) -> Iterator[Summand]:
     """Whatever stands in for a missing value, its term is a sum of two of these."""
     each = partial(_is_level, design, flags=flags)
     are_levels = [flag for column in design.columns for flag in each(column)]
     are_levels += [all(f) for them in design.interactions for f in product(*map(each, them))]
-    terms = design.terms({"fill": np.zeros(len(design.imputed))}, frame)
+    terms = design.terms(found | {"fill": np.zeros(len(design.imputed))}, frame)
     for name, is_level, values in zip(design.names, are_levels, terms, strict=True):
         yield Summand(name, Role.LEVEL if is_level else Role.NUMBER, cohort, values)
     for column in design.imputed:
@@ -100,13 +102,13 @@ def _terms(
 
 
 def _model(
-    method: Method, flags: set[str], frame: pl.DataFrame, cohort: Array
+    method: Method, found: Arrays, flags: set[str], frame: pl.DataFrame, cohort: Array
 ) -> Iterator[Summand]:
     """The terms and outcomes of a regression, or the groups and events of curves."""
     rule = next((rule for rule in method.rules() if isinstance(rule, Terms)), None)
     crossed = [[column.name for column in them] for them in rule.interactions] if rule else []
     design = Design(method, crossed)
-    yield from (terms := list(_terms(design, flags, frame, cohort)))
+    yield from (terms := list(_terms(design, found, flags, frame, cohort)))
     yield from (strata := list(_strata(method, frame, cohort)))
     yield from (outcomes := list(_outcomes(method, frame, cohort)))
     if rule and method.derivation.terms:
@@ -161,21 +163,27 @@ def _strata(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Summ
         yield Summand(name, Role.LEVEL, cohort, np.logical_and.reduce(within))
 
 
-def _pieces(method: Method, rows: Rows, cohort: Array, of: list[Column]) -> Iterator[Summand]:
-    """Of derived columns. Only a condition of a feature is held to the limit of a term."""
+def _pieces(
+    method: Method, rows: Rows, cohort: Array, of: list[Column], few: Collection[str] = ()
+) -> Iterator[Summand]:
+    """Of derived columns. Only a condition of a feature is held to the limit of a term.
+
+    A missing value has the stand-in of its column, of which `few` names those with the mean.
+    """
     for i, (column, term) in enumerate(method.derivation.pieces):
         if column.name not in (each.name for each in of):
             continue
         own = pl.Series(rows.pieces[i][cohort], nan_to_null=True)
         role = Role.TARGET if term.kind != "flag" else Role.EVENT if column.outcome else Role.LEVEL
-        own = own.fill_null(_stand_in(own, True))
+        own = own.fill_null(_stand_in(own, column.name in few))
         yield Summand(f"{column.name}, piece {i}", role, cohort, own.to_numpy())
 
 
 def _overlaps(method: Method, summed: list[Summand]) -> Iterator[Summand]:
     """A regression sums its columns' products, and two derived ones can meet in a chosen row."""
     names = [column.name for column in method.derivation.picking()]
-    owners = [{name for name in names if name in each.name} for each in summed]
+    patterns = [re.compile(rf"(^|:){re.escape(name)}($|[=':])") for name in names]
+    owners = [any(pattern.search(each.name) for pattern in patterns) for each in summed]
     for (a, of_a), (b, of_b) in combinations(zip(summed, owners, strict=True), 2):
         is_count = {a.role, b.role} <= {Role.LEVEL, Role.EVENT}
         if (of_a and of_b) if is_count else (of_a or of_b):
@@ -194,10 +202,16 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
     yield Summand("", Role.LEVEL, cohort := rows.train[ROW].to_numpy())
     if table := next((rule for rule in method.rules() if isinstance(rule, Tabulated)), None):
         yield from _table(table, found, rows.train)
+        hiding = (
+            table.columns[int(i)] for i, cells in under("hidden", found).items() if cells.any()
+        )
+        yield from _pieces(
+            method, rows, cohort, method.columns(), {c.name for c in hiding if not c.levels}
+        )
     else:
         flags = {column.name for column in compress(method.columns(), found["two_valued"])}
-        yield from _model(method, flags, rows.train, cohort)
-    yield from _pieces(method, rows, cohort, method.columns())
+        yield from _model(method, found, flags, rows.train, cohort)
+        yield from _pieces(method, rows, cohort, method.columns())
     for frame in scored:
         yield Summand("", Role.LEVEL, cohort := frame[ROW].to_numpy())
         yield from _outcomes(method, frame, cohort)

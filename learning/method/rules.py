@@ -113,6 +113,7 @@ class Counts:
     holds_test: bool = True  # whether any silo holds rows out
     test_allowed: bool = True
     times: Sequence[float] | None = None  # those of the table's first curve, if that is known
+    knots: Mapping[str, Sequence[float]] = field(default_factory=dict)  # placed at quantiles
     silos: int = 0  # that were counted
     account: Outcome = field(default_factory=Outcome)  # the flow of rows, and notes on it
 

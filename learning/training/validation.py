@@ -138,6 +138,7 @@ class Validation:
         method.counts = left = replace(  # what was found of the test rows still holds
             method.counts,
             dropped=whole.dropped,
+            knots=whole.knots,
             silos_without_test=whole.silos_without_test,
             holds_test=whole.holds_test,
             test_allowed=whole.test_allowed,

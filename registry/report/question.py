@@ -19,7 +19,8 @@ def _described(feature: Feature) -> str:
     if feature.levels:
         merged = [f"; {level} stands for {_listed(of)}" for level, of in feature.merge.items()]
         return f"one of {_listed(feature.levels)}{''.join(merged)}"
-    spline = f", as a spline with knots at {_listed(feature.knots)}" if feature.knots else ""
+    places = _listed(feature.listed_knots) or f"{feature.knots} quantiles"
+    spline = f", as a spline with knots at {places}" if feature.knots else ""
     return f"{feature.type}{spline}"
 
 

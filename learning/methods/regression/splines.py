@@ -1,4 +1,4 @@
-"""Each spline as a curve from its first knot to its last, which are public."""
+"""Each spline as a curve from its first knot to its last."""
 
 from itertools import islice, product
 
@@ -19,7 +19,7 @@ def _curves(found: Coefficients, model: Arrays, column: Column) -> Curves:
     """Against the middle knot. There is a line for each level of what the feature interacts with,
     and a number that it interacts with is at its mean."""
     design, name = found.design, column.name
-    knots = design.features[name].knots
+    knots = design.knots(model, name)
     middle = knots[(len(knots) - 1) // 2]
     x = np.union1d(np.linspace(knots[0], knots[-1], _POINTS), middle)
     means = dict(zip(design.names, model.get("center", ()), strict=False))
@@ -47,4 +47,9 @@ def spline_curves(found: Coefficients, model: Arrays) -> Outcome:
     plots: dict[str, Plot] = {
         f"spline_{number}": _curves(found, model, c) for number, c in enumerate(splines, 1)
     }
-    return Outcome(plots=plots)
+    placed = {name: design.knots(model, name) for name in design.unplaced()}
+    notes = [
+        f"The knots of {name} are at {', '.join(f'{knot:g}' for knot in knots)}."
+        for name, knots in placed.items()
+    ]
+    return Outcome(plots=plots, notes=notes)

@@ -67,10 +67,6 @@ def silos(tmp_path):
     return Archives(tmp_path, FRAMES)
 
 
-def used(silos):
-    return sum(rows.train.height for own in silos.rows.values() for rows in own.values())
-
-
 def test_a_model_equals_statsmodels_and_predicts_raw_rows(silos, tmp_path):
     fit, frame = silos.run(PAPER), POOLED.to_pandas()
     frame["bad"] = 1 * (frame.died | (frame.stroke & (frame.health == "poor")))
@@ -103,8 +99,24 @@ def test_made_up_inputs_let_the_study_run(tmp_path):
     methods = list(Plan(parsed, agreement_for(parsed, 4, 3, 5)).methods.values())
     table = made_up_table(parsed, methods, 4)
     assert set(table.columns) == {"dose", "start", "stop", "age", "died", "stroke", "health"}
-    fit = Archives(tmp_path, {f"m{i}": table.gather_every(4, i) for i in range(4)}).run(PAPER)
-    assert fit.outcome.rows > table.height / 4
+    fit = Archives(tmp_path, {f"m{i}": table[i:1200:4] for i in range(4)}).run(PAPER)
+    assert fit.outcome.rows > 300
+
+
+@pytest.mark.parametrize("model", ['kind = "describe"', 'kind = "logistic"\ntarget = "died"'])
+@pytest.mark.parametrize("gaps", [[5], [5, *range(110, 130), 205, 206, 305]], ids=["one", "many"])
+def test_missing_inputs_single_out_no_more_than_in_a_ready_made_column(tmp_path, gaps, model):
+    frames = {
+        n: f.with_columns(age=pl.when(~pl.col("id").is_in(gaps)).then("age"))
+        for n, f in FRAMES.items()
+    }
+    ready = {n: f.with_columns(x=pl.col("cd4") - pl.col("age")) for n, f in frames.items()}
+    rest = "x = { missing = 'impute' }" if "target" in model else 'x = "number"', model
+    derived = Archives(tmp_path / "a", frames).run(study('x = "cd4 - age"', *rest))
+    assert (
+        derived.outcome.tables
+        == Archives(tmp_path / "b", ready).run(study("", *rest)).outcome.tables
+    )
 
 
 def test_undefined_values_are_counted_in_the_flow(silos):
