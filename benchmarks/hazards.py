@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from cosilo.core.arrays import nested
 from cosilo.learning.cells.columns import ROW, UNIT
 from cosilo.learning.driver import fit_here
 from cosilo.learning.method import Fit, Method
@@ -20,6 +21,8 @@ from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.interface import method_for
 from cosilo.learning.method.rows import Rows
 from cosilo.learning.method.study import AnalysisSettings
+from cosilo.learning.model import Model
+from cosilo.learning.predict import predict
 
 # Each has `time` and `event`, a number `x`, groups `g` and `s` of 0 and 1, and perhaps `entry`.
 SETS = {
@@ -33,7 +36,7 @@ SETS = {
     "cgd": "with(cgd, data.frame(id, entry = tstart, time = tstop, event = status, x = age,"
     "g = +(treat == 'rIFN-g'), s = +(inherit == 'autosomal')))",
 }
-RISK_AT = {"mgus2": [60, 120], "rotterdam": [365, 1825], "flchain": [70, 80], "cgd": [200]}
+RISK_AT = {"mgus2": [60, 120], "rotterdam": [730, 1825], "flchain": [70, 80], "cgd": [200]}
 FIT = """
 y <- if (is.null(d$entry)) Surv(d$time, d$event == 1) else Surv(d$entry, d$time, d$event == 1)
 m <- coxph(y ~ x + g + strata(site, s), d, cluster = if (anyDuplicated(id)) id else seq_along(id))
@@ -47,6 +50,12 @@ RISK = """do.call(rbind, lapply(0:1, function(k) data.frame(lapply(list(
   common = d$s == k, own = d$s == k & d$site == 0), function(rows) 1 - summary(survfit(
   coxph(y[rows] ~ eta, d[rows, ], init = 1, iter.max = 0), data.frame(eta = 0)),
   times = times, extend = TRUE)$surv))))"""
+# Under the multi-state model, the risks of one silo's patients in a stratum, by the last time.
+COMPETING = """{
+  d$cell <- paste(d$site, d$s); new <- head(d[d$cell == "0 1", ], 20)
+  m <- coxph(Surv(time, factor(event)) ~ x + g + strata(cell), d, id = id, ties = "breslow")
+  f <- survfit(m, new[c("x", "g")])[match("0 1", sort(unique(d$cell))), , ]
+  data.frame(new[c("x", "g", "s")], risk = f$pstate[findInterval(max(times), f$time), , 2])}"""
 INCIDENCE = """{
   f <- summary(survfit(Surv(time, factor(event)) ~ g, d, conf.type = "log-log"), times)
   data.frame(g = +(f$strata == "g=1"), time = f$time, cause = rep(1:2, each = length(f$time)),
@@ -83,18 +92,29 @@ def cox_gaps(name: str, rows: pl.DataFrame) -> dict[str, float]:
     chi2 = pl.DataFrame(outcome.tables["ph_test"])["chi2"]
     first = rows.with_columns(event=pl.col("event") == 1)
     _, result, kept = fit(first, **model, risk_at=RISK_AT[name])
-    risk, own = in_r(name, RISK, FIT, RISK_AT[name]), kept[0]["baseline"].ravel()
+    risk, own = in_r(name, RISK, FIT, RISK_AT[name]), kept[0]["baseline"][:, 0]
     return {
         "Coefficients, in standard errors": gap(ours["estimate"], r["estimate"][:2], errors),
         "Standard errors, relatively": gap(ours["std_error"], errors, errors),
         "C-index": gap(outcome.metrics["train_c_index"], r["c_index"]),
         "Test of proportional hazards, relatively": gap(chi2, r["chi2"], r["chi2"].to_numpy()),
         "Its root, against R's default transform": gap(chi2.sqrt(), r["km"].sqrt()),
-        "Risk at a member": gap(np.where(own < 0, np.nan, -np.expm1(-own)), risk["own"]),
+        "Risk at a member": gap(
+            np.where(own < 0, np.nan, -np.expm1(-own.cumsum(1))).ravel(), risk["own"]
+        ),
         "Risk under the common baseline": gap(
             [row["risk"] for row in result.outcome.tables["absolute_risk"]], risk["common"]
         ),
     }
+
+
+def competing_gaps(name: str, rows: pl.DataFrame) -> dict[str, float]:
+    times, model = RISK_AT[name], {"strata": ["s"], "competing": [2], "ties": "breslow"}
+    method, result, kept = fit(rows, kind="cox", risk_at=times, **model)
+    r = in_r(name, COMPETING, times=times)
+    own = Model(method.analysis, result.model | nested("local", kept[0]))
+    ours = predict(own, r)[f"risk_{times[-1]}"]
+    return {"Risk at a member, with a competing event": gap(ours, r["risk"])}
 
 
 def incidence_gaps(name: str, rows: pl.DataFrame) -> dict[str, float]:
@@ -115,9 +135,9 @@ def main() -> None:
     found = {}
     for name in SETS:
         rows = in_r(name, "d")
-        found[name] = cox_gaps(name, rows) | (
-            incidence_gaps(name, rows) if 2 in rows["event"] else {}
-        )
+        found[name] = cox_gaps(name, rows)
+        if 2 in rows["event"]:
+            found[name] |= competing_gaps(name, rows) | incidence_gaps(name, rows)
     print("| Largest gap | " + " | ".join(found) + " |\n|---" + "|--:" * len(found) + "|")
     for what in found["mgus2"]:
         cells = (f"{gaps[what]:.1g}" if what in gaps else "" for gaps in found.values())

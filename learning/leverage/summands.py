@@ -146,8 +146,9 @@ def _outcomes(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Su
         values = frame[column.name].to_numpy()
         if column.kind == "binary":
             yield Summand(column.name, Role.EVENT, cohort, values == 1)
-            # A model takes competing events as censoring, and a curve counts them.
-            for code, cause in enumerate(column.competing * (not method.fits), 2):
+            # Without absolute risks, a model takes competing events as censoring.
+            counted = not method.fits or bool(getattr(method.options, "risk_at", ()))
+            for code, cause in enumerate(column.competing * counted, 2):
                 yield Summand(f"{column.name}={cause}", Role.EVENT, cohort, values == code)
         elif not isinstance(method.options, FollowUpOptions):
             yield Summand(column.name, Role.TARGET, cohort, values)

@@ -9,6 +9,7 @@ than the result.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,17 @@ from ....core.errors import CosiloError
 from ...method import Agreement, Array, Arrays, Outcome, Rows, Sum, Sums
 from ...method.outcome import Table
 from .fixed_sites import BASELINE
+from .incidence import incidence
 from .risk_sets import Stratum
 
-UNKNOWN = -1.0  # in a baseline, where too few were followed
+UNKNOWN = -1.0  # in a baseline, at a time that ends no step
 _MOST_COUNTED = 200  # times, with those that the table's first such study has settled
 _TIED = 1 + 1e-8  # a time that is a rounding error later than a stated one is at it
+_SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
+_LEFT_OUT = (
+    "A stratum has no risk at a time up to which too few of its patients are followed, or where it "
+    "would tell of the events of a few patients (min_cell) or silos (min_silos)."
+)
 _NOTE = (
     "Absolute risks are those of a patient whose terms are at their means, under one baseline "
     "hazard for all silos. A member predicts with its own, which stays there."
@@ -37,17 +44,32 @@ def _followed(stratum: Stratum, times: Array) -> Array:
     return np.asarray(times <= stratum.time.max(initial=-np.inf) * _TIED)
 
 
-def _hazards(stratum: Stratum, eta: Array, times: Array) -> tuple[Array, Array, Array]:
+class Predicted(NamedTuple):
+    """A stratum's rows in one silo, and their linear predictor for one cause."""
+
+    stratum: Stratum
+    eta: Array
+
+    def jumps(self) -> Array:
+        """Of the stratum's own baseline, at each event."""
+        eta = self.eta
+        return np.asarray(np.exp(-eta.max(initial=-np.inf)) / self.stratum.sets.hazards(eta)[1])
+
+    def by_step(self, times: Array, values: Array | None = None) -> Array:
+        """The sum of its events' values, or their number."""
+        return np.bincount(_steps(self.stratum, times), values, len(times) + 1)[:-1] * 1.0
+
+
+def _hazards(rows: Predicted, times: Array) -> tuple[Array, Array, Array]:
     """By step: the events, the rise of the stratum's own baseline, and its mean risk set.
 
     The mean is weighted by the baseline or, where that does not rise, by time. It counts for the
     share of the step that comes before the end of the stratum's follow-up.
     """
-    steps, size = _steps(stratum, times), len(times)
-    jumps = np.exp(-eta.max(initial=-np.inf)) / stratum.sets.hazards(eta)[1]
-    events, rises = (np.bincount(steps, w, size + 1)[:size] * 1.0 for w in (None, jumps))
+    (stratum, eta), at_risk = rows, np.zeros(len(times))
+    events, rises = rows.by_step(times), rows.by_step(times, rows.jumps())
     entry = np.zeros(len(eta)) if stratum.entry is None else stratum.entry
-    first, last, at_risk = entry.min(initial=np.inf), stratum.time.max(initial=0), np.zeros(size)
+    first, last = entry.min(initial=np.inf), stratum.time.max(initial=0)
     for step, (start, end) in enumerate(zip(np.append(0, times), times, strict=False)):
         start = max(start, first)
         if events[step]:
@@ -57,6 +79,28 @@ def _hazards(stratum: Stratum, eta: Array, times: Array) -> tuple[Array, Array, 
             stay = np.minimum(stratum.time, end) - np.maximum(entry, start)
             at_risk[step] = np.exp(eta) @ np.maximum(stay, 0) / (end - start)
     return events, rises, at_risk
+
+
+def _lead(own: Predicted, other: Predicted, times: Array) -> Array:
+    """By step, as `incidence` has it. Of a jump at the very time of an event, half has passed."""
+    mine, theirs = (stratum.time[stratum.sets.events] for stratum, _ in (own, other))
+    jumps, rises = own.jumps(), other.by_step(times, other_jumps := other.jumps())
+    so_far = np.append(0, other_jumps[::-1].cumsum())
+    passed = sum(so_far[theirs[::-1].searchsorted(mine, side)] for side in _SIDES) / 2
+    passed = passed - np.append(0, rises.cumsum())[_steps(own.stratum, times)]
+    whole = own.by_step(times, jumps) * rises
+    shares = own.by_step(times, jumps * passed) / np.where(whole > 0, whole, 1)
+    return np.where(whole > 0, shares, 0.5)
+
+
+def _by_kind(causes: Sequence[Predicted], times: Array) -> Array:
+    """One stratum's steps for `incidence`, and the two sums whose ratio is the common ones."""
+    found = [_hazards(cause, times) for cause in causes]
+    kinds = [(rises, events, at_risk) for events, rises, at_risk in found]
+    for other in causes[1:]:
+        lead, events = _lead(causes[0], other, times), found[0][0]
+        kinds.append((lead, lead * events, events))
+    return np.array(kinds).swapaxes(0, 1)
 
 
 def _patients(stratum: Stratum, times: Array) -> Array:
@@ -69,12 +113,12 @@ def _patients(stratum: Stratum, times: Array) -> Array:
 
 @dataclass
 class AbsoluteRisk:
-    """Baselines are by stratum and time, and of a patient whose scaled terms are zero."""
+    """A baseline has the steps of `incidence` by stratum, for scaled terms that are all zero."""
 
     times: Array
     labels: Sequence[str]  # of the strata
-    # For each stratum, its rows in this silo with their linear predictor, given a model.
-    strata: Callable[[Arrays, Rows], list[tuple[Stratum, Array]]]
+    # For the event and any competing one: a silo's strata, given a model.
+    causes: Sequence[Callable[[Arrays, Rows], list[Predicted]]]
     agreed: Agreement
 
     def __post_init__(self) -> None:
@@ -85,40 +129,45 @@ class AbsoluteRisk:
         self.sums, self._least = [self.count, self.hazards], max(self.agreed.min_cell, 1)
 
     def _count(self, shown: Arrays, rows: Rows) -> Arrays:
-        within(shown["times"].size, _MOST_COUNTED)
-        patients = np.array([_patients(s, shown["times"]) for s, _ in self.strata(shown, rows)])
-        events, followed = np.minimum(patients, self._least).astype(np.int64).swapaxes(0, 1)
-        return {"events": events, "silos": np.sign(events), "followed": followed}
+        within((times := shown["times"]).size, _MOST_COUNTED)
+        causes = [[_patients(s, times) for s, _ in cause(shown, rows)] for cause in self.causes]
+        patients = np.minimum(causes, self._least).astype(np.int64)
+        events = patients[:, :, 0]
+        return {"events": events, "silos": np.sign(events), "followed": patients[0, :, 1]}
 
     def _hazards(self, shown: Arrays, rows: Rows) -> Arrays:
-        strata = self.strata(shown, rows)
-        events, rises, at_risk = np.stack([_hazards(*s, self.times) for s in strata], axis=1)
-        own = rises.cumsum(axis=1)
-        known = (own > 0) & np.array([_followed(stratum, self.times) for stratum, _ in strata])
-        rows.local[BASELINE] = np.where(known, own, UNKNOWN)
-        return {"events": events * shown["wanted"], "at_risk": at_risk * shown["wanted"]}
+        """A time that is not `wanted` for a stratum ends none of its steps in the sums."""
+        own, strata = [], list(zip(*(cause(shown, rows) for cause in self.causes), strict=True))
+        sums = np.zeros((2, 2 * len(self.causes) - 1, len(strata), len(self.times)))
+        for place, (causes, wanted) in enumerate(zip(strata, shown["wanted"], strict=True)):
+            followed = _followed(causes[0].stratum, self.times)
+            own.append(np.where(followed, _by_kind(causes, self.times)[0], UNKNOWN))
+            sums[:, :, place, wanted] = _by_kind(causes, self.times[wanted])[1:]
+        rows.local[BASELINE] = np.array(own)
+        return {"over": sums[0], "under": sums[1]}
 
     def _wanted(self, times: Array, counts: Arrays) -> Array:
-        """By stratum and own time: whether enough patients are followed up to it."""
+        """By stratum and own time: whether enough are followed up to it, and no step is small."""
         agreed, own = self.agreed, np.isin(times, self.times)
-        wanted = own & (counts["followed"] >= self._least)
-        for time in times[own & ~wanted.any(axis=0)]:
-            raise CosiloError(
-                f"risk_at: fewer than {self._least} patients (min_cell) are followed up to "
-                f"{time:g}. Choose an earlier time."
-            )
+        followed = counts["followed"] >= self._least
         few = agreed.small(counts["events"])
         few |= (counts["silos"] > 0) & (counts["silos"] < agreed.min_silos) & agreed.checks
-        # The step after a new time matters too, if an earlier study has published its end.
-        beside = wanted | (np.pad(wanted[:, :-1], ((0, 0), (1, 0))) & ~own)
-        for place, step in np.argwhere(few & beside):
-            where = f" in {self.labels[place]}" if len(self.labels) > 1 else ""
+        # The step after a time matters too, if an earlier study may have published its end.
+        wanted = followed & ~np.pad((few.any(axis=0) & ~own)[:, 1:], ((0, 0), (0, 1)))
+        for step in range(1, len(times)):  # a small step joins the next one that has events
+            few[..., step] |= few[..., step - 1] & (counts["events"][..., step] == 0)
+        wanted &= ~few.any(axis=0)
+        for step in np.flatnonzero(own & ~wanted.any(axis=0)).tolist():
+            if not followed[:, step].any():
+                raise CosiloError(
+                    f"risk_at: fewer than {self._least} patients (min_cell) are followed up to "
+                    f"{times[step]:g}. Choose an earlier time."
+                )
             settled = ", ".join(f"{time:g}" for time in times[~own])
             raise CosiloError(
-                f"risk_at: the events from {np.append(0, times)[step]:g} to {times[step]:g}{where} "
-                f"are those of fewer than {agreed.min_cell} patients (min_cell) or "
-                f"{agreed.min_silos} silos (min_silos), and could be read from the risks. Choose "
-                "times that lie further apart"
+                f"risk_at: a step next to {times[step]:g} has the events of fewer than "
+                f"{agreed.min_cell} patients (min_cell) or {agreed.min_silos} silos (min_silos), "
+                "which could be read from the risks. Choose times that lie further apart"
                 + (f", or those of the table's first such study: {settled}." if settled else ".")
             )
         return np.asarray(wanted[:, own])
@@ -128,24 +177,36 @@ class AbsoluteRisk:
         times = np.union1d(self.times, settled)
         wanted = self._wanted(times, (yield from self.count(model | {"times": times})))
         total = yield from self.hazards(model | {"wanted": wanted})
-        rises = total["events"] / np.where(total["events"] > 0, total["at_risk"], 1)
-        return np.where(wanted, rises.cumsum(axis=1), UNKNOWN)
+        steps = total["over"] / np.where(total["over"] > 0, total["under"], 1)
+        steps[2:] = steps[2:].round(2)  # a lead may rest on the few silos that have both causes
+        return np.where(wanted, steps, UNKNOWN).swapaxes(0, 1)
 
     def outcome(self, baseline: Array, origin: float) -> Outcome:
         """`origin` is the prediction for a patient whose terms are at their means."""
+        strata = np.arange(len(self.labels))
+        hazards = np.maximum(baseline[:, 0], 0).cumsum(axis=1)
+        columns = {
+            "risk": risks({BASELINE: baseline}, strata, [strata * 0.0] * len(self.causes)),
+            "baseline_hazard": hazards * math.exp(min(-origin, 700)),
+        }
         table: Table = [
             {"stratum": label, "time": time}
-            | {"risk": -math.expm1(-hazard) if hazard >= 0 else None}
-            | {"baseline_hazard": hazard * math.exp(min(-origin, 700)) if hazard >= 0 else None}
-            for label, hazards in zip(self.labels, baseline.tolist(), strict=True)
-            for time, hazard in zip(self.times.tolist(), hazards, strict=True)
+            | {k: float(v[i, j]) if baseline[i, 0, j] >= 0 else None for k, v in columns.items()}
+            for i, label in enumerate(self.labels)
+            for j, time in enumerate(self.times.tolist())
         ]
-        return Outcome(tables={"absolute_risk": table}, notes=[_NOTE])
+        notes = [_NOTE] + [_LEFT_OUT] * bool((baseline < 0).any())
+        return Outcome(tables={"absolute_risk": table}, notes=notes)
 
 
-def risks(model: Arrays, strata: Array, eta: Array) -> Array:
-    """By row and time. A silo's own baseline goes first, where it has one. NaN where none is."""
-    own = model.get(f"local.{BASELINE}", model[BASELINE])
-    baseline = np.where(own >= 0, own, model[BASELINE])[strata]
-    hazards = baseline * np.exp(np.minimum(eta, 700))[:, None]
-    return np.where(baseline >= 0, -np.expm1(-np.abs(hazards)), np.nan)
+def risks(model: Arrays, strata: Array, etas: list[Array]) -> Array:
+    """By row and time; NaN where unknown. A silo's own baseline goes first, once it has risen."""
+    found = np.full((len(strata), model[BASELINE].shape[-1]), np.nan)
+    for name in (BASELINE, f"local.{BASELINE}"):
+        if name in model:
+            steps = np.maximum(model[name], 0)
+            known = (model[name][:, 0] >= 0) & (
+                (steps[:, 0].cumsum(axis=1) > 0) | (name == BASELINE)
+            )
+            found = np.where(known[strata], incidence(steps[strata], etas), found)
+    return found

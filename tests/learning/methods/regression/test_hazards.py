@@ -15,12 +15,13 @@ import polars as pl
 import pytest
 from consortium import Archives
 from federation import fit, method_of, rows_of, typed
-from lifelines import NelsonAalenFitter
+from lifelines import AalenJohansenFitter, NelsonAalenFitter
 from pooled import assert_exact, column, patients, sites
 
 from cosilo.core.arrays import nested
 from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import fit_here
+from cosilo.learning.leverage.summands import outline
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
 
@@ -149,7 +150,35 @@ def test_a_member_predicts_r_s_risks_and_others_get_the_common_ones():
     assert (row["stratum"], row["time"]) == ("band=odd", 12)
     hazard = row["baseline_hazard"] * np.exp(found["prediction"][0])
     assert found["risk_12"][0] == pytest.approx(1 - np.exp(-hazard))
-    assert result.model["baseline"].shape == (2, 2)
+    assert result.model["baseline"].shape == (2, 1, 2)
+
+
+def test_risks_allow_for_a_competing_event(tmp_path):
+    """In R, `survfit` of `coxph(Surv(time, factor(event)) ~ age + dose + arm + strata(site))`."""
+    data = DATA.assign(month=DATA.time, event=np.where(DATA.event, 1, 2 * DATA.logistic))
+    silos = archives(tmp_path, data)
+    published = silos.run(study("competing = [2]\nrisk_at = [0.5, 1.5]"))
+    method, flags = silos.plan.methods["s"], np.zeros(5, bool)
+    found = {"two_valued": flags, "few_missing": flags, "tested": False, "unused": flags}
+    assert "event=2" in [summand.name for summand in outline(method, found)]
+    result, kept = fit_here(method, [rows["s"] for rows in silos.rows.values()])
+    member = Model(method.analysis, result.model | nested("local", kept[0]))
+    found = predict(member, pl.DataFrame(sites(data)[0])[:3])["risk_0.5", "risk_1.5"]
+    expected = [[0.5759732, 0.5030695, 0.6574679], [0.8291518, 0.7855605, 0.8593317]]
+    assert np.transpose(found) == pytest.approx(np.array(expected), abs=0.003)
+    pooled = AalenJohansenFitter(calculate_variance=False).fit(data.month, data.event, 1)
+    risk = published.outcome.tables["absolute_risk"][1]["risk"]
+    assert risk == pytest.approx(pooled.predict(1.5), abs=0.03)
+
+
+def test_a_small_step_of_one_stratum_joins_its_next():
+    month = DATA.month + 6 * ((DATA.band == "odd") & (DATA.index > 5))
+    both, last = (
+        fit(study(f'strata = "band"\nrisk_at = {times}'), sites(DATA.assign(month=month)))[2]
+        for times in ([6, 12], [12])
+    )
+    *_, early, late = both.tables["absolute_risk"]
+    assert early["risk"] is None and late == pytest.approx(last.tables["absolute_risk"][1])
 
 
 def test_a_silo_whose_follow_up_is_short_does_not_lower_the_common_risk():
@@ -164,11 +193,12 @@ def test_a_silo_whose_follow_up_is_short_does_not_lower_the_common_risk():
     assert own["risk_24"].mean() == pytest.approx(pooled, abs=0.01)
 
 
-def test_a_stratum_that_is_not_followed_so_long_has_no_risk():
-    month = DATA.month.mask(DATA.band == "odd", DATA.month.clip(upper=10))
+@pytest.mark.parametrize("end", [5, 10])
+def test_a_stratum_that_is_not_followed_so_long_has_no_risk(end):
+    month = DATA.month.mask(DATA.band == "odd", DATA.month.clip(upper=end))
     toml, data = study('strata = "band"\nrisk_at = [6, 12]'), DATA.assign(month=month)
     method, result, outcome = fit(toml, sites(data))
-    assert [row["risk"] is None for row in outcome.tables["absolute_risk"]] == [0, 0, 0, 1]
+    assert [row["risk"] is None for row in outcome.tables["absolute_risk"]] == [0, 0, end < 6, 1]
     predicted = method.predict(result.model, typed(method, data.to_dict("list")))
     assert predicted["risk_12"].is_null().to_list() == (data.band == "odd").tolist()
 
@@ -186,7 +216,7 @@ def test_a_later_study_cannot_set_its_risk_beside_the_first_one_s(tmp_path):
     ("more", "change", "message"),
     [
         ("risk_at = [500]", {}, "followed up to 500"),
-        ("risk_at = [6]", {"month": DATA.month + 9 * (DATA.site == 2)}, "from 0 to 6 .* 3 silos"),
+        ("risk_at = [6]", {"month": DATA.month + 9 * (DATA.site == 2)}, "next to 6 .* 3 silos"),
         ("risk_at = [12, 6]", {}, "rising order"),
         ('risk_at = [6]\n[training]\nstrategy = "fedavg"', {}, "needs the exact fit"),
         ('strata = ["ward"]', {}, r"'ward' is not in \[features\]"),

@@ -1,0 +1,40 @@
+"""`[model]` for a Cox model."""
+
+import operator
+from itertools import pairwise
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from ...features.follow_up import FollowUpOptions, Several
+from .options import RegressionOptions
+
+
+class CoxOptions(RegressionOptions, FollowUpOptions):
+    ties: Literal["efron", "breslow"] = Field(
+        "efron", description="How events at the same time are handled."
+    )
+    entry: str | None = Field(
+        None,
+        exclude_if=lambda entry: entry is None,
+        description="The column with the time after which a row is at risk.",
+    )
+    strata: Several = Field(
+        (),
+        max_length=8,
+        exclude_if=operator.not_,
+        description="Features with levels that get a baseline hazard each, and no coefficient.",
+    )
+    risk_at: tuple[float, ...] = Field(
+        (),
+        max_length=20,
+        exclude_if=operator.not_,
+        description="The times by which the model predicts the absolute risk of the event.",
+    )
+
+    @field_validator("risk_at")
+    @classmethod
+    def _rising(cls, times: tuple[float, ...]) -> tuple[float, ...]:
+        if any(a >= b for a, b in pairwise((0, *times))):
+            raise ValueError("list times above 0, in rising order and without repeats")
+        return times
