@@ -33,6 +33,7 @@ _WORDS = {
     "ci_high": "95% high",
     "round_seconds": "Seconds",
     "kaplan_meier": "Kaplan-Meier",
+    "ph_test": "Test of proportional hazards",
     "p_value": "p-value",
 }
 

@@ -66,7 +66,14 @@ class Cox(Regression[CoxOptions]):
 
     def outcomes(self) -> list[Column]:
         (time, event), entry = self.options.columns(), self.options.entry
-        entries = [] if entry is None else [replace(time, name=entry)]
+        # Age at entry may be a term as well, and is then read as a feature.
+        is_own = entry not in (time.name, event.name)
+        feature = self.analysis.features.get(entry) if entry and is_own else None
+        if feature and feature.levels:
+            raise CosiloError(
+                f"entry: {entry!r} must be a number. Remove its levels in [features]."
+            )
+        entries = [] if entry is None or feature else [replace(time, name=entry)]
         return [replace(time, after=entry), event, *entries, *self.strata.columns]
 
     def _events(self) -> pl.Expr:

@@ -106,6 +106,20 @@ def test_cutting_follow_up_into_rows_changes_nothing():
     assert chi2(outcome) == pytest.approx(chi2(expected))
 
 
+def test_age_at_entry_can_be_a_term_too():
+    data = DATA.assign(month=DATA.age + 10 * DATA.time, start=DATA.age)
+    both, apart = (fit(study(f'entry = "{name}"'), sites(data))[2] for name in ("age", "start"))
+    assert "age" in both.coefficients and both.coefficients == apart.coefficients
+
+
+def test_a_silo_without_rows_sends_the_same_shapes_and_changes_no_risk():
+    data = DATA.assign(event=np.where(DATA.event, 1, 2 * DATA.logistic))
+    toml = study(f'{LATE}competing = [2]\nrisk_at = [12]\ntreatment = "arm"')
+    *silos, empty = [*sites(data), data[:0].to_dict("list")]
+    found, expected = (fit(toml, some)[1].model for some in ([*silos, empty], silos))
+    assert found["baseline"] == pytest.approx(expected["baseline"])
+
+
 def test_gradient_steps_in_batches_keep_to_strata_and_entry():
     steps = '[training]\nstrategy = "fedavg"\nbatch_size = 150\nrounds = 25'
     outcome, (estimates, errors, _) = fit(study(LATE + steps), sites(DATA))[2], IN_R["efron"]
@@ -221,6 +235,7 @@ def test_a_later_study_cannot_set_its_risk_beside_the_first_one_s(tmp_path):
         ('risk_at = [6]\n[training]\nstrategy = "fedavg"', {}, "needs the exact fit"),
         ('strata = ["ward"]', {}, r"'ward' is not in \[features\]"),
         ('strata = ["age"]', {}, "two or more levels"),
+        ('entry = "arm"', {}, "must be a number"),
         ('entry = "month"', {}, "two roles"),
         ("competing = [1]", {}, "'1' is positive"),
         ('entry = "start"', {"month": DATA.time, "start": DATA.time - 1e-7}, "another patient"),
