@@ -68,7 +68,7 @@ def _numbers(column: Column, methods: Sequence[Method], filters: list[Condition]
     for method, key in product(_option(methods, "time", name), ("grid", "risk_at")):
         marks += getattr(method.options, key, ())
     bounds = privacy.bounds.get(name) if privacy else None
-    if any(m.options.kind == "poisson" for m in _option(methods, "target", name)):
+    if any(hasattr(m.options, "exposure") for m in _option(methods, "target", name)):
         counts = poisson.ppf(np.linspace(0, 1, _CELLS)[1:-1], 2)
         values = pl.Series(counts.clip(*bounds) if bounds else counts)
     elif bounds == (0, 1) and set(marks) <= {0, 1}:

@@ -150,6 +150,9 @@ def _outcomes(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Su
             counted = not method.fits or bool(getattr(method.options, "risk_at", ()))
             for code, cause in enumerate(column.competing * counted, 2):
                 yield Summand(f"{column.name}={cause}", Role.EVENT, cohort, values == code)
+        elif column.levels and column.outcome:
+            for code, level in enumerate(column.levels[1:], 1):
+                yield Summand(f"{column.name}={level}", Role.EVENT, cohort, values == code)
         elif not isinstance(method.options, FollowUpOptions):
             yield Summand(column.name, Role.TARGET, cohort, values)
 

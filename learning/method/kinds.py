@@ -9,6 +9,8 @@ KINDS = {
     "linear": "regression.glm:Linear",
     "logistic": "regression.glm:Logistic",
     "poisson": "regression.glm:Poisson",
+    "negative_binomial": "regression.negative_binomial:NegativeBinomial",
+    "ordinal": "regression.ordinal:Ordinal",
     "cox": "regression.cox:Cox",
     "describe": "descriptive.describe:Describe",
     "survival": "descriptive.kaplan_meier:Survival",

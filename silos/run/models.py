@@ -127,8 +127,10 @@ def gains(model: Model, rows: Rows) -> dict[str, float]:
         options = model.analysis.model
         if getattr(options, "site", None):  # alone, it is one site
             options = options.model_copy(update={"site": None})
-        if getattr(options, "risk_at", None):  # no score needs it
-            options = options.model_copy(update={"risk_at": ()})
+        unscored = {"risk_at": (), "treatment": None, "subgroups": ()}
+        options = options.model_copy(
+            update={k: v for k, v in unscored.items() if hasattr(options, k)}
+        )
         plain = {"privacy": None, "training": training, "model": options}
         return Model(model.analysis.model_copy(update=plain), {}).method
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 import polars as pl
@@ -23,18 +23,31 @@ from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, 
 from ...method.outcome import FLOW
 from ...method.rules import Informative, Rule, Terms
 from .families import Binomial, Family, Gaussian, Independent, PoissonFamily
+from .firth import Firth
 from .fixed_sites import BASELINE, FixedSites, profiled
 from .likelihood import Likelihood
-from .objective import NullModel
+from .objective import NullModel, Solver
 from .options import GlmOptions, LogisticOptions, PoissonOptions
+from .random_sites import Marginal, Reml, integrated, products
 from .regression import Regression
+from .site_effect import SiteEffect
 from .standardisation import Standardisation
+from .variance import VARIANCE
 
 Linked = TypeVar("Linked", bound=GlmOptions, default=GlmOptions, covariant=True)
 _FIXED = (
     "Adjusted for site, with an intercept for each silo that stays there. The scores, and "
     "predictions made elsewhere, use one common intercept."
 )
+_RANDOM = (
+    "Adjusted for site, with a random intercept for each silo that stays there. The scores, and "
+    "predictions made elsewhere, are for a site of average intercept."
+)
+
+
+def _offset_column(name: str, limit: float, fault: str) -> Column:
+    fault = f"a value too large to be {fault}"
+    return Column(name, "number", fit_within=Limits(-limit, limit, fault))
 
 
 class Glm(Regression[Linked]):
@@ -44,14 +57,25 @@ class Glm(Regression[Linked]):
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        self.sites = FixedSites(self._independent) if self.options.site else None
-        if self.sites and (analysis.privacy or not self.exact):
+        site = self.options.site
+        self.sites = FixedSites(self._independent) if site == "fixed" else None
+        self.random = site == "random"
+        if site and (analysis.privacy or not self.exact):
             raise CosiloError(
                 'site needs the exact fit: strategy = "newton", and no [privacy]. '
                 "Remove site, or the other setting."
             )
-        if self.sites and not self.options.intercept:
+        if site and not self.options.intercept:
             raise CosiloError("site gives each silo an intercept. Remove intercept = false.")
+        if self.random:
+            self.refuse_a_start('site = "random"')
+
+    def needs_exact_fit(self) -> list[str]:
+        return super().needs_exact_fit() + ['site = "random"'] * (self.options.site == "random")
+
+    @property
+    def has_sites(self) -> bool:
+        return self.options.site is not None
 
     def rules(self) -> list[Rule]:
         remedy = "Remove site from [model], or add silos."
@@ -81,15 +105,49 @@ class Glm(Regression[Linked]):
 
     def _precision(self, model: Arrays) -> float:
         """That of the sites' effects about zero."""
-        return 0.0 if self.sites else np.inf
+        return 1 / float(model[VARIANCE]) if self.random else 0.0 if self.sites else np.inf
+
+    def all_rows(self, model: Arrays, rows: Rows) -> Independent:
+        """The silo's likelihood, for a model without fixed sites."""
+        return cast(Independent, self.likelihood_of(model, rows))
+
+    def _site_effect(self, model: Arrays, rows: Rows) -> SiteEffect:
+        return SiteEffect(self.all_rows(model, rows), model["weights"], self._precision(model))
+
+    def _marginal(self, model: Arrays, rows: Rows) -> Arrays:
+        site, has_rows = self._site_effect(model, rows), rows.train.height > 0
+        if has_rows and self.subgroup is None:
+            rows.local[BASELINE] = np.array(site.value)
+        sums = products(site) if self.has_dispersion else integrated(site)
+        return sums | {"sites": np.array(has_rows, np.int64)}
+
+    def exact_solver(self) -> Solver:
+        if not self.random:
+            return super().exact_solver()
+        return (Reml if self.has_dispersion else Marginal)(self._marginal, self.training.rounds)
+
+    def unit_scores(self, model: Arrays, rows: Rows) -> tuple[Array, Array]:
+        if not self.random:
+            return super().unit_scores(model, rows)
+        scores, units = self._site_effect(model, rows).scores(float(model["dispersion"]))
+        return scores[:, :-1], units
+
+    def within_silo(self, model: Arrays, rows: Rows) -> Likelihood:
+        own = self.all_rows(model, rows)
+        return profiled(own) if self.random else own
 
     def absorbed(self) -> Sums[int]:
         return int((yield from self.sites.count())["sites"]) if self.sites else 0
 
     def finished(self, fit: Fit, null: NullModel) -> Sums[Fit]:
+        if self.random:
+            model = fit.model
+            deviation = np.sqrt(model[VARIANCE] * model["dispersion"] * ~model["is_zero"])
+            metrics = {"site_sd": float(deviation * model.get("target_scale", 1.0))}
+            return fit | Outcome(metrics=metrics, notes=[_RANDOM])
         if self.sites is None:
             return fit
-        model = yield from self.sites.with_baseline(fit.model, null.intercept)
+        model = yield from self.sites.with_baseline(fit.model, float(null.intercept))
         return Fit(fit.outcome | Outcome(notes=[_FIXED]), model)
 
     @cached_property
@@ -180,8 +238,54 @@ class Logistic(Glm[LogisticOptions]):
     ratio = "odds_ratio"
     mean_name = "risk"
 
+    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
+        super().__init__(analysis, agreed)
+        if self.options.firth:
+            self.refuse_a_start("firth")
+            if self.options.site:
+                raise CosiloError("firth and site do not go together. Remove one of them.")
+
+    def needs_exact_fit(self) -> list[str]:
+        keys = [key for key in ("firth", "offset") if getattr(self.options, key)]
+        return super().needs_exact_fit() + keys
+
+    def separation_remedy(self) -> str:
+        if self.options.firth or not self.has_errors:
+            return super().separation_remedy()
+        instead = " in place of site" * bool(self.options.site)
+        return f"Set firth = true in [model]{instead}. Or: {super().separation_remedy()}"
+
+    def exact_solver(self) -> Solver:
+        if self.options.firth:
+            return Firth(self.all_rows, self.training.rounds)
+        return super().exact_solver()
+
     def outcomes(self) -> list[Column]:
-        return [binary_outcome(self.target, self.options.positive, self.options.negative)]
+        columns = [binary_outcome(self.target, self.options.positive, self.options.negative)]
+        if (offset := self.options.offset) is not None:
+            fault = "log odds, as an offset must be. Take the logit of a risk."
+            columns.append(_offset_column(offset, 20, fault))
+        return columns
+
+    def offset(self, frame: pl.DataFrame) -> Array:
+        name = self.options.offset
+        return super().offset(frame) if name is None else frame[name].to_numpy()
+
+    def totals(self, frame: pl.DataFrame) -> Array:
+        events = frame[self.target].to_numpy().sum()
+        return np.array([events, frame.height, self.offset(frame).sum()])
+
+    def check_information(self, inverse: Array) -> None:
+        """An offset can make all but a few rows certain, so that the fit is of those alone.
+
+        A row adds at most a quarter to the information on a scaled term.
+        """
+        typical = np.diag(np.linalg.inv(inverse)).mean() if self.options.offset else np.inf
+        if self.agreed.checks and typical < self.agreed.min_cell / 4:
+            raise CosiloError(
+                "The offset leaves the outcome in doubt for too few patients (min_cell), and the "
+                "fit could give them away. Check that it holds log odds, or remove it."
+            )
 
     def null_model(self, totals: Array) -> NullModel:
         if round(totals[0]) in (0, round(totals[1])):
@@ -190,7 +294,7 @@ class Logistic(Glm[LogisticOptions]):
                 "Check positive in [model], and the [where] filter."
             )
         # The most that the curvature can be, so the first step cannot overshoot.
-        return NullModel(self.family.link(totals[0] / totals[1]), 0.25)
+        return NullModel(self.family.link(totals[0] / totals[1]) - totals[2] / totals[1], 0.25)
 
     def scored(self, model: Arrays, eta: Array, y: Array) -> Arrays:
         return binary_sums(eta, y, model)
@@ -208,10 +312,10 @@ class Poisson(Glm[PoissonOptions]):
         columns = [Column(self.target, "number", minimum=0, outcome=True)]
         if (offset := self.options.offset) is not None:
             fault = (
-                "a value too large to be a logarithm, as an offset must be. For a column such as "
-                "person-years, write exposure in place of offset."
+                "a logarithm, as an offset must be. For a column such as person-years, write "
+                "exposure in place of offset."
             )
-            columns.append(Column(offset, "number", fit_within=Limits(-40, 40, fault)))
+            columns.append(_offset_column(offset, 40, fault))
         if (exposure := self.options.exposure) is not None:
             fault = (
                 "an exposure that is zero in some rows. Leave them out with "

@@ -39,6 +39,31 @@ def _information_kept(before: Array, after: Array) -> float:
     return float(np.linalg.eigvalsh(whitening @ after @ whitening.T)[0])
 
 
+def overshot(before: Array, after: Array) -> bool:
+    return _information_kept(before, after) < _OVERSHOT
+
+
+def check_separation(objective: Objective, first: Array, hessian: Array, step: Array) -> None:
+    """Under separation no maximum exists, and each step loses information on its direction.
+
+    Albert and Anderson, "On the existence of maximum likelihood estimates" (1984).
+    """
+    if _information_kept(first, hessian) < _SEPARATED:
+        raise CosiloError(
+            "Separation: the outcome is predicted perfectly in some rows by "
+            f"{listed(objective.involved(step))}, so the estimate is infinite and the fit "
+            f"cannot converge. {objective.remedy}"
+        )
+
+
+def not_converged(objective: Objective, rounds: int, step: Array) -> CosiloError:
+    return CosiloError(
+        f"The fit did not converge in {rounds} rounds: the estimates for "
+        f"{listed(objective.involved(step))} were still moving. Raise or remove rounds in "
+        f"[training]. If they keep growing, the cause is separation. {objective.remedy}"
+    )
+
+
 class _Point(NamedTuple):
     weights: Array
     loss: float
@@ -98,14 +123,8 @@ class Newton:
             raise CosiloError(fault)
         while True:
             step = -np.linalg.solve(point.hessian, point.gradient)
-            # Under separation no maximum exists, and each step loses information on its direction:
-            # Albert and Anderson, "On the existence of maximum likelihood estimates" (1984).
-            if not penalised and _information_kept(first.hessian, point.hessian) < _SEPARATED:
-                raise CosiloError(
-                    "Separation: the outcome is predicted perfectly in some rows by "
-                    f"{listed(objective.involved(step))}, so the estimate is infinite and the fit "
-                    "cannot converge. Merge levels, leave the column out, or set ridge in [model]."
-                )
+            if not penalised:
+                check_separation(objective, first.hessian, point.hessian, step)
             distance = np.sqrt(abs(rows * float(point.gradient @ step)))  # in standard errors
             stalled = 0.9 * before < distance < 1e-6
             if np.linalg.norm(step) < _LAST_STEP or distance < _NOISE or stalled:
@@ -116,15 +135,9 @@ class Newton:
                 weights = (yield from self._approach(first, weights)) if costly else weights
             while True:
                 if (left := left - 1) < 0:
-                    raise CosiloError(
-                        f"The fit did not converge in {self.fit.times} rounds: the estimates for "
-                        f"{listed(objective.involved(weights - point.weights))} were still moving. "
-                        "Raise or remove rounds in [training]; if they keep growing the cause is "
-                        "separation, so merge levels or set ridge."
-                    )
+                    raise not_converged(objective, self.fit.times, weights - point.weights)
                 trial = yield from self._point(self.fit, weights)
-                flat = _information_kept(point.hessian, trial.hessian) < _OVERSHOT
-                if not (flat or _rose(trial.loss, point.loss)):
+                if not (overshot(point.hessian, trial.hessian) or _rose(trial.loss, point.loss)):
                     break
                 weights, share = point.weights + share * (weights - point.weights), 1 / 4
             point = trial

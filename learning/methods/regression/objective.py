@@ -1,12 +1,13 @@
 """The mean loss that a regression minimises, as the coordinator knows it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ....core.arrays import Array, Arrays
 from ....core.settings import listed
+from ...method import Sum, Sums
 
 # Below this ratio of eigenvalues, float64 no longer gives standard errors to about six digits.
 _COLLINEAR = 1e-11
@@ -15,7 +16,7 @@ _COLLINEAR = 1e-11
 class NullModel(NamedTuple):
     """The best model that uses no feature."""
 
-    intercept: float
+    intercept: float | Array
     curvature: float  # about the size of a row's second derivative
 
 
@@ -25,6 +26,7 @@ class Solution(NamedTuple):
     dispersion: float = 1.0
     freedom: int | None = None  # of Student's t, where intervals use it
     notes: list[str] = []
+    more: Arrays = {}  # what was fitted besides the weights
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Objective:
     """Weights are the coefficients of the scaled terms, the intercept's first."""
 
     names: list[str]
-    intercept: bool
+    intercepts: int
     stratified: bool
     scaling: Arrays
     rows: float
@@ -54,6 +56,7 @@ class Objective:
     curvature: float
     empty: Array  # the null model's weights
     start: Array  # the same array, unless the study or a warm start says where to start
+    remedy: str  # for separation
     absorbed: int = 0  # intercepts that stay in the silos
 
     def at(self, weights: Array) -> Arrays:
@@ -68,8 +71,9 @@ class Objective:
     def involved(self, directions: Array) -> list[str]:
         """The terms that take a real part in any of these columns of weights."""
         sizes = np.linalg.norm(directions.reshape(len(self.names), -1), axis=1)
-        if self.intercept and len(sizes) > 1 and sizes[1:].max() > 1e-3 * sizes[0]:
-            sizes[0] = 0
+        intercepts, slopes = np.split(sizes, [self.intercepts])
+        if slopes.max(initial=0) > 1e-3 * intercepts.max(initial=0):
+            intercepts[:] = 0
         return [name for name, s in zip(self.names, sizes, strict=True) if s > sizes.max() / 50]
 
     def collinearity(self, hessian: Array) -> str | None:
@@ -88,6 +92,12 @@ class Objective:
             f"The terms {listed(names)} are collinear{within}: one follows from the others, so "
             "their effects cannot be told apart. Leave one out, or set ridge in [model]."
         )
+
+
+class Solver(Protocol):
+    sums: list[Sum]
+
+    def run(self, objective: Objective) -> Sums[Solution]: ...
 
 
 def bfgs(inverse: Array, step: Array, turn: Array) -> Array:

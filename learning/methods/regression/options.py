@@ -84,10 +84,11 @@ class RegressionOptions(Options):
 class GlmOptions(RegressionOptions):
     target: str = Field(description="The column to explain.", examples=["y"])
     intercept: bool = Field(True, description="Whether the model has an intercept.")
-    site: Literal["fixed"] | None = Field(
+    site: Literal["fixed", "random"] | None = Field(
         None,
         exclude_if=lambda site: site is None,
-        description="Adjusts for site, with an intercept for each silo that stays there.",
+        description="Adjusts for site, with an intercept for each silo that stays there: a free "
+        "one, or one from a normal distribution.",
     )
 
 
@@ -96,6 +97,16 @@ class LogisticOptions(GlmOptions):
         None, description="The target's value that counts as 1. Default: 1, yes or true."
     )
     negative: Negative = ()
+    offset: str | None = Field(
+        None,
+        exclude_if=operator.not_,
+        description="A column added to the log odds as it is, such as an earlier model's.",
+    )
+    firth: bool = Field(
+        False,
+        exclude_if=operator.not_,
+        description="Firth's correction, which gives finite estimates under separation.",
+    )
 
 
 class PoissonOptions(GlmOptions):

@@ -1,6 +1,6 @@
-"""What linear, logistic, Poisson and Cox models share: a linear predictor, and how it is fitted.
+"""What all regressions share: a linear predictor, and how it is fitted.
 
-`weights` are the coefficients of the scaled terms, the intercept's first.
+`weights` are the coefficients of the scaled terms, after those of any intercepts.
 """
 
 from abc import abstractmethod
@@ -32,7 +32,7 @@ from .inference import INTERCEPT, Coefficients, coefficient_outcome, own_units
 from .joint_tests import joint_tests
 from .likelihood import Likelihood
 from .newton import Newton
-from .objective import NullModel, Objective, Solved
+from .objective import NullModel, Objective, Solved, Solver
 from .options import GlmOptions, RegressionOptions
 from .preconditioning import Descent, Preconditioned
 from .sandwich import Sandwich
@@ -63,22 +63,24 @@ class Regression(Learner[Regressed]):
     ratio: ClassVar[str | None] = None  # what the exponential of a coefficient is called
     has_dispersion: ClassVar[bool] = False  # its target is scaled, and its loss is a mean square
     stratified = False  # each silo has a baseline of its own
+    only_exact: ClassVar[bool] = False  # it has no ridge, and no fit by gradient steps
     always_robust: ClassVar[bool] = False  # by default, even with one row a patient
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
         options, self.exact = self.options, self.strategy == "newton"
-        self.stratified |= isinstance(options, GlmOptions) and options.site is not None
+        self.stratified |= isinstance(options, GlmOptions) and options.site == "fixed"
         self.intercept = isinstance(options, GlmOptions) and options.intercept
         self.intercept &= not self.stratified
         # Steps on the raw terms need a learning rate from someone who knows their units.
         self.scaled = options.standardize or self.training.learning_rate is None
         self.design = Design(self, options.crossed([c.name for c in self.features()]))
-        self.names = names = [INTERCEPT] * self.intercept + self.design.names
+        self.intercepts = len(self.intercept_names())
+        self.names = names = self.intercept_names() + self.design.names
         if not names:
             raise CosiloError("The model has no terms. List its columns under [features].")
-        if INTERCEPT in self.design.names:
-            raise CosiloError(f"A feature may not be named {INTERCEPT!r}. Rename the column.")
+        for name in {INTERCEPT, *self.intercept_names()}.intersection(self.design.names):
+            raise CosiloError(f"A feature may not be named {name!r}. Rename the column.")
         if len(names) > MAX_TERMS:
             raise CosiloError(
                 f"The model has {len(names)} terms, and the limit is {MAX_TERMS}. "
@@ -91,14 +93,25 @@ class Regression(Learner[Regressed]):
         if options.initial and self.training.warm_start is not None:
             raise CosiloError("initial and warm_start both say where to start. Remove one.")
         self.has_errors = self.exact and not options.ridge and not analysis.privacy
-        for key in ("robust", "treatment"):
-            if getattr(options, key) and not self.has_errors:
-                raise CosiloError(
-                    f'{key} needs strategy = "newton" and no ridge or [privacy], since only that '
-                    "fit has standard errors. Remove one of them."
-                )
+        for what in self.needs_exact_fit() if not self.has_errors else ():
+            raise CosiloError(
+                f'{what} needs strategy = "newton", and no ridge or [privacy]. Remove one of them.'
+            )
         self.treatment = Treatment.of(self.design, options)
         self.subgroup: str | None = None  # if it is fitted only for the effects in these levels
+
+    def intercept_names(self) -> list[str]:
+        return [INTERCEPT] * self.intercept
+
+    def needs_exact_fit(self) -> list[str]:
+        """Those of its settings that need the unpenalised exact fit."""
+        keys = [key for key in ("robust", "treatment") if getattr(self.options, key)]
+        return [f"Kind {self.options.kind!r}"] * self.only_exact + keys
+
+    def separation_remedy(self) -> str:
+        if self.needs_exact_fit():
+            return "Merge levels, or leave the column out."
+        return "Merge levels, leave the column out, or set ridge in [model]."
 
     @property
     def has_start(self) -> bool:
@@ -112,6 +125,10 @@ class Regression(Learner[Regressed]):
 
     def settings(self) -> Collection[str]:
         return ("strategy", "rounds", "warm_start", "metric") if self.exact else super().settings()
+
+    def refuse_a_start(self, what: str) -> None:
+        if self.has_start:
+            raise CosiloError(f"{what} finds its own start. Remove initial or warm_start.")
 
     def rules(self) -> list[Rule]:
         more = self.treatment.crossed() if self.treatment else []
@@ -145,6 +162,9 @@ class Regression(Learner[Regressed]):
         """With whatever its model needs to predict, besides the weights."""
         yield from ()
         return fit
+
+    def check_information(self, inverse: Array) -> None:
+        """It may refuse a fit, given the inverse of its summed Hessian."""
 
     def small_sample(self, rows: int, units: int, parameters: int) -> float:
         """The factor by which a robust covariance is corrected."""
@@ -181,9 +201,14 @@ class Regression(Learner[Regressed]):
             terms *= rows / max(rows - 1, 1)  # for the sample deviation, which lifelines uses
         else:
             terms /= state.get("scale", 1.0) ** 2
-        return np.concatenate([np.zeros(int(self.intercept)), terms])
+        return np.concatenate([np.zeros(self.intercepts), terms])
 
-    def exact_solver(self) -> Newton:
+    def unit_scores(self, model: Arrays, rows: Rows) -> tuple[Array, Array]:
+        """The silo's parts of the gradient, and the unit of each."""
+        likelihood = self.likelihood_of(model, rows)
+        return likelihood.scores(model["weights"]), likelihood.units
+
+    def exact_solver(self) -> Solver:
         return Newton(self.likelihoods, self.training.rounds, self.has_dispersion)
 
     def _opening(self, shown: Arrays, rows: Rows) -> Arrays:
@@ -197,8 +222,8 @@ class Regression(Learner[Regressed]):
         self.summed = Sum(self._opening, reveals, name="count", exact=self.exact, opening=True)
         target = self.outcomes()[0].name if self.has_dispersion else None
         self.scaling = Scaling(self.design, target, exact=self.exact, scaled=self.scaled)
-        self.sandwich = Sandwich(self.likelihood_of, self.agreed.min_cell)
-        self.solver: Newton | Preconditioned
+        self.sandwich = Sandwich(self.unit_scores, self.agreed.min_cell)
+        self.solver: Solver
         if self.exact:
             self.solver = self.exact_solver()
         else:
@@ -257,7 +282,7 @@ class Regression(Learner[Regressed]):
     def objective(self, scaling: Arrays, rows: float, null: NullModel) -> Objective:
         """A warm start gives its coefficients alone, so that terms are scaled by today's rows."""
         start = empty = np.zeros(len(self.names))
-        empty[0] = null.intercept if self.intercept and self.scaled else 0
+        empty[: self.intercepts] = null.intercept if self.scaled else 0
         if self.start and len(self.start["weights"]) != len(self.names):
             raise CosiloError("The warm start's model has other terms. Remove warm_start.")
         if self.start or (self.options.initial and not self.exact):
@@ -268,8 +293,8 @@ class Regression(Learner[Regressed]):
             if self.intercept and not self.start and INTERCEPT not in self.options.initial:
                 start[0] = empty[0]
         penalty = self.penalty(scaling | {"rows": np.array(rows)})
-        terms = self.names, self.intercept, self.stratified
-        return Objective(*terms, scaling, rows, penalty, null.curvature, empty, start)
+        terms, remedy = (self.names, self.intercepts, self.stratified), self.separation_remedy()
+        return Objective(*terms, scaling, rows, penalty, null.curvature, empty, start, remedy)
 
     def _solved(self) -> Sums[Solved]:
         options, rows = self.options, self.counts.rows
@@ -278,12 +303,13 @@ class Regression(Learner[Regressed]):
             self._check_counts(parameters)
         opening = yield from self.summed(self.covariance_table.shown(self.counts))
         null = self.null_model(opening["sums"])
-        scaling = yield from self.scaling.run(centered=self.intercept or self.stratified)
+        scaling = yield from self.scaling.run(centered=bool(self.intercepts or self.stratified))
         objective = replace(self.objective(scaling, rows, null), absorbed=absorbed)
-        weights, inverse, dispersion, freedom, notes = yield from self.solver.run(objective)
-        solved = Solved(objective.at(weights), null, opening, notes, inverse)
+        weights, inverse, dispersion, freedom, notes, more = yield from self.solver.run(objective)
+        solved = Solved(objective.at(weights) | more, null, opening, notes, inverse)
         if inverse is None:
             return replace(solved, notes=[*notes, _NO_ERRORS])
+        self.check_information(inverse)
         by_default = self.always_robust or self.counts.clustered
         if not (by_default if options.robust is None else options.robust):
             return replace(solved, covariance=inverse * dispersion, freedom=freedom)

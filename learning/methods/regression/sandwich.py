@@ -11,7 +11,7 @@ import numpy as np
 from ....core.errors import CosiloError
 from ...cells.columns import UNIT
 from ...method import Array, Arrays, Rows, Sum, Sums
-from .likelihood import Likelihood, symmetric, upper
+from .likelihood import symmetric, upper
 
 
 def by_unit(scores: Array, units: Array) -> Array:
@@ -23,8 +23,12 @@ def by_unit(scores: Array, units: Array) -> Array:
 
 
 class Sandwich:
-    def __init__(self, likelihood: Callable[[Arrays, Rows], Likelihood], min_cell: int) -> None:
-        self._likelihood, self._min_cell = likelihood, min_cell
+    """`scores` gives a silo's parts of the gradient, and the unit of each."""
+
+    def __init__(
+        self, scores: Callable[[Arrays, Rows], tuple[Array, Array]], min_cell: int
+    ) -> None:
+        self._scores, self._min_cell = scores, min_cell
         products = "the summed products of each unit's gradient"
         self.units = Sum(self._units, "the number of units", name="robust")
         self.products = Sum(self._products, products, name="robust")
@@ -34,8 +38,7 @@ class Sandwich:
         return {"units": rows.train[UNIT].n_unique()}
 
     def _products(self, model: Arrays, rows: Rows) -> Arrays:
-        likelihood = self._likelihood(model, rows)
-        scores = by_unit(likelihood.scores(model["weights"]), likelihood.units)
+        scores = by_unit(*self._scores(model, rows))
         return {"products": upper(scores.T @ scores)}
 
     def run(self, model: Arrays, inverse: Array) -> Sums[tuple[Array, int]]:

@@ -61,11 +61,11 @@ class SiteEffect:
         """By how much `value` falls as each weight rises."""
         return np.asarray(self.pieces.curvature @ self.rows.x * self.variance)
 
-    def scores(self) -> tuple[Array, Array]:
+    def scores(self, dispersion: float = 1.0) -> tuple[Array, Array]:
         """Each row's part of the weights' gradient, net of this effect, with its part of this
         effect's in a last column; and the rows' units. The prior is one more row and unit."""
         rows = self.rows
         x = np.vstack([rows.x, np.zeros(len(self.weights))]) - self.center
-        slope = np.append(self.pieces.slope, np.sqrt(self.precision))
+        slope = np.append(self.pieces.slope, np.sqrt(self.precision * dispersion))
         units = np.append(np.unique(rows.units, return_inverse=True)[1], -1)
         return np.column_stack([x * slope[:, None], slope]), units
