@@ -18,7 +18,7 @@ from ..learning.method import Method
 from .domains import is_time
 
 _ROWS, _PASSES, _MOST_TRIES = 200, 3, 400
-_ENOUGH = 10  # of those rows, in every group
+_ENOUGH = 5  # of those rows, in every group
 _SPAN = np.linspace(0, 1, 1000)
 _START = 18_262  # 1 January 2020
 
@@ -90,11 +90,12 @@ def input_domains(methods: Sequence[Method], own: Mapping[str, pl.Series]) -> di
     best = {name: found[0] for name, found in choices.items()}
     tries = [(name, cells) for name, found in choices.items() if found[1:] for cells in found]
     score, scarcest = _fill(deriving, best)
-    for name, cells in (tries * _PASSES)[:_MOST_TRIES]:
-        if scarcest >= _ENOUGH:
+    changed = 0
+    for i, (name, cells) in enumerate((tries * _PASSES)[:_MOST_TRIES]):
+        if scarcest >= _ENOUGH or i >= changed + len(tries):
             break
         if (tried := _fill(deriving, best | {name: cells}))[0] > score + 1:
-            best[name], (score, scarcest) = cells, tried
+            best[name], (score, scarcest), changed = cells, tried, i
     return best
 
 

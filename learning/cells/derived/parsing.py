@@ -80,8 +80,8 @@ def _words(text: str, leaves: list[Term]) -> Iterator[str]:
         word = (token["word"] or "").upper()
         if token["other"]:
             raise ValueError(
-                f"cannot read {token['other'][:30]!r}; put text in 'single' quotes, and a column "
-                'name with other signs in "double" ones. For a power, write POWER(x, 2)'
+                f"cannot read {token['other'][:30]!r}; use plain signs, POWER(x, 2) for a power, "
+                "'single' quotes for text, and \"double\" ones for a column name with other signs"
             )
         if word in ("IN", "LIKE"):
             raise ValueError("write constants after IN and LIKE, as in IN (1, 2) or LIKE 'I21%'")
