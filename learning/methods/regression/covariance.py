@@ -14,7 +14,7 @@ from ....core.settings import listed
 from ...cells.columns import UNIT
 from ...disclosure.groups import cells_of_columns, singled_out
 from ...features.design import Design
-from ...method import Agreement, Array, Arrays, Outcome
+from ...method import Agreement, Arrays, Outcome
 from ...method.outcome import SUPPRESSED, Table
 from ...method.rules import Counts, Terms
 from .inference import Coefficients
@@ -37,12 +37,19 @@ class CovarianceTable:
     def shown(self, counts: Counts) -> Arrays:
         """What `cells` must be shown."""
         flags = np.array([(column.name, 0) in counts.cells for column in self._design.columns])
-        self._shown = {"two_valued": flags} if self._checked else {}
+        self._shown = {"two_valued": flags} | self._design.placed() if self._checked else {}
         return self._shown
 
-    def _groups(self, two_valued: Array) -> Iterator[tuple[set[str], pl.Expr]]:
+    def _groups(self, shown: Arrays) -> Iterator[tuple[set[str], pl.Expr]]:
         """The rows that each term singles out, and the features that it is made of."""
-        design, features = self._design, self._design.features
+        design, features, two_valued = (
+            self._design,
+            dict(self._design.features),
+            shown["two_valued"],
+        )
+        for name in design.unplaced():
+            knots = tuple(design.knots(shown, name))
+            features[name] = features[name].model_copy(update={"knots": knots})
         flags = {c.name for c, flag in zip(design.columns, two_valued, strict=True) if flag}
         for column in design.columns:
             cells = cells_of_columns([column], features, flags).values()
@@ -59,7 +66,7 @@ class CovarianceTable:
         """
         if not self._checked:
             return {}
-        groups = self._groups(shown["two_valued"])
+        groups = self._groups(shown)
         members = [rows.fill_null(False).alias(str(i)) for i, (_, rows) in enumerate(groups)]
         shares = frame.select(pl.len().over(UNIT).cast(pl.Float32) ** -0.5).to_numpy()
         both = np.zeros((len(members), len(members)))
@@ -74,7 +81,7 @@ class CovarianceTable:
         if not self._checked:
             return set()
         small = [self._agreed.small(row).any() for row in symmetric(total["cells"])]
-        groups = zip(self._groups(self._shown["two_valued"]), small, strict=True)
+        groups = zip(self._groups(self._shown), small, strict=True)
         return {name for (features, _), is_small in groups if is_small for name in features}
 
     def outcome(self, found: Coefficients, total: Arrays) -> Outcome:

@@ -95,6 +95,11 @@ class Reml(WithVariance):
         return Profile(weights, variance, loss / 2, hessian, *changes, total, squares / freedom)
 
     def solution(self, last: Profile, weights: Array, is_zero: bool) -> Solution:
+        if not is_zero and abs(last.curvature) < 1e-7 * last.total["precisions"][1]:
+            raise CosiloError(
+                "Columns that are constant within each silo explain all that differs between the "
+                "sites, so their deviation has no estimate. Leave one out, or remove site."
+            )
         freedom = int(self._objective.rows) - len(weights)
         return Solution(weights, np.linalg.inv(last.hessian), last.dispersion, freedom)
 

@@ -127,3 +127,11 @@ def test_nor_has_a_number_that_few_of_a_level_have():
     data = with_cell(1)
     outcome = fit(FLAGGED, sites(data.assign(flag=data.flag * data.years)), min_cell=5)[2]
     assert matrix(outcome).loc["flag", "Intercept"] == "suppressed"
+
+
+@pytest.mark.parametrize("knots", [4, KNOTS])
+def test_nor_has_a_spline_whose_end_holds_few_of_a_level(knots):
+    flag = (DATA.age < 45) | (DATA.index == DATA.age.idxmax())
+    study = FLAGGED.replace('age = "number"', f"age = {{ knots = {knots} }}")
+    outcome = fit(study, sites(DATA.assign(flag=flag * 1.0)))[2]
+    assert matrix(outcome).loc["flag", "age'"] == "suppressed"

@@ -96,6 +96,7 @@ def test_a_silo_keeps_its_own_effect_and_predicts_with_it():
         ("logistic", {"dose": 2 * DATA.age}, "'age', 'dose' are collinear"),
         ("linear", {"dose": 2 * DATA.age}, "'age', 'dose' are collinear"),
         ("linear", {"dose": 3.0}, "'dose' are constant"),
+        ("linear", {"site": (k := DATA.site % 3), "age": k + 2, "dose": k**2 + 2}, "no estimate"),
         ("linear", {"site": DATA.site % 2}, "needs rows from 3 silos"),
     ],
 )
