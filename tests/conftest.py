@@ -20,7 +20,7 @@ for outside in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "COSILO_HOME"):
 
 @pytest.fixture
 def enrolment(tmp_path):
-    from hub_members import hub_in
+    from forked_hub import hub_in
 
     with hub_in(tmp_path) as enrolment:
         yield enrolment

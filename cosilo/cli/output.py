@@ -41,8 +41,9 @@ def _analysis(analysis: Analysis) -> None:
     facts += [f"{analysis.dropped_rows:,} incomplete rows dropped"] if analysis.dropped_rows else []
     facts += [f"{analysis.rounds} rounds"] if analysis.rounds else []
     say((analysis.failure or ", ".join(facts)) + "\n")
-    for rows in analysis.tables.values():
-        _table(rows)
+    for name, rows in analysis.tables.items():
+        if name != "covariance":  # for programs, which have --json and its CSV file
+            _table(rows)
     if metrics := analysis.metrics:
         names = dict.fromkeys(key.removeprefix("train_").removeprefix("test_") for key in metrics)
         sides = [s for s in ("train_", "test_", "") if any(s + name in metrics for name in names)]

@@ -3,30 +3,18 @@
 import asyncio
 import os
 import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
 from sites import patients, write_silo
 
 from cosilo.flows.hub.control import Control, Payload
-from cosilo.flows.hub.enrolment import Enrolment
 from cosilo.flows.run.members import proposal_for
 from cosilo.flows.run.sessions import Sessions
 from cosilo.flows.state.runs import Run
 from cosilo.learning.plan import pack_models
-from cosilo.services.processes import Child, listen
 from cosilo.silos.config import SiloConfig
 from cosilo.silos.network.membership import Membership
 from cosilo.silos.network.serve import Server
-
-
-@contextmanager
-def hub_in(folder):
-    enrolment = Enrolment(folder / "hub")
-    with listen("127.0.0.1", 0) as listener:
-        enrolment.announce("127.0.0.1", listener.getsockname()[1])
-        hub = Child("cosilo.flows.hub.server", enrolment.folder, listener, log=folder / "hub.log")
-    with hub:
-        yield enrolment
 
 
 def member(enrolment, name, token=None, rows=50, extra="", frame=None):

@@ -1,6 +1,7 @@
 """Many assays from one network: the trunk is shared, and a head may stay in its silo."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -26,6 +27,7 @@ from ...method import (
 )
 from ...method.outcome import Curves, ForestPlot, Line, Table
 from ...method.rules import Informative, Rule, Suppressed
+from ...method.sums import Measure
 from ...training.learner import Defaults, Learner
 from ...training.stopping import stops_early
 from ...training.strategies import strategy_for
@@ -88,13 +90,17 @@ class Multitask(Learner[MultitaskOptions]):
 
     def _labelled(self, frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
         self.molecules(frame)  # an unreadable SMILES ends the run before any sum
-        rows.local.update(self._private(rows))
         labels = (exactly(assay).is_not_null() for assay in self.assays(rows.private))
         return frame.filter(pl.any_horizontal(False, *labels))
+
+    def _enrol(self, measure: Measure, shown: Arrays, rows: Rows) -> Arrays:
+        rows.local.update(self._private(rows))
+        return dict(measure(shown, rows))
 
     def sums(self) -> list[Sum]:
         self.clearance, self.rounds = Assays(self, self.targets), strategy_for(self)
         self.evaluation, self.watching = Evaluation(self), Assays(self, self.targets)
+        self.clearance.sums[0].measure = partial(self._enrol, self.clearance.sums[0].measure)
         for sum in self.watching.sums:
             sum.measure = as_held_out(sum.measure)
         watching = self.watching.sums if stops_early(self) else []

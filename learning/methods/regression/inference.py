@@ -18,7 +18,7 @@ INTERVAL = ("estimate", "ci_low", "ci_high")
 _LARGEST_LOG = 700.0  # JSON has no infinity
 
 
-class Term(NamedTuple):
+class Coefficient(NamedTuple):
     features: tuple[str, ...] = ()  # that it is made of
     in_spline: bool = False
     curved: bool = False  # one of the terms that bend a feature's own spline
@@ -80,22 +80,26 @@ class Coefficients:
         return len(self.names) - len(self.design.names)
 
     @cached_property
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[Coefficient]:
         """One for each of `values`."""
         design = self.design
 
-        def of(column: Column) -> list[Term]:
+        def of(column: Column) -> list[Coefficient]:
             count = len(design.names_of(column))
             spline = count - (design.features[column.name].missing == "level")
             spline *= bool(design.features[column.name].knots)
-            return [Term((column.name,), i < spline, 0 < i < spline) for i in range(count)]
+            return [Coefficient((column.name,), i < spline, 0 < i < spline) for i in range(count)]
 
         products = [
-            Term(tuple(c.name for c in columns), any(factor.in_spline for factor in factors))
+            Coefficient(tuple(c.name for c in columns), any(factor.in_spline for factor in factors))
             for columns in design.interactions
             for factors in product(*map(of, columns))
         ]
-        return [Term()] * self.intercepts + [t for c in design.columns for t in of(c)] + products
+        return (
+            [Coefficient()] * self.intercepts
+            + [t for c in design.columns for t in of(c)]
+            + products
+        )
 
     def combined(self, contrasts: Array) -> Arrays:
         """For each row of weights on the design's terms: the estimate, and any Wald interval."""

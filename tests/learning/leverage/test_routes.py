@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import pytest
 from consortium import Consortium
-from hub_members import hub_in
+from forked_hub import hub_in
 from sites import patients
 
 from cosilo.core.errors import CosiloError

@@ -64,7 +64,7 @@ def test_the_link_leads_to_curves_report_and_model(chromium, ui, trial):
         page.goto(f"{url}/{report}")
         shown = page.frame_locator("iframe")
         expect(
-            shown.get_by_role("cell", name="<script>alert(1)</script>", exact=True)
+            shown.get_by_role("cell", name="<script>alert(1)</script>", exact=True).first
         ).to_be_visible()
         expect(shown.get_by_alt_text("ROC")).not_to_have_js_property("naturalWidth", 0)
 
