@@ -132,7 +132,7 @@ class Regression(Learner[Regressed]):
 
     def rules(self) -> list[Rule]:
         more = self.treatment.crossed() if self.treatment else []
-        return [Terms(self.columns(), [*self.design.interactions, *more], self.stratified)]
+        return [Terms(self.columns(), [*self.design.interactions, *more], self.has_sites)]
 
     @abstractmethod
     def likelihood(self, model: Arrays, frame: pl.DataFrame) -> Likelihood: ...

@@ -34,6 +34,7 @@ def is_spared(silos, study):
     [
         'kind = "linear", target = "noise", site = "fixed"',
         'kind = "cox", time = "dose", event = "died"',
+        'kind = "linear", target = "noise", site = "random"',
     ],
 )
 def test_a_level_that_varies_within_silos_in_one_patient_alone(tmp_path, model):
