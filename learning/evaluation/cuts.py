@@ -58,6 +58,12 @@ def counted(logits: Array, labels: Array, cuts: Array) -> Array:
     return np.array(cells, np.int32)
 
 
+def middles(cuts: Array) -> Array:
+    """The log odds that stand for each cell. Beyond a grid's reach, a risk is 0 or 1 anyway."""
+    ends = np.pad(np.clip(cuts.astype(np.float64), -_REACH, _REACH), 1, "edge")
+    return np.asarray((ends[:-1] + ends[1:]) / 2)
+
+
 def by_outcome(model: Arrays, counts: Array) -> Iterator[tuple[Array, Array]]:
     """Each outcome's cuts and counts."""
     pairs = counts.reshape(-1, 2, counts.shape[-1])

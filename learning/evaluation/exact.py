@@ -10,6 +10,7 @@ from ...core.arrays import Arrays, nested, under
 from ..cells.columns import UNIT, exactly
 from ..method import Fit, Outcome, Predictor, Rows, Sum, Sums, Total, seen_at_silo
 from .cuts import CUTS, PASSES, refined
+from .performance import Performance
 from .steps import in_steps
 
 
@@ -47,21 +48,31 @@ def _narrowed(sum: Sum, model: Arrays, splits: Iterable[str]) -> Sums[tuple[Tota
     return total, model
 
 
+def _titled(outcome: Outcome, split: str) -> Outcome:
+    whose = " (training rows)" * (split == "train")
+    plots = {name: replace(plot, title=plot.title + whose) for name, plot in outcome.plots.items()}
+    return replace(outcome, plots=plots)
+
+
 class Evaluation:
     """Unless it is `personal`, no silo's `local` has a part in the scores, which could show it."""
 
-    def __init__(self, method: Predictor, *, exact: bool = False, personal: bool = True) -> None:
+    def __init__(
+        self, method: Predictor, *, exact: bool = False, personal: bool = True, digits: int = 4
+    ) -> None:
         self.method, passes = method, PASSES if is_ranked(method) else 1
         self._personal = personal
+        self.performance = Performance(method, exact=exact, personal=personal, digits=digits)
         scores = "the final model's summed errors"
         if is_ranked(method):
             scores += ", and its scores counted between cut points that narrow where classes meet"
+        scores += self.performance.reveals
         self.score = Sum(self._scores, scores, name="evaluate", times=passes, exact=exact)
         shared = "whether the best earlier model, if there is one, can score the held-out rows"
         self.share = Sum(self._shared, shared, name="compare", exact=exact)
         both = "both models' summed errors on those rows"
         self.compare = Sum(self._both, both, name="compare", times=passes, exact=exact)
-        self.sums = [self.score, self.share, self.compare]
+        self.sums = [self.score, self.share, self.compare, *self.performance.sums]
 
     def _seen(self, rows: Rows) -> Rows:
         return rows if self._personal else replace(rows, local={})
@@ -69,7 +80,7 @@ class Evaluation:
     def _scores(self, model: Arrays, rows: Rows) -> Arrays:
         """With `patients`: the counts behind the curves, of one row a patient and class."""
         method, rows = self.method, self._seen(rows)
-        sums = method.final_scores(model, rows)
+        sums = method.final_scores(model, rows) | self.performance.measure(model, rows)
         split, frame = ("test", rows.test) if rows.tested else ("train", rows.train)
         if not is_ranked(method) or (counts := sums.get(f"{split}.counts")) is None:
             return sums
@@ -89,8 +100,9 @@ class Evaluation:
         new, old = self.method.scores_beside(model, self._seen(rows))
         return nested("new", new) | nested("old", old)
 
-    def run(self, model: Arrays) -> Sums[Fit]:
-        """`model` may hold more arrays than are kept, for the silos' use."""
+    def run(self, model: Arrays, about: Outcome | None = None) -> Sums[Fit]:
+        """`model` may hold more arrays than are kept, for the silos' use. What the method says
+        `about` it comes before the further scores."""
         method, counts = self.method, self.method.counts
         total, cut = yield from _narrowed(self.score, model, ("train", "test"))
         test, metrics, notes = under("test", total), split_metrics(method, total), []
@@ -103,12 +115,11 @@ class Evaluation:
         sums = test or under("train", total)
         if "patients" in total:
             sums |= in_steps(cut, sums["counts"], total["patients"], method.agreed.min_cell)
-        outcome |= method.score_outcome(sums)
-        if not test:
-            plots = outcome.plots.items()
-            titled = {name: replace(p, title=f"{p.title} (training rows)") for name, p in plots}
-            outcome |= Outcome(plots=titled)
         compared = (yield from self._compared(model)) if test else None
+        split = "test" if test else "train"
+        further = yield from self.performance.run(cut, total, split, sums)
+        outcome |= _titled(method.score_outcome(sums), split) | (about or Outcome())
+        outcome |= _titled(further, split)
         return Fit(outcome, method.model(model), compared)
 
     def _compared(self, model: Arrays) -> Sums[tuple[float, float] | None]:

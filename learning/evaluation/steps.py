@@ -26,18 +26,27 @@ def _starts(counts: Array, patients: Array, min_cell: int) -> list[int]:
     return [0, *starts[:0:-1]] if starts else []
 
 
-def _rounded(steps: Array, patients: Array, min_cell: int) -> Array:
-    """The steps of each class, with their running total in whole multiples of `min_cell` patients.
+def starts_of(steps: Array) -> Array:
+    """The first cell of each step that `in_steps` gave."""
+    return np.append(0, np.flatnonzero(steps.any(axis=0))[1:])
+
+
+def unit_of(rows: Array, patients: Array, min_cell: int) -> Array:
+    """The rows of `min_cell` average patients, or 1 with the checks off."""
+    each = np.ceil(rows / np.maximum(patients, 1))
+    return np.asarray(np.maximum(min_cell * each * (min_cell > 1), 1))
+
+
+def in_multiples(so_far: Array, patients: Array, min_cell: int) -> Array:
+    """The running total of each class, in whole multiples of `min_cell` patients until its end.
 
     Another model of the same rows has steps that end a patient or two away, and exact totals would
     give those patients' outcomes by subtraction.
     """
-    totals = steps.sum(axis=1, keepdims=True)
-    each = np.ceil(totals / np.maximum(patients.sum(axis=1, keepdims=True), 1))
-    unit = np.maximum(min_cell * each * (min_cell > 1), 1)
-    so_far = steps.cumsum(axis=1)
+    totals = so_far[:, -1:]
+    unit = unit_of(totals, patients.sum(axis=1, keepdims=True), min_cell)
     rounded = np.minimum(np.floor(so_far / unit + 0.5), np.maximum(totals // unit - 1, 0)) * unit
-    return np.asarray(np.diff(np.where(so_far < totals, rounded, totals), prepend=0), np.int64)
+    return np.where(so_far < totals, rounded, totals).astype(np.int64)
 
 
 def in_steps(model: Arrays, counts: Array, patients: Array, min_cell: int) -> Arrays:
@@ -52,7 +61,8 @@ def in_steps(model: Arrays, counts: Array, patients: Array, min_cell: int) -> Ar
             ends = sigmoid(np.pad(cuts.astype(np.float64), 1, "edge"))
             expected = pair.sum(axis=0) * (ends[:-1] + ends[1:]) / 2
             exact = np.add.reduceat(pair, starts, axis=1)
-            steps[i][:, starts] = _rounded(exact, people, min_cell)
+            so_far = in_multiples(exact.cumsum(axis=1), people, min_cell)
+            steps[i][:, starts] = np.diff(so_far, prepend=0)
             means = np.add.reduceat(expected, starts) / np.maximum(exact.sum(axis=0), 1)
             digits = 2 if min_cell > 1 else 17  # more would tell the exact size of a step
             risks[i][starts] = [float(f"{mean:.{digits}g}") for mean in means]

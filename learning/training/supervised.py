@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 from ...core.errors import CosiloError
 from ..cells.columns import MISSING_LEVEL, Column, Level, Negative, binary_outcome
 from ..evaluation import scores
-from ..method import Agreement, AnalysisSettings, Array, Arrays, Options, Outcome, Predictor
+from ..method import Agreement, AnalysisSettings, Array, Arrays, Options, Outcome, Predictor, Rows
 from ..method.rules import LeftOutIfRare, Rule
 
 MAX_CLASSES = 100
@@ -175,6 +175,9 @@ class Supervised(Predictor[Target]):
 
     def score(self, model: Arrays, frame: pl.DataFrame) -> Arrays:
         return self.score_outputs(model, self.outputs(model, frame), self.labels(model, frame))
+
+    def scored_rows(self, model: Arrays, frame: pl.DataFrame, rows: Rows) -> tuple[Array, Array]:
+        return self.outputs(model, frame), self.labels(model, frame)
 
     def score_outputs(self, model: Arrays, outputs: Array, labels: Array) -> Arrays:
         outputs = outputs.astype(np.float64, copy=False)

@@ -24,6 +24,12 @@ _MOST_ROWS = 300  # of a table on the page; its CSV file has them all
 _MOST_CURVES = 3
 _WORDS = {
     "auroc": "AUROC",
+    "auroc_ci_low": "AUROC, 95% low",
+    "auroc_ci_high": "AUROC, 95% high",
+    "auprc": "AUPRC",
+    "brier": "Brier score",
+    "ppv": "PPV",
+    "npv": "NPV",
     "rmse": "RMSE",
     "mae": "MAE",
     "r2": "R²",

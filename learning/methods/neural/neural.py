@@ -39,7 +39,7 @@ class Neural(Supervised[Target], Learner[Target]):
         model = yield from self.scaling.run(self.counted())
         cuts = around(self.base_rates(model).item()) if self.task == "binary" else {}
         model = yield from self.rounds(model | cuts)
-        return (yield from self.evaluation.run(model)) | self.left_out()
+        return (yield from self.evaluation.run(model, self.left_out()))
 
     def inputs(self, state: Arrays, frame: pl.DataFrame) -> Array:
         """Standardised terms, with outliers drawn in smoothly, as in Holzmüller et al., "Better

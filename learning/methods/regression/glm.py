@@ -203,6 +203,12 @@ class Glm(Regression[Linked]):
         eta = self._whole(model, frame, self.linear_predictor(model, frame))
         return self.scored(model, eta, frame[self.target].to_numpy())
 
+    def scored_rows(self, model: Arrays, frame: pl.DataFrame, rows: Rows) -> tuple[Array, Array]:
+        eta = self._whole(model, frame, self.linear_predictor(model, frame))
+        scores = eta if isinstance(self.family, Binomial) else self.family.mean(eta)
+        center, scale = model.get("target_center", 0.0), model.get("target_scale", 1.0)
+        return (scores - center) / scale, (frame[self.target].to_numpy() - center) / scale
+
     def metrics(self, sums: Arrays) -> dict[str, float]:
         """A ridge, or steps of a stated size or start, move the model as the analyst likes."""
         metrics, training, least = metrics_of(sums), self.training, self.agreed.min_cell

@@ -13,7 +13,7 @@ from pydantic import Field
 from ....core.errors import CosiloError
 from ...cells.columns import UNIT, Column, Level
 from ...evaluation.scores import METRICS, metrics_of, multiclass_sums, sigmoid
-from ...method import Array, Arrays
+from ...method import Array, Arrays, Rows
 from .families import Binomial, Independent
 from .inference import own_units
 from .likelihood import gram
@@ -132,9 +132,15 @@ class Ordinal(Regression[OrdinalOptions]):
             {"prediction": pl.Series(classes).gather(chances.argmax(axis=1))} | each
         )
 
-    def score(self, model: Arrays, frame: pl.DataFrame) -> Arrays:
+    def _logs(self, model: Arrays, frame: pl.DataFrame) -> tuple[Array, Array]:
         logs = np.log(np.maximum(self._chances(model, frame), 1e-300))
-        return multiclass_sums(logs, frame[self.options.target].to_numpy())
+        return logs, frame[self.options.target].to_numpy()
+
+    def score(self, model: Arrays, frame: pl.DataFrame) -> Arrays:
+        return multiclass_sums(*self._logs(model, frame))
+
+    def scored_rows(self, model: Arrays, frame: pl.DataFrame, rows: Rows) -> tuple[Array, Array]:
+        return self._logs(model, frame)
 
     def metrics(self, sums: Arrays) -> dict[str, float]:
         return metrics_of(sums)

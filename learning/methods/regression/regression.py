@@ -258,7 +258,8 @@ class Regression(Learner[Regressed]):
         return self._abreast.sums
 
     def sums(self) -> list[Sum]:
-        self.evaluation = Evaluation(self, exact=self.exact, personal=False)
+        digits = 4 if self.has_errors else 3  # a ridge, or steps, move the model at will
+        self.evaluation = Evaluation(self, exact=self.exact, personal=False, digits=digits)
         return [*self.fit_sums(), *self.evaluation.sums]
 
     def _check_counts(self, parameters: int) -> None:
@@ -362,7 +363,7 @@ class Regression(Learner[Regressed]):
 
     def run(self) -> Sums[Fit]:
         fit = yield from self.fit()
-        return (yield from self.evaluation.run(fit.model)) | fit.outcome
+        return (yield from self.evaluation.run(fit.model, fit.outcome))
 
     def trainer(self, state: Arrays, rows: Rows) -> Descent:
         training = self.training

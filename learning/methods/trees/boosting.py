@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from ....core.arrays import Arrays, nested, under
-from ...method import Loop, Rows, Sum, Total
+from ...method import Array, Loop, Rows, Sum, Total
 from ...method.sums import broadcast
 from ...training.stopping import (
     check_stopping,
@@ -57,6 +57,16 @@ def walked_scores(trees: Supervised, state: Arrays, rows: Rows, stride: int = 1)
 
     sums = nested("train", _walk(trees, TrainingWalk, state, rows, rows.train).score(state, stride))
     return sums | held_scores(rows, lambda _, f: _walk(trees, Walk, state, rows, f).score(state))
+
+
+def walked_rows(
+    trees: Supervised, state: Arrays, rows: Rows, frame: pl.DataFrame
+) -> tuple[Array, Array]:
+    """The outputs that boosting has left for the training or held-out rows, and their labels."""
+    from .traversal import TrainingWalk, Walk
+
+    walk = _walk(trees, TrainingWalk if frame is rows.train else Walk, state, rows, frame)
+    return walk.outputs, walk.labels
 
 
 class Boost(Loop):

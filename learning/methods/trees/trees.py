@@ -14,7 +14,7 @@ from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, 
 from ...method.outcome import ForestPlot, Table
 from ...training.supervised import Supervised
 from .binning import Quantiles
-from .boosting import Boost, walked_scores
+from .boosting import Boost, walked_rows, walked_scores
 from .forest import BINNING, GROWN, Bins, Forest
 from .options import TreeOptions
 
@@ -89,11 +89,14 @@ class Trees(Supervised[TreeOptions]):
             state |= yield from self.quantiles.run(self.counts.usable)
         self.check_size(int(Bins(self.features(), state).counts.sum()), self.width(state))
         state = yield from self.boost(state)
-        fit = yield from self.evaluation.run(state)
-        return fit | self.left_out() | self._ending(state) | self.importance(state)
+        about = self.left_out() | self._ending(state) | self.importance(state)
+        return (yield from self.evaluation.run(state, about))
 
     def final_scores(self, model: Arrays, rows: Rows) -> Arrays:
         return walked_scores(self, model, rows)
+
+    def scored_rows(self, model: Arrays, frame: pl.DataFrame, rows: Rows) -> tuple[Array, Array]:
+        return walked_rows(self, model, rows, frame)
 
     def outputs(self, model: Arrays, frame: pl.DataFrame) -> Array:
         return Forest(Bins(self.features(), model), model).outputs(frame)

@@ -41,7 +41,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(written, trial):
     assert {"<script>alert(1)</script>", "=1+1", trial.study("a").purpose} <= set(page.texts)
     assert not {"script", "link", "iframe"} & {tag for tag, _ in page.tags}
     images = [attrs["src"] for tag, attrs in page.tags if tag == "img"]
-    assert len(images) == 5 and all(source.startswith("data:") for source in images)
+    assert len(images) == 6 and all(source.startswith("data:") for source in images)
 
 
 def test_the_page_tells_the_whole_story(written, trial):
