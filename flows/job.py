@@ -256,7 +256,7 @@ def _reason(error: BaseException) -> str:
 
 
 def main(file: Path) -> None:
-    """`file` is where its order will be written."""
+    """Its order will be written to `file`."""
     events = Events(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # stray output goes to the log
     try:
@@ -264,7 +264,9 @@ def main(file: Path) -> None:
             import_module("mlflow")
         while not file.exists():
             time.sleep(0.01)
-        Job(Order.model_validate_json(file.read_bytes()), events).main()
+        order = Order.model_validate_json(file.read_bytes())
+        file.unlink()  # it holds a password, and its sender may be killed
+        Job(order, events).main()
     except KeyboardInterrupt:
         events.send(Stopped(reason="The run was cancelled before it began."))
     except Exception as error:

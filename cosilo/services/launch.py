@@ -14,7 +14,7 @@ from ..core.atomic import write_atomically
 from ..core.errors import CosiloError
 from ..flows.prefect.api import PrefectServer
 from ..flows.run.order import Order
-from ..flows.state.events import EVENT, Event, Finished, Started, Stopped
+from ..flows.state.events import EVENT, Event, Finished, Note, Started, Stopped
 from ..flows.state.home import Home
 from ..result import Result
 from . import servers
@@ -109,7 +109,9 @@ def _follow(
             if isinstance(event, Started):
                 run_id = event.run_id
             on_event(event)
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) and run_id:
+            on_event(Note(text=f"Stopping. To carry on, run `cosilo resume {run_id}`."))
         job.interrupt()  # so that it closes the run in Prefect and MLflow
         give_up = time.monotonic() + _CLEAN_STOP_SECONDS
         while job.alive and time.monotonic() < give_up:

@@ -27,6 +27,7 @@ from ..method.rules import (
     Terms,
     coarsened,
 )
+from .codings import check_codings, codings
 from .flow import Flow, Lines
 from .groups import cells_of_columns, held_by_one, singled_out
 from .patients import has_repeats, head_counts, row_counts
@@ -99,9 +100,7 @@ class Counting:
             "without_rows": train.is_empty(),
             "without_test": counted.test.is_empty(),
             "idle": idle,
-            "codes": [
-                [rows.other_code.get(c.name) == side for side in (-1, 1)] for c in self.coded
-            ],
+            **codings(self.coded, rows),
             "clustered": has_repeats(train),
             "in_flow": self._flow.tally(counted) > 0,
             "biting": self._flow.biting(rows),
@@ -173,14 +172,7 @@ class Counting:
         method, agreed = self.method, self.agreed
         flags = yield from self.sums[0]()
         self._check_holders(flags)
-        for column in (
-            c for c, sides in zip(self.coded, flags["codes"], strict=True) if sides.all()
-        ):
-            raise CosiloError(
-                f"The silos code {column.name!r} differently: besides {column.positive}, some have "
-                "a lower code and others a higher one. Map one coding to the other with `recode` "
-                "in those silos' files or, if both codes count as 0, list them as `negative`."
-            )
+        check_codings(self.coded, flags)
         self._check_cells(flags)
         usable = (flags["with_values"] >= agreed.min_silos) & (flags["known"] >= agreed.min_cell)
         if self.optional and not usable.any():

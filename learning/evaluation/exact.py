@@ -109,7 +109,7 @@ class Evaluation:
         if not test and counts.holds_test:
             notes.append(
                 "Held-out metrics are left out: too few silos hold such rows (min_silos), or too "
-                "few of them are in an outcome class or have changed since the last run (min_cell)."
+                "few of them are in an outcome class (min_cell)."
             )
         outcome = Outcome(counts.rows, counts.dropped, {}, metrics, notes=notes)
         sums = test or under("train", total)

@@ -45,7 +45,8 @@ def _refusal(cause: Published | None, verdict: Total) -> CosiloError:
     if cause is None:
         return CosiloError(
             f"This study's results would give away {whom}, and leaving a few patients out does not "
-            "mend that. Merge rare levels, and leave out features in which few patients differ. "
+            "mend that. Merge rare levels, and leave out features in which few patients differ, "
+            "or that are too many for so few patients. "
             'Give its analyses the same patients (the same filters, and missing = "drop" so that '
             f"Table 1 has the model's rows) or clearly different ones. Or {WAIVE}."
         )

@@ -41,6 +41,8 @@ class Rows:
     table: WholeTable | None = field(default=None, repr=False)
     # By outcome: whether its one code besides `positive` is lower (-1) or higher (1).
     other_code: Mapping[str, int] = field(default_factory=dict)
+    # By outcome: that value's text, and whether the table has any row that is positive.
+    other_word: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
     private: tuple[str, ...] = ()  # binary columns whose very names stay in the silo
     champion: pl.DataFrame | None = None  # the test rows that it can score, typed for it
     biting: Collection[str] = ()  # the filters that would take a row if they came first

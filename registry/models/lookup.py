@@ -9,7 +9,7 @@ from ...core.errors import CosiloError
 from ...core.settings import suggestion
 from ...learning.model import Model
 from ..store import Store
-from .promotion import CHAMPION
+from .promotion import CHAMPION, LATEST_REAL
 
 if TYPE_CHECKING:
     from mlflow.entities.model_registry import RegisteredModel
@@ -23,7 +23,8 @@ def model_uri(name: str, version: int | str) -> str:
 
 
 def load(store: Store, reference: str) -> tuple[Model, str]:
-    """A model and its versioned URI. A plain name means the champion, or else the latest."""
+    """A model and its versioned URI. A plain name means the champion, or else the latest that
+    is no rehearsal's, if there is one."""
     parts = _URI.fullmatch(f"models:/{reference.removeprefix('models:/')}")
     if parts is None:
         raise CosiloError(
@@ -75,6 +76,8 @@ def _version(entry: "RegisteredModel", version: str | None, alias: str | None) -
         return int(aliases[alias])
     if version is None and alias is None and CHAMPION in aliases:
         return int(aliases[CHAMPION])
+    if version is None and alias is None and LATEST_REAL in entry.tags:
+        return int(entry.tags[LATEST_REAL])
     stages = {v.current_stage.lower(): int(v.version) for v in entry.latest_versions or []}
     if not stages:
         raise CosiloError(f"Model {name!r} has no versions; run its study again.")

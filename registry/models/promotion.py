@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 CHAMPION = "champion"
+LATEST_REAL = "latest_from_silos"  # a model's tag: its last version that is no rehearsal's
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,14 @@ def promote(
     client: "MlflowClient", name: str, version: int, compared: Comparison, metrics: dict[str, float]
 ) -> str:
     """Moves the alias if that is earned, and says what happened. Repeating it changes nothing."""
-    holder = champion_version(client, name)
+    holder, real = (
+        champion_version(client, name),
+        client.get_registered_model(name).tags.get(LATEST_REAL),
+    )
+    if not compared.rehearsals[0]:
+        client.set_registered_model_tag(name, LATEST_REAL, str(version))
+    elif real and holder is None:
+        return f"Version {version} comes from a rehearsal, so version {real} stays in use."
     if holder == version:  # an earlier try moved it, and ended before it could say so
         holder = compared.champion_version
     moves, words = verdict(version, holder, compared, metrics)

@@ -79,7 +79,7 @@ def _analysis(name: str, analysis: AnalysisSettings) -> list[str]:
 
 
 def _analyses(study: Study, plan: Plan | None) -> Facts:
-    facts = []
+    facts, checks = [], plan.clearing.sums if plan and plan.clearing else []
     for name, analysis in study.parts().items():
         lines, leaves = _analysis(name, analysis), []
         if plan:
@@ -90,9 +90,15 @@ def _analyses(study: Study, plan: Plan | None) -> Facts:
             leaves = ["masked, and read only as sums:"] + [
                 f"{sum.reveals} (up to {sum.times}x, over {plan.fewest(sum)} or more silos)"
                 for sum in plan.sums_of(name)
+                if sum not in checks
             ]
         facts += [("Analysis", lines), ("What leaves", leaves)]
-    return facts
+    checked = [
+        "For the disclosure checks, masked sums of: the patients in each level, class and filter; "
+        "and, where the leverage test applies, the products of the terms of this and earlier "
+        "studies, whose pooled values the other members see too."
+    ]
+    return [*facts, ("Checks", checked * bool(checks))]
 
 
 def _protocol(study: Study, protocol: StudyProtocol) -> list[str]:

@@ -51,6 +51,7 @@ class _Typed:
     biting: set[str]
     unused: list[pl.Series]
     others: dict[str, str]  # of each outcome, the one value that counts as 0
+    with_events: set[str]  # the outcomes that are positive in any row
     derived: list[Array]  # the pieces of its derived columns
 
 
@@ -118,6 +119,11 @@ def load_rows(
             _other_codes(method, pieces, on_fault),
             private=tuple(column.name for column in needs.private_columns(method, source)),
             champion=champions.get(name),
+            other_word={
+                column: (word, any(column in p.with_events for p in pieces))
+                for piece in pieces
+                for column, word in piece.others.items()
+            },
             biting={column for piece in pieces for column in piece.biting},
         )
     return rows
@@ -180,7 +186,7 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
     passed, removed = passing(table, where, columns)
     filtered = {name: int(rows.sum()) for name, rows in removed.items()}
     biting = {n for n, c in where.items() if filtered[n] or takes_any(table, n, c, columns)}
-    typed, others = [], {}
+    typed, others, with_events = [], {}, set()
     for column in columns:
         cells = table.holding(column.name)
         among = judged(cells, column, where.get(column.name)) if method.agreed.checks else passed
@@ -189,6 +195,7 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
             cells.check_filled(reading.values.alias(column.name))
         if column.positive and not column.negative:
             others[column.name] = cells.others(column, among).max()
+            with_events |= {column.name} if (typed[-1] == 1).any() else set()
     kept = complete(columns, typed, passed & part.identified)
     held_out = part.held_out & (isinstance(method, Predictor) and not method.training.all_rows)
     if share and isinstance(method, Predictor) and not method.training.all_rows:
@@ -200,7 +207,9 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
     unused = [passed & held_out, *removed.values(), passed & ~kept & ~held_out]
     tested = derivation.piece_values(evaluator) if method.leverage_tested else []
     typed += part.identity
-    return _Typed(typed, *sides, dropped, dropped_test, filtered, biting, unused, codes, tested)
+    return _Typed(
+        typed, *sides, dropped, dropped_test, filtered, biting, unused, codes, with_events, tested
+    )
 
 
 def _other_codes(method: Method, pieces: list[_Typed], on_fault: OnFault) -> dict[str, int]:

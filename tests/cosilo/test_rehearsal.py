@@ -123,7 +123,7 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes(federation, tmp_path):
     (job,) = family(worker)
     children = [job, *family(run)]
     run.send_signal(signal.SIGINT)
-    federation.finish(run, fails=True)
+    assert "cosilo resume" in federation.finish(run, fails=True)
     assert children and not any(child.is_running() for child in children)
     (stopped,) = federation.runs("stopped")
     assert federation.mlflow().get_run(stopped["id"]).info.status == "KILLED"

@@ -55,7 +55,7 @@ class FixedSites:
 
     def __init__(self, likelihood: Callable[[Arrays, pl.DataFrame], Independent]) -> None:
         self._likelihood = likelihood
-        self.count = Sum(self._count, "the number of silos with rows", name="count", opening=True)
+        self.count = Sum(self._count, "the number of silos with rows", name="outcome", opening=True)
         reveals = "the summed errors of the slopes with one intercept for all silos"
         self.common = Sum(self._errors, reveals, name="intercept", times=60)
 

@@ -219,7 +219,7 @@ class Regression(Learner[Regressed]):
         published = self.has_errors and self.subgroup is None
         self.covariance_table = CovarianceTable(self.design, self.agreed, published)
         reveals = "the outcome's sum" + ", and which pairs of levels are rare" * published
-        self.summed = Sum(self._opening, reveals, name="count", exact=self.exact, opening=True)
+        self.summed = Sum(self._opening, reveals, name="outcome", exact=self.exact, opening=True)
         target = self.outcomes()[0].name if self.has_dispersion else None
         self.scaling = Scaling(self.design, target, exact=self.exact, scaled=self.scaled)
         self.sandwich = Sandwich(self.unit_scores, self.agreed.min_cell)

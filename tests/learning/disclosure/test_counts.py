@@ -1,8 +1,11 @@
 """Count first, and the scores that follow it."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import polars as pl
 import pytest
+from consortium import Archives
 from federation import fit
 from sites import FEATURES, patients
 from sklearn import metrics
@@ -99,3 +102,12 @@ def test_a_column_to_impute_needs_enough_silos_and_enough_known_values():
     with pytest.raises(CosiloError, match="known part of 'dose' has fewer than 5"):
         fit(study, known(1, 1, 1))
     assert fit(study, known(50, 50, 50))[2].rows == 600
+
+
+@pytest.mark.parametrize(("word", "refused"), [("Deceased", True), ("alive", False)])
+def test_a_silo_without_events_must_share_the_others_word(tmp_path, word, refused):
+    words = pl.col("died").replace_strict({0: "Alive", 1: "Dead"})
+    frames = {f"s{i}": site.with_columns(words) for i, site in enumerate(SITES)}
+    silos = Archives(tmp_path, frames | {"odd": patients(9, 20).with_columns(died=pl.lit(word))})
+    with pytest.raises(CosiloError, match="no 'Dead' at all") if refused else nullcontext():
+        assert silos.run(STUDY + 'positive = "Dead"').outcome.rows == 620

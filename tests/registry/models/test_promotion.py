@@ -60,6 +60,15 @@ def test_a_name_means_the_champion_or_else_the_latest(store, trial, name):
         load(store, f"models:/{name}/3")
 
 
+def test_a_name_never_means_a_rehearsals_model_beside_a_real_one(store, trial, name):
+    for rehearsal, metrics in ((False, {}), (True, {"test_auroc": 0.9})):
+        tracker = trial.start(store, name)
+        summary = trial.summary(tracker, name, replace(trial.outcome, plots={}, metrics=metrics))
+        compared = Comparison("auroc", None, None, rehearsals=(rehearsal, None))
+        tracker.finish(summary, {name: trial.model}, {name: compared})
+    assert load(store, name)[1] == f"models:/{name}/1"
+
+
 @pytest.mark.parametrize(
     ("reference", "message"),
     [

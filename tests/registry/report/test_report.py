@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric
 
 from cosilo.core.errors import CosiloError
-from cosilo.learning.method.outcome import Curves, ForestPlot, Line
+from cosilo.learning.method.outcome import Curves, ForestPlot, Line, Outcome
 from cosilo.registry.report import plots
 from cosilo.registry.report.export import write_report
-from cosilo.registry.report.page import shown
+from cosilo.registry.report.page import files_of, shown
 from cosilo.registry.text import as_csv, key, markdown
 
 
@@ -124,3 +124,9 @@ def test_a_long_forest_keeps_its_largest_rows():
 def test_numbers_read_well():
     cells = [20186, 0.81234, -0.5, 1.8e-23, 1234.56, 0, None, NAN]
     assert [*map(shown, cells)] == ["20,186", "0.8123", "-0.5000", "1.8e-23", "1,235", "0", "", ""]
+
+
+def test_a_heading_may_hold_a_dot(trial, finished):
+    outcome = Outcome(tables={"table_1": [{"feature": "age", "dose=2.5 mg": 61.5}]})
+    page = files_of(trial.summary(finished[0], "dots", outcome), 0)["report.html"]
+    assert '<th class="number">Dose=2.5 mg</th>'.lower() in page.lower()
