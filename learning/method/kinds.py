@@ -6,9 +6,9 @@ from typing import Any
 from ...core.settings import suggestion
 
 KINDS = {
-    "linear": "regression.glm:Linear",
-    "logistic": "regression.glm:Logistic",
-    "poisson": "regression.glm:Poisson",
+    "linear": "regression.linear:Linear",
+    "logistic": "regression.logistic:Logistic",
+    "poisson": "regression.poisson:Poisson",
     "negative_binomial": "regression.negative_binomial:NegativeBinomial",
     "ordinal": "regression.ordinal:Ordinal",
     "cox": "regression.cox:Cox",

@@ -10,24 +10,20 @@ import polars as pl
 from typing_extensions import TypeVar
 
 from ....core.errors import CosiloError
-from ...cells.columns import UNIT, Column, Limits, binary_outcome
+from ...cells.columns import UNIT, Column, Limits
 from ...evaluation.scores import (
-    METRICS,
-    binary_sums,
     coarse,
     curves_of,
     metrics_of,
     regression_sums,
 )
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
-from ...method.outcome import FLOW
 from ...method.rules import Informative, Rule, Terms
-from .families import Binomial, Family, Gaussian, Independent, PoissonFamily
-from .firth import Firth
+from .families import Binomial, Family, Independent, PoissonFamily
 from .fixed_sites import BASELINE, FixedSites, profiled
 from .likelihood import Likelihood
 from .objective import NullModel, Solver
-from .options import GlmOptions, LogisticOptions, PoissonOptions
+from .options import GlmOptions
 from .random_sites import Marginal, Reml, integrated, products
 from .regression import Regression
 from .site_effect import SiteEffect
@@ -45,7 +41,7 @@ _RANDOM = (
 )
 
 
-def _offset_column(name: str, limit: float, fault: str) -> Column:
+def offset_column(name: str, limit: float, fault: str) -> Column:
     fault = f"a value too large to be {fault}"
     return Column(name, "number", fit_within=Limits(-limit, limit, fault))
 
@@ -222,141 +218,3 @@ class Glm(Regression[Linked]):
     def training_score(self, model: Arrays, rows: Rows) -> Arrays:
         eta = self._whole(model, rows.train, self.likelihood_of(model, rows).x @ model["weights"])
         return self.scored(model, eta, rows.train[self.target].to_numpy())
-
-
-class Linear(Glm[GlmOptions]):
-    family = Gaussian()
-    default_metric = "rmse"
-    metric_names = METRICS["regression"]
-    has_dispersion = True
-
-    def outcomes(self) -> list[Column]:
-        return [Column(self.target, "number", outcome=True)]
-
-    def null_model(self, totals: Array) -> NullModel:
-        return NullModel(0.0, 1.0)  # the target is standardised
-
-
-class Logistic(Glm[LogisticOptions]):
-    family = Binomial()
-    default_metric = "auroc"
-    metric_names = METRICS["binary"]
-    ratio = "odds_ratio"
-    mean_name = "risk"
-
-    def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
-        super().__init__(analysis, agreed)
-        if self.options.firth:
-            self.refuse_a_start("firth")
-            if self.options.site:
-                raise CosiloError("firth and site do not go together. Remove one of them.")
-
-    def needs_exact_fit(self) -> list[str]:
-        keys = [key for key in ("firth", "offset") if getattr(self.options, key)]
-        return super().needs_exact_fit() + keys
-
-    def separation_remedy(self) -> str:
-        if self.options.firth or not self.has_errors:
-            return super().separation_remedy()
-        instead = " in place of site" * bool(self.options.site)
-        return f"Set firth = true in [model]{instead}. Or: {super().separation_remedy()}"
-
-    def exact_solver(self) -> Solver:
-        if self.options.firth:
-            return Firth(self.all_rows, self.training.rounds)
-        return super().exact_solver()
-
-    def outcomes(self) -> list[Column]:
-        columns = [binary_outcome(self.target, self.options.positive, self.options.negative)]
-        if (offset := self.options.offset) is not None:
-            fault = "log odds, as an offset must be. Take the logit of a risk."
-            columns.append(_offset_column(offset, 20, fault))
-        return columns
-
-    def offset(self, frame: pl.DataFrame) -> Array:
-        name = self.options.offset
-        return super().offset(frame) if name is None else frame[name].to_numpy()
-
-    def totals(self, frame: pl.DataFrame) -> Array:
-        events = frame[self.target].to_numpy().sum()
-        return np.array([events, frame.height, self.offset(frame).sum()])
-
-    def check_information(self, inverse: Array) -> None:
-        """An offset can make all but a few rows certain, so that the fit is of those alone.
-
-        A row adds at most a quarter to the information on a scaled term.
-        """
-        typical = np.diag(np.linalg.inv(inverse)).mean() if self.options.offset else np.inf
-        if self.agreed.checks and typical < self.agreed.min_cell / 4:
-            raise CosiloError(
-                "The offset leaves the outcome in doubt for too few patients (min_cell), and the "
-                "fit could give them away. Check that it holds log odds, or remove it."
-            )
-
-    def null_model(self, totals: Array) -> NullModel:
-        if round(totals[0]) in (0, round(totals[1])):
-            raise CosiloError(
-                f"The target {self.target!r} has only one class in all silos together. "
-                "Check positive in [model], and the [where] filter."
-            )
-        # The most that the curvature can be, so the first step cannot overshoot.
-        return NullModel(self.family.link(totals[0] / totals[1]) - totals[2] / totals[1], 0.25)
-
-    def scored(self, model: Arrays, eta: Array, y: Array) -> Arrays:
-        return binary_sums(eta, y, model)
-
-
-class Poisson(Glm[PoissonOptions]):
-    family = PoissonFamily()
-    default_metric = "deviance"
-    metric_names = (*METRICS["regression"], "deviance")
-    ratio = "rate_ratio"
-    mean_name = "rate"
-    always_robust = True  # real counts vary more than the model allows
-
-    def outcomes(self) -> list[Column]:
-        columns = [Column(self.target, "number", minimum=0, outcome=True)]
-        if (offset := self.options.offset) is not None:
-            fault = (
-                "a logarithm, as an offset must be. For a column such as person-years, write "
-                "exposure in place of offset."
-            )
-            columns.append(_offset_column(offset, 40, fault))
-        if (exposure := self.options.exposure) is not None:
-            fault = (
-                "an exposure that is zero in some rows. Leave them out with "
-                f"[where] {exposure} = {{ above = 0 }}."
-            )
-            limits = Limits(1e-300, np.inf, fault)
-            columns.append(Column(exposure, "number", minimum=0, fit_within=limits))
-        return columns
-
-    def offset(self, frame: pl.DataFrame) -> Array:
-        offset = super().offset(frame)
-        if self.options.offset is not None:
-            offset += frame[self.options.offset].to_numpy()
-        if self.options.exposure is not None:
-            offset += np.log(np.maximum(frame[self.options.exposure].to_numpy(), 1e-300))
-        return offset
-
-    def null_model(self, totals: Array) -> NullModel:
-        if totals[0] <= 0:
-            raise CosiloError(
-                f"The target {self.target!r} is zero in every row. Check the [where] filter."
-            )
-        return NullModel(self.family.link(totals[0] / totals[1]), totals[0] / self.counts.rows)
-
-    def events(self, totals: Array) -> Outcome:
-        events = {"stage": f"Events in the rows used: the sum of {self.target}"}
-        return Outcome(tables={FLOW: [{**events, "rows": round(float(totals[0]))}]})
-
-    def first_curvatures(self, typical: float, frame: pl.DataFrame) -> Array:
-        """A row's curvature is its mean: the overall one at first, and near its count at last."""
-        return np.asarray(typical + frame[self.target].to_numpy())
-
-    def scored(self, model: Arrays, eta: Array, y: Array) -> Arrays:
-        return super().scored(model, eta, y) | {"loss": np.array(self.family.pieces(eta, y).loss)}
-
-    def metrics(self, sums: Arrays) -> dict[str, float]:
-        metrics = super().metrics(sums)
-        return metrics | {"deviance": 2 * metrics["loss"]} if metrics else {}

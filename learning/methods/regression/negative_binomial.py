@@ -7,9 +7,9 @@ import numpy as np
 
 from ....core.errors import CosiloError
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sums
-from .glm import Poisson
 from .likelihood import gram, symmetric, upper
 from .objective import NullModel, Objective, Solution
+from .poisson import Poisson
 from .variance import VARIANCE, Profile, WithVariance, contribution
 
 _POISSON = "The counts vary no more than a Poisson model allows, so this is that model."

@@ -10,10 +10,13 @@ from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, 
 from ...noisy.fit import NoisyFit
 from ...noisy.predictor import PrivatePredictor
 from ...noisy.scaling import Spread
-from .glm import Glm, Linear, Linked, Logistic, Poisson
+from .glm import Glm, Linked
+from .linear import Linear
+from .logistic import Logistic
 from .noisy_descent import NoisyDescent
 from .objective import NullModel
 from .options import GlmOptions, LogisticOptions, PoissonOptions
+from .poisson import Poisson
 
 
 class PrivateGlm(PrivatePredictor[Linked], Glm[Linked]):

@@ -11,7 +11,9 @@ import pytest
 from consortium import Consortium
 from forked_hub import hub_in
 from sites import patients
+from typer.testing import CliRunner
 
+from cosilo.cli import app
 from cosilo.core.errors import CosiloError
 from cosilo.privacy import fixed_point
 from cosilo.silos.tables.holdout import by_unit
@@ -305,3 +307,23 @@ def test_11_the_histograms_of_trees(silos, monkeypatch):
     totals.clear()
     silos.run(f"{study}\n[privacy]\nepsilon = 1\ndelta = 1e-5\nbounds.cd4 = [0, 1000]")
     assert totals and not any("histograms" in total for total in totals)
+
+
+def test_13_a_table_with_a_budget_under_another_name(enrolment):
+    study = table_1(more="[privacy]\nepsilon = 1\ndelta = 1e-6\nbounds.cd4 = [0, 1000]")
+    budget = "budget = { epsilon = 1.2, delta = 1e-5 }"
+    silos = Consortium(enrolment, FRAMES, budget)
+    silos.run(study)
+    for config in silos.configs.values():
+        again = f'[tables.old]\npath = "{config.name}.csv"\n{budget}\n'
+        config.file.write_text(config.file.read_text().replace(budget, again))
+    for text, refusal in ((study, "cannot pay"), (table_1(), "only studies with")):
+        with pytest.raises(CosiloError, match=refusal):
+            silos.run(text, "other")
+
+
+def test_14_a_long_filter_on_the_approval_screen(silos):
+    silos.check(table_1(more=f"[where]\nid.none_of = {list(range(TARGET - 24, TARGET + 1))}"))
+    file = silos.configs["h0"].file
+    screen = CliRunner().invoke(app, ["silo", "studies", str(file)]).output
+    assert all(f'"{id}"' in screen for id in range(TARGET - 24, TARGET + 1))

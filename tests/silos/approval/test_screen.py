@@ -57,7 +57,7 @@ def test_a_studys_text_forges_and_hides_no_line(tmp_path, monkeypatch, forged):
     lines = shown(tmp_path, study).split("\n")
     assert [line[:13].strip() for line in lines if line[:13].strip()] == [
         *("Study", "Status", "Purpose", "Table", "Members", "Columns", "Features", "Analysis"),
-        *("What leaves", "Privacy", "How often"),
+        *("What leaves", "Checks", "Privacy", "How often"),
     ]
     assert all(line.isprintable() and "\u3164" not in line for line in lines)
     assert max(sum(1 + (east_asian_width(c) == "W") for c in line) for line in lines) <= 80
