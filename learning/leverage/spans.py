@@ -51,13 +51,18 @@ class Root:
 
 def basis(columns: Array) -> tuple[Array, Array]:
     """An orthonormal basis of their span, and the matrix that makes it from them."""
-    left, values, right = np.linalg.svd(columns, full_matrices=False)
+    try:
+        left, values, right = np.linalg.svd(columns, full_matrices=False)
+    except np.linalg.LinAlgError:  # the fast routine can stall where many columns are alike
+        from scipy.linalg import svd
+
+        left, values, right = svd(columns, full_matrices=False, lapack_driver="gesvd")
     rank = int((values > TOLERANCE).sum())
     return left[:, :rank], right[:rank].T / values[:rank]
 
 
 def rank(columns: Array) -> int:
-    return int((np.linalg.svd(columns, compute_uv=False) > TOLERANCE).sum())
+    return int(basis(columns)[0].shape[1])
 
 
 def outside(columns: Array, span: Array) -> Array:

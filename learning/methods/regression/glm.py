@@ -1,4 +1,4 @@
-"""Linear, logistic and Poisson regression."""
+"""What generalised linear models share: a family, an offset, and any effects of the sites."""
 
 from collections.abc import Iterator
 from dataclasses import replace
