@@ -14,6 +14,7 @@ from .spans import Root, basis, outside, squares
 LIMIT = 0.5
 # Outcomes and described numbers are often skewed, and no reader knows them, to use as weights.
 OUTCOME_LIMIT = 0.9
+_NEARLY = 0.8  # the share of a combination that is one silo's, under which it is well mixed
 _SLACK = 1e-6
 _ANY = 1e-9  # a leverage that is more than rounding error
 
@@ -22,8 +23,14 @@ class Exposure:
     """Rows are held in an orthonormal basis of the columns, where leverage is squared length."""
 
     def __init__(
-        self, memory: Memory, entries: Sequence[Entry | None], layout: Layout, root: Root
+        self,
+        memory: Memory,
+        entries: Sequence[Entry | None],
+        layout: Layout,
+        root: Root,
+        min_cell: int,
     ) -> None:
+        self._min_cell = min_cell
         self._memory, self._entries, self._layout, self._root = memory, entries, layout, root
         within, self._mixer = basis(root.matrix)
         self._columns = within.T @ root.matrix
@@ -88,6 +95,27 @@ class Exposure:
                 return np.concatenate(added), total
         return nobody
 
+    def _nearly_isolated(self, columns: Array, before: Array) -> Iterator[tuple[Array, Array]]:
+        """Its part of each cohort that levels and cohorts now give but for a few patients."""
+        levels = self._layout.of([Role.LEVEL])
+        bases = [self._basis(some & levels) for some in (columns, before)]
+        for place in np.flatnonzero(columns & levels).tolist():
+            if (entry := self._entries[place]) and entry.vector is None:
+                own = self._share @ self._columns[:, place]  # its part, projected on all columns
+                whole, (now, then) = (
+                    own @ self._columns[:, place],
+                    (squares((own @ b)[None])[0] for b in bases),
+                )
+                if now > _NEARLY * whole > _ANY:
+                    patients = self._patients_of(entry.cohort)
+                    needed = whole / (1 + (self._min_cell - _SLACK) / len(patients))
+                    if then <= max(needed, _NEARLY * whole) and now > needed:
+                        yield patients, own[None]
+
+    def _patients_of(self, cohort: int) -> Array:
+        rows = self._memory.cohorts[cohort]
+        return np.unique(self._memory.patients[: len(rows)][rows])
+
     @cached_property
     def _within(self) -> Array:
         """Who stands out among their own silo's patients, in a model that compares only those."""
@@ -108,6 +136,7 @@ class Exposure:
             self._isolated(*test)
             for test in tests + [(o, o & False) for o in self._layout.within()]
         ]
+        found += self._nearly_isolated(*tests[0])
         return max(found, key=lambda isolated: len(isolated[0]))
 
     def flow_tells(self) -> bool:

@@ -164,7 +164,8 @@ class Screening:
 
     def verdict(self, stage: int, shown: Arrays) -> Arrays:
         memory, entries, layout = self._stage(stage, shown)
-        exposure = Exposure(memory, entries, layout, Root(shown["lengths"], shown["root"]))
+        root, method = Root(shown["lengths"], shown["root"]), next(iter(self._tested.values()))
+        exposure = Exposure(memory, entries, layout, root, method.agreed.min_cell)
         patients = exposure.patients[0]
         isolated = patients[:0] if self._waived else exposure.silo[0]
         patients = np.union1d(patients, isolated)

@@ -1,5 +1,7 @@
 """Settings that point a model, a table or a count at one patient."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import polars as pl
 import pytest
@@ -113,3 +115,11 @@ def test_only_a_silo_knows_the_order_of_its_batches(tmp_path, monkeypatch):
         monkeypatch.setattr("cosilo.silos.records.keys.row_key", lambda _, key=key: key)
         found.append(silos.run(study).model["weights"].tolist())
     assert found[0] == found[1] != found[2]
+
+
+@pytest.mark.parametrize(("strays", "runs"), [(4, False), (8, True)])
+def test_a_few_other_patients_are_no_cover_for_a_silo(tmp_path, strays, runs):
+    silos, study = hospitals(tmp_path), 'features.age = "number"\nmodel.kind = "describe"\n'
+    silos.run(study)
+    with nullcontext() if runs else pytest.raises(CosiloError, match="one silo's own"):
+        assert silos.run(f"{study}where.id.min = {100 + strays}").outcome.rows == 300 - strays
