@@ -26,13 +26,9 @@ def enrolment(tmp_path):
         yield enrolment
 
 
-OWN_SERVERS = ("test_upgrade.py", "test_outside_servers.py", "test_browser.py")
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes the tests of the shared federation, and the other starts with the rest."""
+    """One worker takes all tests of the shared federation. Other files go to whoever is free."""
     for item in items:
-        group = "federation" if "federation" in item.fixturenames else "rest"
-        group = item.path.name if item.path.name in OWN_SERVERS else group
+        group = "federation" if "federation" in item.fixturenames else item.path.name
         item.add_marker(pytest.mark.xdist_group(group))

@@ -9,7 +9,8 @@ import polars as pl
 from ...core.arrays import under
 from ...privacy.identity import Violation
 from ..method import Array, Arrays, Method, Rows
-from .exposure import Exposure, protected
+from .coordinates import Coordinates, protected
+from .exposure import Exposure
 from .layout import STAGES, Layout, unpacked
 from .memory import Entry, Memory
 from .published import Published, Role
@@ -165,9 +166,9 @@ class Screening:
     def verdict(self, stage: int, shown: Arrays) -> Arrays:
         memory, entries, layout = self._stage(stage, shown)
         root, method = Root(shown["lengths"], shown["root"]), next(iter(self._tested.values()))
-        exposure = Exposure(memory, entries, layout, root, method.agreed.min_cell)
-        patients = exposure.patients[0]
-        isolated = patients[:0] if self._waived else exposure.silo[0]
+        exposure = Exposure(Coordinates(memory, entries, layout, root), method.agreed.min_cell)
+        patients = exposure.patients
+        isolated = exposure.silo.patients if exposure.silo and not self._waived else patients[:0]
         patients = np.union1d(patients, isolated)
         release = layout.releases[-1]
         own = zip(memory.releases[release], release.roles, strict=True)
