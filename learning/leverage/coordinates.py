@@ -16,7 +16,8 @@ SLACK = 1e-6
 def protected(memory: Memory, entries: Sequence[Entry | None]) -> Iterator[tuple[Array, Array]]:
     """The blocks of Z less the patients whom a waiver has exposed, who are no cover for others."""
     for patients, block in memory.blocks(entries):
-        block[np.isin(patients, memory.exposed)] = 0
+        if len(memory.exposed):
+            block[np.isin(patients, memory.exposed)] = 0
         yield patients, block
 
 

@@ -30,7 +30,7 @@ def _hashes(words: Words, names: Iterable[str], rows: Array) -> Array:
 
 def _paired(old: Array, new: Array) -> tuple[Array, Array]:
     """The places of equal hashes: the first of each kind with the first, and so on."""
-    if np.array_equal(old, new[: len(old)]):  # a table that has only grown
+    if np.array_equal(old, new[: len(old)]):
         return np.arange(len(old)), np.arange(len(old))
     one, other = (
         pl.DataFrame({"hash": hashes})
@@ -40,6 +40,11 @@ def _paired(old: Array, new: Array) -> tuple[Array, Array]:
     )
     pairs = one.join(other, on=["hash", "nth"])
     return pairs["old"].to_numpy(), pairs["new"].to_numpy()
+
+
+def _has_only_grown(words: Words, order: Array, table: WholeTable, names: Iterable[str]) -> bool:
+    in_order = len(order) <= len(table.units) and (order[1:] > order[:-1]).all()
+    return bool(in_order and all((words[n] == table.words[n][: len(order)]).all() for n in names))
 
 
 def link(
@@ -60,6 +65,8 @@ def link(
         else:  # the pseudonyms have been drawn again
             shared.remove(UNIT)
     left, waiting = order, np.arange(size)
+    if UNIT not in table.words and _has_only_grown(words, order, table, shared):
+        same[: len(order)], whose[: len(order)], left = order, patients, order[:0]
     for names in (shared, *(shared.intersection(tier) for tier in tiers)):
         if len(left) and len(waiting) and (names or names is shared):
             old, new = _paired(_hashes(words, names, left), _hashes(table.words, names, waiting))

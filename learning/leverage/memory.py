@@ -18,7 +18,7 @@ from .linkage import link
 from .published import Published
 from .summands import Summand
 
-_CELLS_AT_ONCE = 500_000
+_CELLS_AT_ONCE = 150_000  # which stay in the processor's cache
 
 
 class Vector(NamedTuple):
@@ -54,7 +54,9 @@ class Memory:
 
     def with_table(self, table: WholeTable, tiers: Iterable[Collection[str]]) -> "Memory":
         """With today's rows among its own, at `places`."""
-        size = len(self.patients)
+        size, today = len(self.patients), np.arange(len(table.units))
+        if not size:
+            return Memory({}, [], [], table.units, dict(table.words), dict(table.is_number), today)
         order = np.concatenate([self.places, np.delete(np.arange(size), self.places)[::-1]])
         places, whose = link(self.words, self.patients, order, table, tiers)
         new = places < 0
@@ -114,14 +116,17 @@ class Memory:
         patients = self.patients if order is None else self.patients[order]
         cuts = patients[:: max(_CELLS_AT_ONCE // max(len(entries), 1), 2048)]
         starts = np.unique(np.searchsorted(patients, cuts)).tolist()
+        used = {entry.cohort for entry in entries if entry}
         for start, end in zip(starts, [*starts[1:], size], strict=False):
             rows = slice(start, end) if order is None else order[start:end]
-            block = np.zeros((end - start, len(entries)), order="F")
+            block = np.empty((end - start, len(entries)), order="F")
+            cohorts = {i: _part(self.cohorts[i], rows, end - start) * 1.0 for i in used}
             for column, entry in zip(block.T, entries, strict=True):
-                if entry is not None:
-                    column[:] = _part(self.cohorts[entry.cohort], rows, len(column))
-                    if entry.vector is not None:
-                        column *= _part(self.vectors[entry.vector].values, rows, len(column))
+                if entry is None or entry.vector is None:
+                    column[:] = 0 if entry is None else cohorts[entry.cohort]
+                else:
+                    values = _part(self.vectors[entry.vector].values, rows, len(column))
+                    np.multiply(values, cohorts[entry.cohort], out=column)
             if order is None:
                 yield patients[start:end], block
             else:
@@ -140,16 +145,19 @@ def _part(array: Array, rows: slice | Array, size: int) -> Array:
 
 def _store(vectors: list[Vector], name: str, cohort: Array, rows: Array, values: Array) -> int:
     """The place of a vector with these values in these rows: one that agrees, or a new one."""
+    in_order = len(rows) == len(cohort) and (rows[1:] > rows[:-1]).all()
+    among = slice(None) if in_order else rows  # which saves copying the whole column
     for place, old in reversed(list(enumerate(vectors))):
         if old.name == name and (old.values.dtype == bool) == (values.dtype == bool):
             known, whole = padded(old.known, len(cohort)), padded(old.values, len(cohort))
-            if ((whole[rows] == values) | ~known[rows]).all():
-                if not known[rows].all():
+            if ((whole[among] == values) | ~known[among]).all():
+                if not known[among].all():
                     whole = whole.astype(np.result_type(whole, values))
                     whole[rows] = values
                     vectors[place] = Vector(name, known | cohort, whole)
                 return place
-    whole = np.zeros(len(cohort), values.dtype)
-    whole[rows] = values
+    whole = values if in_order else np.zeros(len(cohort), values.dtype)
+    if not in_order:
+        whole[rows] = values
     vectors.append(Vector(name, cohort, whole))
     return len(vectors) - 1

@@ -48,8 +48,8 @@ def _shrunk(array: Array) -> Array:
     if array.dtype == bool:
         return np.packbits(np.append(array, True))
     with np.errstate(over="ignore"):
-        narrow = array.astype(np.float32)
-    return narrow if np.array_equal(narrow, array) else array
+        fits = all((part.astype(np.float32) == part).all() for part in (array[:1000], array))
+    return array.astype(np.float32) if fits else array
 
 
 def _expanded(array: Array) -> Array:

@@ -36,10 +36,8 @@ def mix(words: Hashes) -> Hashes:
 
 def shortened(words: Hashes) -> NDArray[np.uint32]:
     """Half as long, by multiply-shift (Dietzfelbinger et al., 1997). Uses up `words`."""
-    words ^= words >> np.uint64(32)
     words *= np.uint64(0x9E3779B97F4A7C15)
-    words >>= np.uint64(32)
-    return words.astype(np.uint32)
+    return words.astype("<u8", copy=False).view("<u4")[1::2]
 
 
 def words_of(column: pl.Series, key: bytes) -> Hashes:

@@ -123,7 +123,7 @@ def read_parts(
         for name, number in is_number.items():
             if all(name in cells.raw for cells in tables):
                 own = [holdout.cell_words(cells, name, number, key) for cells in tables]
-                words[name] = shortened(np.concatenate(own))
+                words[name] = np.concatenate([*map(shortened, own)])
         if source.unit is not None:
             words[UNIT] = words_of(units, key)
     return parts, WholeTable(identity[UNIT].to_numpy(), words, is_number)

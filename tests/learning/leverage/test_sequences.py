@@ -12,7 +12,7 @@ from scipy.linalg import orth
 from cosilo.core.errors import CosiloError
 
 LEVELS = {"sex": ["m", "f"], "stage": ["a", "b", "c"]}
-SEEDS = range(int(os.environ.get("COSILO_SEQUENCES", 0))) or (26, 30, 33, 40)
+SEEDS = range(int(os.environ.get("COSILO_SEQUENCES", 0))) or (1, 5, 26, 30)
 NUMBERS = ["age", "cd4"]
 
 
@@ -114,7 +114,7 @@ def sequence(seed, folder, checked=True):
 
 def test_no_combination_of_all_releases_isolates_a_patient_or_a_silo(tmp_path):
     ran, left_out, refused = sum(sequence(seed, tmp_path / str(seed)) for seed in SEEDS)
-    assert min(ran, left_out, refused) >= 2
+    assert min(ran, left_out, refused) >= 3
 
 
 def test_the_audit_finds_leaks_once_the_checks_are_off(tmp_path):
