@@ -86,8 +86,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(KINDS))
     args = parser.parse_args()
+    os.environ["PYTHONPATH"] = str(EXAMPLES / "pytorch" / "risknet")  # for the worker of `up` too
     with tempfile.TemporaryDirectory() as name, up(home := Path(name) / "home"):
-        os.environ.update(COSILO_HOME=str(home), PYTHONPATH=str(EXAMPLES / "pytorch" / "risknet"))
+        os.environ["COSILO_HOME"] = str(home)
         print("| Kind | Rows | Command, s | API, s | Pooled, s | Command / pooled |")
         print("|---|--:|--:|--:|--:|--:|")
         for kind in args.kinds:
