@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ...core.arrays import nested, under
+from ...core.arrays import under
 from ..cells.columns import MISSING_LEVEL, ROW, UNIT, Column
 from ..disclosure.counts import Counting
 from ..disclosure.crosstab import Tally, level_codes, levels_of
@@ -49,10 +49,23 @@ def findings(counting: Counting, tally: Tally | None) -> Arrays:
     found |= {f"knots.{name}": np.array(knots) for name, knots in method.counts.knots.items()}
     if tally is None:
         return found
-    found |= {"shown_as": tally.shown_as, "zero_one": tally.zero_one}
-    return (
-        found | {"means": tally.cleared & tally.measured[:, None]} | nested("hidden", tally.hidden)
-    )
+    means = tally.cleared & tally.measured[:, None]
+    means[:, -1] &= ~means[:, :-1].all(axis=1)
+    found |= {"shown_as": tally.shown_as, "zero_one": tally.zero_one, "means": means}
+    for place, hidden in tally.hidden.items():
+        found[f"cells.{place}"] = _independent(tally.counts[place], hidden)
+        found[f"hides.{place}"] = np.array(hidden.any())
+    return found
+
+
+def _independent(counts: Array, hidden: Array) -> Array:
+    """A feature's cells that are shown, less those that are empty or follow from the others."""
+    counts = np.column_stack([counts, counts.sum(axis=1)])
+    cells = ~hidden & (counts > 0)
+    cells[:, -1] &= hidden[:, :-1].any(axis=1)
+    whole = np.flatnonzero(~hidden[:, :-1].any(axis=0))
+    cells[counts[:, whole].argmax(axis=0), whole] = False
+    return np.asarray(cells)
 
 
 def _stand_in(values: pl.Series, few_missing: bool) -> float:
@@ -67,16 +80,16 @@ def _table(rule: Tabulated, found: Arrays, frame: pl.DataFrame) -> Iterator[Summ
         slice(None),
     ]
     cohorts = [rows[group] for group in groups]
-    yield from (Summand(f"group {g}", Role.LEVEL, rows, codes == g) for g in range(len(groups) - 1))
-    for place, hidden in sorted(under("hidden", found).items()):
+    yield from (Summand(f"group {g}", Role.LEVEL, rows, codes == g) for g in range(len(groups) - 2))
+    for place, cells in sorted(under("cells", found).items()):
         values = frame[(column := rule.columns[i := int(place)]).name]
         names = [*levels_of(column, found["zero_one"][i]), MISSING_LEVEL]
-        levels = level_codes(values, len(names) - 1)
-        for level, g in np.argwhere(~hidden):
+        levels = level_codes(values, len(names) - 1) if cells.any() else codes
+        for level, g in np.argwhere(cells):
             cell = levels[groups[g]] == level
             yield Summand(f"{column.name}={names[level]}", Role.LEVEL, cohorts[g], cell)
         if not column.levels:
-            numbers = values.fill_null(_stand_in(values, bool(hidden.any()))).to_numpy()
+            numbers = values.fill_null(_stand_in(values, bool(found[f"hides.{place}"]))).to_numpy()
             for g in np.flatnonzero(found["means"][i]):
                 yield Summand(column.name, Role.TARGET, cohorts[g], numbers[groups[g]])
 
@@ -206,9 +219,7 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
     yield Summand("", Role.LEVEL, cohort := rows.train[ROW].to_numpy())
     if table := next((rule for rule in method.rules() if isinstance(rule, Tabulated)), None):
         yield from _table(table, found, rows.train)
-        hiding = (
-            table.columns[int(i)] for i, cells in under("hidden", found).items() if cells.any()
-        )
+        hiding = (table.columns[int(i)] for i, hides in under("hides", found).items() if hides)
         yield from _pieces(
             method, rows, cohort, method.columns(), {c.name for c in hiding if not c.levels}
         )
