@@ -161,7 +161,7 @@ class Cox(Regression[CoxOptions]):
         for rival in self._rivals:
             rival.counts = self.counts
             try:
-                model = model | {_COMPETING: (yield from rival._solved()).model["weights"]}
+                model = model | {_COMPETING: (yield from rival.solving.run()).model["weights"]}
             except CosiloError as error:
                 raise CosiloError(f"risk_at fits the competing events too. {error}") from None
         baseline = yield from self._risk.run(model, self.counts.times or ())

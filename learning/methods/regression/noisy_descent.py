@@ -24,6 +24,7 @@ from ...noisy.sums import Noisy
 from .glm import Glm
 from .likelihood import gram
 from .objective import NullModel
+from .solving import objective_of
 
 _CURVATURE_SHARE, _SLOPE_SHARE = 0.15, 0.03
 _STRIDE = 0.7  # of a Newton step, since clipping understates the curvature
@@ -42,7 +43,7 @@ class NoisyDescent(GradientSteps):
 
     def run(self, model: Arrays, patients: float, spread: Spread) -> Sums[Arrays]:
         method, rows, error = self.method, patients, self.sum.error
-        self.objective = objective = method.objective(model, rows, self.null(spread))
+        self.objective = objective = objective_of(method, model, rows, self.null(spread))
         assert method.analysis.privacy is not None
         state, clip = objective.at(objective.start), method.analysis.privacy.clip
         # Patients for each term, in standard deviations of the whole fit's noise. The constants

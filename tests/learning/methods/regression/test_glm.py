@@ -7,7 +7,7 @@ from scipy import stats
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import fit_here
-from cosilo.learning.methods.regression import newton, regression
+from cosilo.learning.methods.regression import newton, specification
 from cosilo.learning.model import Model
 
 DATA = patients()
@@ -24,7 +24,7 @@ def any_size(request, monkeypatch):
     """A large table is approached by quasi-Newton steps, and read in slices."""
     if request.param == "large":
         monkeypatch.setattr(newton, "_COSTLY", 0)
-        monkeypatch.setattr(regression, "_CELLS_AT_ONCE", 0)
+        monkeypatch.setattr(specification, "_CELLS_AT_ONCE", 0)
 
 
 def study(kind, more="", features=FEATURES):
