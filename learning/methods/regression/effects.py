@@ -2,21 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...method import Array, Arrays, Outcome, Rows, Sum, Sums
 from ...method.outcome import ForestPlot, Table
 from .heterogeneity import FEWEST_SILOS, heterogeneity, moments, own_estimates
-from .inference import INTERVAL, Coefficients, in_words
+from .inference import INTERVAL, Coefficients, in_words, wald
 from .joint_tests import joint_test
 from .likelihood import Likelihood
 from .objective import Solved
+from .rubin import pooled
 from .standardisation import Standardisation, as_ratio
 from .treatment import Treatment
 
 _FEW_SILOS = "Too few silos have both treatments and differing outcomes to measure heterogeneity."
+
+
+class Measured(NamedTuple):
+    """A treatment's effects in one fit: for each group, each later arm against the first."""
+
+    measures: dict[str, Arrays]  # with "estimate" and "std_error"; a ratio's are of its log
+    freedom: Array
+    heterogeneity: Table | None = None
 
 
 class Effects:
@@ -56,30 +65,42 @@ class Effects:
     def _spread(self, model: Arrays, rows: Rows) -> Arrays:
         return {"moments": moments(*self._own(model, rows)) * model["cleared"][:, None]}
 
-    def run(self, solved: Solved, found: Coefficients) -> Sums[dict[str, Table]]:
-        treatment, subgroup = self._treatment, self._subgroup
-        places = np.array([list(found.names).index(term) for term in treatment.terms])
+    def run(self, solved: Solved, found: Coefficients) -> Sums[Measured]:
+        places = np.array([list(found.names).index(term) for term in self._treatment.terms])
         shown = solved.model | {"robust": np.array(bool(solved.robust)), "places": places}
         total = yield from self.predicted(shown)
         changes = total["changes"] / total["rows"][:, None, None] * solved.model["scale"]
-        linear = found.combined(changes.reshape(-1, changes.shape[-1]))
+        linear = found.combined(changes := found.widened(changes.reshape(-1, changes.shape[-1])))
         measures = self._means.contrasts(total, solved) if self._means else {}
-        measures.setdefault(
-            found.ratio or "mean_difference", as_ratio(linear) if found.ratio else linear
-        )
-        effects: Table = [
-            {"measure": measure, "treatment": term, "subgroup": group}
-            | {key: float(columns[key][i]) for key in (*INTERVAL, "p_value")}
-            for measure, columns in measures.items()
-            for i, (group, term) in enumerate(product(treatment.groups(subgroup), treatment.terms))
-        ]
+        measures.setdefault(found.ratio or "mean_difference", linear)
+        measured = Measured(measures, found.freedom.each(changes))
+        if not self._within:
+            return measured
+        between = yield from self._between(shown, total["silos"], solved, found)
+        return measured._replace(heterogeneity=between)
+
+    def tables(self, found: Coefficients, imputations: Sequence[Measured]) -> dict[str, Table]:
+        treatment, subgroup, first = self._treatment, self._subgroup, imputations[0]
+        effects: Table = []
+        for measure in first.measures:
+            each = [imputation.measures[measure] for imputation in imputations]
+            both = (np.array([own[key] for own in each]) for key in ("estimate", "std_error"))
+            estimates, errors, freedom = pooled(next(both), next(both), first.freedom)
+            columns = {"estimate": estimates} | wald(estimates, errors, freedom)
+            columns = as_ratio(columns) if measure.endswith("_ratio") else columns
+            rows = product(treatment.groups(subgroup), treatment.terms)
+            effects += [
+                {"measure": measure, "treatment": term, "subgroup": group}
+                | {key: float(columns[key][i]) for key in (*INTERVAL, "p_value")}
+                for i, (group, term) in enumerate(rows)
+            ]
         tables = {"effects": effects}
         if subgroup is not None:
             pair = treatment.column.name, subgroup
             crossed = [i for i, term in enumerate(found.terms) if set(term.features) == set(pair)]
             tables["tests"] = [joint_test(found, ":".join(pair), crossed)]
-        if self._within:
-            tables["heterogeneity"] = yield from self._between(shown, total["silos"], solved, found)
+        if first.heterogeneity is not None:
+            tables["heterogeneity"] = first.heterogeneity
         return tables
 
     def _between(

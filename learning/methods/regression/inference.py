@@ -1,7 +1,7 @@
 """Coefficients in the columns' own units, with Wald intervals, as a table and a forest plot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from ...cells.columns import Column
 from ...features.design import Design
 from ...method import Array, Arrays, Outcome
 from ...method.outcome import ForestPlot, Table
+from .freedom import Freedom, variances
+from .rubin import barnard_rubin
 
 INTERCEPT = "Intercept"
 INTERVAL = ("estimate", "ci_low", "ci_high")
@@ -43,19 +45,14 @@ def exp(values: Array) -> Array:
     return np.asarray(np.exp(np.clip(values, -_LARGEST_LOG, _LARGEST_LOG)))
 
 
-def wald(estimates: Array, errors: Array, freedom: int | None) -> Arrays:
+def wald(estimates: Array, errors: Array, freedom: Array | float | None) -> Arrays:
     """Intervals are at 95%: from Student's t given `freedom`, or else normal."""
     from scipy import special
 
     with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has no error
         tails = -np.abs(np.nan_to_num(estimates / errors))
-    if freedom is None:
-        width, p_values = special.ndtri(0.975) * errors, 2 * special.ndtr(tails)
-    else:
-        width, p_values = (
-            special.stdtrit(freedom, 0.975) * errors,
-            2 * special.stdtr(freedom, tails),
-        )
+    freedom = np.inf if freedom is None else freedom
+    width, p_values = special.stdtrit(freedom, 0.975) * errors, 2 * special.stdtr(freedom, tails)
     return {
         "std_error": errors,
         "ci_low": estimates - width,
@@ -73,7 +70,9 @@ class Coefficients:
     values: Array
     ratio: str | None = None  # what the exponential of one is called, such as "odds_ratio"
     covariance: Array | None = None
-    freedom: int | None = None
+    freedom: Freedom = field(default_factory=Freedom)  # as if no value were missing
+    imputations: int = 1
+    between: Array | None = None  # the part of the covariance that imputing adds
 
     @property
     def intercepts(self) -> int:
@@ -101,22 +100,26 @@ class Coefficients:
             + products
         )
 
+    def widened(self, contrasts: Array) -> Array:
+        """Rows of weights on the design's terms, as weights on all the coefficients."""
+        return np.pad(contrasts, ((0, 0), (self.intercepts, 0)))
+
     def combined(self, contrasts: Array) -> Arrays:
-        """For each row of weights on the design's terms: the estimate, and any Wald interval."""
-        slopes = slice(self.intercepts, None)
-        estimates = contrasts @ self.values[slopes]
+        """For each row of weights on the coefficients: the estimate, and any Wald interval."""
+        estimates = contrasts @ self.values
         if self.covariance is None:
             return {"estimate": estimates}
-        variances = (contrasts @ self.covariance[slopes, slopes] * contrasts).sum(axis=1)
-        errors = np.sqrt(np.maximum(variances, 0))
-        return {"estimate": estimates} | wald(estimates, errors, self.freedom)
+        total = np.maximum(variances(contrasts, self.covariance), 0)
+        degrees = self.freedom.each(contrasts)
+        if self.between is not None:
+            added = variances(contrasts, self.between)
+            degrees = barnard_rubin(added, total, self.imputations, degrees)
+        return {"estimate": estimates} | wald(estimates, np.sqrt(total), degrees)
 
 
 def coefficient_outcome(found: Coefficients) -> Outcome:
     """The plot leaves out a spline's terms, which mean nothing one by one."""
-    columns, ratio = {"estimate": found.values}, found.ratio
-    if found.covariance is not None:
-        columns |= wald(found.values, np.sqrt(np.diag(found.covariance)), found.freedom)
+    columns, ratio = found.combined(np.eye(len(found.values))), found.ratio
     drawn = [key for key in INTERVAL if key in columns]
     ratios = [ratio, f"{ratio}_low", f"{ratio}_high"][: len(drawn)] if ratio else []
     if ratios:

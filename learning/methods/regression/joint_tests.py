@@ -8,23 +8,31 @@ from collections import defaultdict
 import numpy as np
 
 from ...method.outcome import Cell, Table
+from .freedom import ratios
 from .inference import Coefficients
+from .rubin import joint_degrees
 
 
-def joint_test(found: Coefficients, term: str, places: list[int]) -> dict[str, Cell]:
+def chi2_test(chi2: float, df: int, freedom: float) -> dict[str, Cell]:
     """Where intervals use Student's t, the p-value is that of F, so that the two agree."""
     from scipy import special
 
+    p = special.chdtrc(df, chi2) if freedom > 1e9 else special.fdtrc(df, freedom, chi2 / df)
+    return {"chi2": chi2, "df": df, "p_value": float(p)}
+
+
+def joint_test(found: Coefficients, term: str, places: list[int]) -> dict[str, Cell]:
     assert found.covariance is not None
-    block, df = found.covariance[np.ix_(places, places)], len(places)
-    errors = np.sqrt(np.diag(block))
+    within = found.covariance if found.between is None else found.covariance - found.between
+    block, df = within[np.ix_(places, places)], len(places)
+    errors = np.sqrt(np.maximum(np.diag(block), 0))
     if not errors.all():  # a perfect fit
         return {"term": term, "chi2": None, "df": df, "p_value": None}
-    z = found.values[places] / errors
+    z, chosen = found.values[places] / errors, np.equal.outer(places, range(len(within))) * 1.0
     chi2 = float(z @ np.linalg.lstsq(block / np.outer(errors, errors), z, rcond=None)[0])
-    freedom = found.freedom
-    p = special.chdtrc(df, chi2) if freedom is None else special.fdtrc(df, freedom, chi2 / df)
-    return {"term": term, "chi2": chi2, "df": df, "p_value": float(p)}
+    rise = 0.0 if found.between is None else float(ratios(chosen, found.between, within).mean())
+    freedom = joint_degrees(rise, df, found.imputations, found.freedom.joint(chosen))
+    return {"term": term} | chi2_test(chi2 / (1 + rise), df, freedom)
 
 
 def joint_tests(found: Coefficients) -> Table:

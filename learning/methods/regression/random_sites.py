@@ -8,6 +8,7 @@ import numpy as np
 
 from ....core.errors import CosiloError
 from ...method import Array, Arrays, Total
+from .freedom import of_sites
 from .likelihood import gram, symmetric, upper
 from .objective import Solution
 from .site_effect import SiteEffect
@@ -45,7 +46,8 @@ def integrated(site: SiteEffect) -> Arrays:
     hessian[-1, -1] += precision * (shares @ scaled**2 - precision / 2)
     loss = least - np.log(area * np.sqrt(site.variance * precision / (2 * np.pi)))
     own = site.pieces.curvature.sum() * site.variance * precision
-    return contribution(loss, gradient, hessian, np.array([own]))
+    between = np.outer([1, own], upper(np.outer(center, center))) * precision**2
+    return contribution(loss, gradient, hessian, np.array([own])) | {"between": between}
 
 
 def products(site: SiteEffect) -> Arrays:
@@ -67,6 +69,11 @@ class Marginal(WithVariance):
     def check(self, first: Profile, point: Profile) -> None:
         _check_sites(first.total)
         super().check(first, point)
+
+    def solution(self, last: Profile, weights: Array, is_zero: bool) -> Solution:
+        once, twice = map(symmetric, last.total["between"])
+        sites = of_sites(last.hessian, once, twice, last.total["precisions"][1], not is_zero)
+        return super().solution(last, weights, is_zero)._replace(more=sites)
 
 
 class Reml(WithVariance):
@@ -101,7 +108,9 @@ class Reml(WithVariance):
                 "sites, so their deviation has no estimate. Leave one out, or remove site."
             )
         freedom = int(self._objective.rows) - len(weights)
-        return Solution(weights, np.linalg.inv(last.hessian), last.dispersion, freedom)
+        _, first, second = (symmetric(half)[:-1, :-1] for half in last.total["products"])
+        sites = of_sites(last.hessian, -first, second / 2, last.total["precisions"][1], False)
+        return Solution(weights, np.linalg.inv(last.hessian), last.dispersion, freedom, more=sites)
 
 
 def _check_sites(total: Arrays) -> None:

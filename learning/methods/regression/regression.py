@@ -10,6 +10,7 @@ from ...method.abreast import Abreast
 from ...method.outcome import Table
 from ...method.sums import Total
 from .effects import Effects, effects_outcome
+from .freedom import Freedom
 from .inference import Coefficients, coefficient_outcome
 from .joint_tests import joint_tests
 from .objective import NullModel, Solved
@@ -66,7 +67,10 @@ class Regression(Specification[Regressed]):
             self.treatment.check(self.counts)
         solved = yield from self.solving.run()
         found = self._coefficients(solved.model, solved.covariance, solved.freedom)
-        return solved, found, (yield from self.effects.run(solved, found)) if self.treatment else {}
+        if not self.treatment:
+            return solved, found, {}
+        measured = yield from self.effects.run(solved, found)
+        return solved, found, self.effects.tables(found, [measured])
 
     def fit(self) -> Sums[Fit]:
         """The model and its coefficients, from `fit_sums`."""
@@ -89,11 +93,12 @@ class Regression(Specification[Regressed]):
     def _coefficients(
         self, model: Arrays, covariance: Array | None = None, freedom: int | None = None
     ) -> Coefficients:
-        if covariance is not None:
-            transform, _ = self.own_units(model)
-            covariance = transform @ covariance @ transform.T
         values = self.estimates(model)
-        return Coefficients(self.names, self.design, values, self.ratio, covariance, freedom)
+        if covariance is None:
+            return Coefficients(self.names, self.design, values, self.ratio)
+        transform, _ = self.own_units(model)
+        errors = transform @ covariance @ transform.T, Freedom.of(freedom, model, transform)
+        return Coefficients(self.names, self.design, values, self.ratio, *errors)
 
     def described(self, model: Arrays, found: Coefficients | None = None) -> Outcome:
         """The coefficients and the splines' curves; without `found`, with no intervals."""

@@ -32,7 +32,7 @@ def _curves(found: Coefficients, model: Arrays, column: Column) -> Curves:
         cells = usual | {partner: code for partner, (code, _) in levels.items()}
         frame = pl.DataFrame(cells | {name: np.append(x, middle)})
         terms = np.column_stack([*design.terms(model, frame)]).astype(np.float64)
-        columns = found.combined(terms[:-1] - terms[-1])
+        columns = found.combined(found.widened(terms[:-1] - terms[-1]))
         drawn = (columns[key] for key in INTERVAL if key in columns)
         label = ", ".join(f"{partner}={level}" for partner, (_, level) in levels.items())
         ys = [(exp(values) if found.ratio else values).tolist() for values in drawn]

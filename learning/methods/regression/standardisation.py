@@ -53,7 +53,10 @@ class Standardisation:
         }
 
     def contrasts(self, total: Arrays, solved: Solved) -> dict[str, Arrays]:
-        """By measure, the columns of each later arm against the first, group by group."""
+        """By measure, the columns of each later arm against the first, group by group.
+
+        A ratio's are those of its log.
+        """
         means, gradients = total["means"], total["gradients"]
         turned = gradients.transpose(0, 2, 1)
         shared = total["shared"] @ solved.inverse @ turned
@@ -70,7 +73,7 @@ class Standardisation:
 
         per = np.ones_like(means) / total["exposure"][:, None]
         return {
-            f"{self.name}_ratio": as_ratio(compared(np.log(means), 1 / means)),
+            f"{self.name}_ratio": compared(np.log(means), 1 / means),
             f"{self.name}_difference": compared(means * per, per),
         }
 

@@ -111,7 +111,9 @@ class WithVariance:
         is_zero = (variance := max(point.variance + rise, least)) < 2 * least
         found = {VARIANCE: np.array(variance), "is_zero": np.array(is_zero)}
         solution = self.solution(point, point.weights + step, is_zero)
-        return solution._replace(more=found | {"dispersion": np.array(solution.dispersion)})
+        return solution._replace(
+            more=solution.more | found | {"dispersion": np.array(solution.dispersion)}
+        )
 
 
 def solved(hessian: Array, right: Array) -> Array:

@@ -1,9 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from federation import fit, method_of, recorded, rows_of
 from pooled import FEATURES, column, sites, terms
 from r_regressions import answer, assert_as_in_r, unlike_sites
+from scipy import stats
 from scipy.special import expit
 
 from cosilo.core.arrays import nested
@@ -65,6 +67,40 @@ def test_large_sites_far_apart_give_the_fixed_fit_with_clustered_errors(kind, fa
     assert np.abs((column(mixed)[1:] - column(fixed)) / errors).max() < 0.02
     assert column(mixed, "std_error")[1:] == pytest.approx(errors, 0.01)
     assert effects(mixed) == pytest.approx(effects(fixed), 0.02, 0.01)
+
+
+def balanced(kind):
+    """Five sites of one size, with a treatment that is given by site and a `size` of each."""
+    rng, site = np.random.default_rng(3), np.repeat(np.arange(5), 400)
+    data = pd.DataFrame({"site": site, "size": site**2 / 9, "given": site % 2})
+    data["age"] = np.tile(np.linspace(-1, 1, 400), 5)
+    y = rng.normal(size=5)[site] + data.age / 5 + rng.logistic(size=len(site))
+    model = f'kind = "{kind}", target = "y", site = "random", treatment = "given"'
+    text = (
+        f'features = {{ size = "number", given = "number", age = "number" }}\nmodel = {{{model}}}'
+    )
+    data["y"] = y if kind == "linear" else y > 0
+    return data, fit(text, sites(data))[2]
+
+
+def test_a_column_of_the_sites_has_the_interval_of_a_regression_on_their_means():
+    data, outcome = balanced("linear")
+    means = data.groupby("site").mean()
+    expected = sm.OLS(means.y, sm.add_constant(means[["size", "given"]])).fit()
+    assert column(outcome, "ci_low")[:3] == pytest.approx(expected.conf_int()[0], 1e-3)
+    assert effects(outcome)[0, 1:] == pytest.approx(expected.conf_int().loc["given"], 1e-3)
+    tests = [row["p_value"] for row in outcome.tables["tests"]]
+    assert tests[:2] == pytest.approx(expected.pvalues[1:], 1e-3)
+    age = outcome.coefficients["age"]
+    assert (age["ci_high"] - age["estimate"]) / age["std_error"] == pytest.approx(1.961, 1e-3)
+
+
+def test_an_interval_makes_up_for_a_variance_that_maximum_likelihood_finds_too_small():
+    _, outcome = balanced("logistic")
+    widths = (column(outcome, "ci_high") - column(outcome)) / column(outcome, "std_error")
+    assert widths[:3] == pytest.approx(stats.t(2).ppf(0.975) * np.sqrt(5 / 2), 0.08)
+    assert widths[3] == pytest.approx(1.96, 1e-2)
+    assert all(row["p_value"] > 0.05 for row in outcome.tables["effects"])
 
 
 def test_very_large_counts_converge():
