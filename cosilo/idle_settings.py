@@ -118,6 +118,10 @@ def refuse_idle(study: Study, methods: list[Method]) -> None:
             "holdout has no effect: tables, curves and models with all_rows use every row. "
             "Remove it."
         )
+    if study.validation and not any(m.analysis.validation is study.validation for m in methods):
+        raise CosiloError(
+            "[validation] has no effect: each analysis has its own, or fits no model. Remove it."
+        )
     if study.waive and not any(method.leverage_tested for method in methods):
         why = "[privacy] takes its place" if study.privacy else "it covers none of these analyses"
         raise CosiloError(

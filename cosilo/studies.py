@@ -9,7 +9,7 @@ from .idle_settings import refuse_idle
 from .learning.method import Agreement
 from .learning.method.interface import method_for
 from .learning.method.study import Study
-from .learning.procedure import Procedure
+from .learning.plan import procedures_of
 
 
 def load_study(file: Path) -> Study:
@@ -25,7 +25,9 @@ def load_study(file: Path) -> Study:
         raise CosiloError(f"{file}: a study may be at most {MAX_FILE_BYTES >> 20} MiB. Shorten it.")
     try:
         agreed = Agreement(silos=3, quorum=3)
-        methods = {n: Procedure(method_for(a, agreed)).method for n, a in study.parts().items()}
+        methods = {n: method_for(a, agreed) for n, a in study.parts().items()}
+        for method in methods.values():
+            procedures_of(method)
         refuse_idle(study, list(methods.values()))
         study.check_protocol({name: method.columns() for name, method in methods.items()})
     except CosiloError as error:

@@ -66,6 +66,7 @@ def page():
         section("`[features]`: one column, written as a table", Feature),
         section("`[where]`: one column, written as a table", Condition),
         section("`[training]`", study.Training),
+        section("`[validation]`", study.Folds),
         section("`[privacy]`", study.Privacy),
         section("`[schedule]`", study.Schedule),
         section("`[protocol]`", StudyProtocol),

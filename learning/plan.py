@@ -1,6 +1,6 @@
 """What a study implies for a given set of silos. Each silo works this out for itself."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from ..core.arrays import pack, unpack
 from ..core.errors import CosiloError
 from ..privacy.accounting import Release
 from ..privacy.dropouts import least_threshold
+from .folds.cross_validation import CrossValidation, Validated
 from .method import Agreement, Method, Predictor, Sum
 from .method.interface import method_for
 from .method.study import Study
@@ -57,6 +58,13 @@ def comparable(champion: Model, method: Method) -> bool:
     return outcomes(champion.method) == outcomes(method)
 
 
+def procedures_of(method: Method, members: Callable[[], list[str]] = list) -> list[Procedure]:
+    """An analysis's, after the study's clearance. `members` gives the silos' names in a run."""
+    if method.analysis.validation is None:
+        return [Procedure(method, cleared=True)]
+    return [validation := CrossValidation(method, members), Validated(validation)]
+
+
 class Plan:
     """The methods of a study's analyses, in order, and every sum that they may ask for."""
 
@@ -72,8 +80,9 @@ class Plan:
                     raise CosiloError("The champion is no model of this study's outcome.")
                 method.champion = champions[name].method, champions[name].arrays
         self.parents = {n: m.arrays for n in self.methods if (m := champions.get(PARENT.format(n)))}
-        self.names = list(self.methods)  # of each procedure's analysis
-        self.procedures = [Procedure(method, cleared=True) for method in self.methods.values()]
+        parts = {name: procedures_of(m, self._members) for name, m in self.methods.items()}
+        self.names = [name for name in parts for _ in parts[name]]  # of each procedure's analysis
+        self.procedures = [procedure for own in parts.values() for procedure in own]
         self.clearing: Clearing | None = None
         if study.privacy is None:
             exact = any(sum.exact for procedure in self.procedures for sum in procedure.sums)
@@ -82,6 +91,10 @@ class Plan:
             self.procedures.insert(0, self.clearing)
         self.sums = [sum for procedure in self.procedures for sum in procedure.sums]
         self.always_everyone = all(self.fewest(sum) == agreed.silos for sum in self.sums)
+
+    def _members(self) -> list[str]:
+        assert self.clearing is not None
+        return sorted(self.clearing.clearance.recall())
 
     def releases(self) -> list[Release]:
         """The privacy cost of a whole run."""

@@ -31,6 +31,7 @@ class Procedure:
     # If it has any, its totals are finer than its results and are never stored. So after a crash
     # it begins again, and once it has ended only `stored` is kept.
     restarts = 0
+    concludes = True  # whether its fit is an analysis's result
 
     def __init__(self, method: Method, *, cleared: bool = False) -> None:
         """`cleared` tells that a study's clearance makes its counts."""
@@ -88,6 +89,7 @@ class Clearing(Procedure):
     """The first of a study without `[privacy]`. Each of its passes is a restart."""
 
     restarts = PASSES + RESTARTS
+    concludes = False
 
     def __init__(self, study: Study, methods: Mapping[str, Method], exact: bool) -> None:
         self.clearance, self._methods = Clearance(study, methods, exact), methods

@@ -147,7 +147,7 @@ class Coordinator:
         """Sum up an analysis, and give each member its model."""
         method, fit, self._progress = rounds.driver.method, rounds.driver.fit, rounds.progress
         assert fit is not None
-        if rounds.driver.procedure is self.plan.clearing:
+        if not rounds.driver.procedure.concludes:
             return
         name = self._sum_up(rounds, fit.outcome)
         if isinstance(method, Predictor):

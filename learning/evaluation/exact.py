@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from ...core.arrays import Arrays, nested, under
+from ...core.arrays import Array, Arrays, nested, under
 from ..cells.columns import UNIT, exactly
 from ..method import Fit, Outcome, Predictor, Rows, Sum, Sums, Total, seen_at_silo
 from .cuts import CUTS, PASSES, refined
@@ -73,6 +73,7 @@ class Evaluation:
         both = "both models' summed errors on those rows"
         self.compare = Sum(self._both, both, name="compare", times=passes, exact=exact)
         self.sums = [self.score, self.share, self.compare, *self.performance.sums]
+        self.sums *= method.is_scored
 
     def _seen(self, rows: Rows) -> Rows:
         return rows if self._personal else replace(rows, local={})
@@ -104,6 +105,8 @@ class Evaluation:
         """`model` may hold more arrays than are kept, for the silos' use. What the method says
         `about` it comes before the further scores."""
         method, counts = self.method, self.method.counts
+        if not method.is_scored:
+            return Fit(Outcome(), method.model(model))
         total, cut = yield from _narrowed(self.score, model, ("train", "test"))
         test, metrics, notes = under("test", total), split_metrics(method, total), []
         if not test and counts.holds_test:
@@ -114,13 +117,18 @@ class Evaluation:
         outcome = Outcome(counts.rows, counts.dropped, {}, metrics, notes=notes)
         sums = test or under("train", total)
         if "patients" in total:
-            sums |= in_steps(cut, sums["counts"], total["patients"], method.agreed.min_cell)
+            sums |= yield from self.published(cut, sums["counts"], total["patients"])
         compared = (yield from self._compared(model)) if test else None
         split = "test" if test else "train"
         further = yield from self.performance.run(cut, total, split, sums)
         outcome |= _titled(method.score_outcome(sums), split) | (about or Outcome())
         outcome |= _titled(further, split)
         return Fit(outcome, method.model(model), compared)
+
+    def published(self, model: Arrays, counts: Array, patients: Array) -> Sums[Arrays]:
+        """The steps of its curves."""
+        yield from ()
+        return in_steps(model, counts, patients, self.method.agreed.min_cell)
 
     def _compared(self, model: Arrays) -> Sums[tuple[float, float] | None]:
         method, agreed = self.method, self.method.agreed

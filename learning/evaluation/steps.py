@@ -9,7 +9,7 @@ from .scores import auroc, sigmoid
 _SHORTEST = 1 / 200  # a step's share of the events and its share of the others, added
 
 
-def _starts(counts: Array, patients: Array, min_cell: int) -> list[int]:
+def _starts(counts: Array, patients: Array, min_cell: int, allowed: Array | None) -> list[int]:
     """The first cell of each step. In each class, a step has no rows or `min_cell` patients."""
     rows, people = (np.pad(a.cumsum(axis=1), ((0, 0), (1, 0))).T for a in (counts, patients))
 
@@ -18,7 +18,8 @@ def _starts(counts: Array, patients: Array, min_cell: int) -> list[int]:
 
     length, last = (rows / np.maximum(rows[-1], 1)).sum(axis=1), counts.shape[1]
     starts = [last]
-    for cell in np.flatnonzero(counts.any(axis=0))[::-1].tolist():
+    cells = np.flatnonzero(counts.any(axis=0)) if allowed is None else allowed
+    for cell in cells[::-1].tolist():
         if length[starts[-1]] - length[cell] >= _SHORTEST and hides(cell, starts[-1]):
             starts.append(cell)
     while starts and not hides(0, starts[-1]):  # the lowest scores join the steps above them
@@ -49,15 +50,17 @@ def in_multiples(so_far: Array, patients: Array, min_cell: int) -> Array:
     return np.where(so_far < totals, rounded, totals).astype(np.int64)
 
 
-def in_steps(model: Arrays, counts: Array, patients: Array, min_cell: int) -> Arrays:
+def in_steps(
+    model: Arrays, counts: Array, patients: Array, min_cell: int, allowed: Array | None = None
+) -> Arrays:
     """What may be published: `counts` with each step in its first cell, the `risks` that the model
     gives the rows of each, and the `auroc` of the finer counts. `patients` counts as `counts` does,
-    but no patient twice in a class."""
+    but no patient twice in a class. A step begins only at an `allowed` cell, if those are given."""
     steps = np.zeros((counts.size // (2 * counts.shape[-1]), 2, counts.shape[-1]), np.int64)
     risks, areas = np.zeros_like(steps[:, 0], np.float64), []
     for i, (cuts, pair) in enumerate(by_outcome(model, counts)):
         areas.append(auroc(pair))
-        if starts := _starts(pair, people := patients.reshape(steps.shape)[i], min_cell):
+        if starts := _starts(pair, people := patients.reshape(steps.shape)[i], min_cell, allowed):
             ends = sigmoid(np.pad(cuts.astype(np.float64), 1, "edge"))
             expected = pair.sum(axis=0) * (ends[:-1] + ends[1:]) / 2
             exact = np.add.reduceat(pair, starts, axis=1)

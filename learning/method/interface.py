@@ -141,6 +141,8 @@ class Predictor(Method[Own]):
     default_metric: str  # for promotion and `stop_at`, without "test_"
     metric_names: tuple[str, ...] = ()  # all that `metrics` can give; if listed, no other is taken
 
+    is_scored = True  # a copy that is fitted for one fold is not
+
     # The champion and its arrays, when there is one to be scored on the same held-out rows.
     champion: "tuple[Predictor, Arrays] | None" = None
 

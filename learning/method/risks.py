@@ -6,7 +6,7 @@ from ...core.settings import listed
 from .agreement import Agreement
 from .interface import method_for
 from .kinds import method_class
-from .study import Study
+from .study import AnalysisSettings, Study
 
 _ANY = Agreement(silos=3, quorum=3)
 _UNTESTED = (
@@ -25,12 +25,38 @@ _STATED_START = (
     "Gradient steps from coefficients that the analyst states can be aimed at single patients, "
     "whose values the coordinator can then read."
 )
+_FOLDS = (
+    "The model is fitted again without each fold, and those sums are kept on the coordinator's "
+    "disk until the run ends. A level can have a single patient in a fold."
+)
+_WITHOUT_SILO = (
+    "The model is fitted again without each silo. By subtraction, the coordinator can read each "
+    "silo's own sums, and the other members can see how its model differs."
+)
+# The keys of a regression's [model] with which a silo can work out the fit without itself.
+_OWN_STEP = {"kind", "target", "positive", "negative", "classes", "intercept", "interactions"}
+_OWN_STEP |= {"offset", "exposure", "ridge", "standardize", "robust", "treatment", "subgroups"}
+_OWN_STEP |= {"time", "event", "entry", "ties", "strata", "competing", "risk_at", "firth"}
 _OF_KIND = {
     "trees": "Trees are grown from histograms, and a bin often holds one patient, whose outcome "
     "and rough values the coordinator can then read.",
     "torch": f"{_NETWORK} The network is a package's own code.",
     "custom": _PACKAGE,
 }
+
+
+def is_exact_regression(analysis: AnalysisSettings) -> bool:
+    kind = method_class(analysis.model.kind)
+    return bool(kind.is_linear and kind.fits and analysis.training.strategy in (None, "newton"))
+
+
+def hides_its_folds(analysis: AnalysisSettings) -> bool:
+    """Whether its `[validation]` stores no fold's sums, and makes none over some of the silos."""
+    if analysis.validation is None or analysis.validation.folds != "silo":
+        return is_exact_regression(analysis)
+    imputes = any(feature.missing == "impute" for feature in analysis.features.values())
+    plain = analysis.model.stated().keys() <= _OWN_STEP and not imputes
+    return is_exact_regression(analysis) and plain and analysis.model.kind != "negative_binomial"
 
 
 def _risk_of(kind: str, private: bool) -> str | None:
@@ -63,6 +89,11 @@ def risks(study: Study) -> dict[str, str]:
             "one of them a single patient's, which the leverage test would not see. Read the "
             "expression, and accept only a formula that you recognise."
         )
+    for analysis in (a for a in analyses if a.validation and not hides_its_folds(a)):
+        if analysis.validation and analysis.validation.folds == "silo":
+            found["folds by silo"] = _WITHOUT_SILO
+        elif analysis.model.kind not in found:
+            found["folds"] = _FOLDS
     if study.waive is not None:
         found["waive"] = (
             "The study sets the leverage test aside. The values of patients who differ from an "

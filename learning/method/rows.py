@@ -48,6 +48,7 @@ class Rows:
     biting: Collection[str] = ()  # the filters that would take a row if they came first
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     secret: tuple[int, ...] = field(default=(), repr=False)  # keeps `rng` from the analyst
+    fold_key: int = field(default=0, repr=False)  # and this, who is in which fold
     step: int = 0  # how often this sum has been made before
     tested: bool = True  # whether this sum may draw on held-out rows; if not, `test` is empty
     # Never leaves the silo. What a sum puts here is kept once its contribution was included.

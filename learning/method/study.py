@@ -17,6 +17,7 @@ from .protocol import StudyProtocol
 MAX_SILOS = 1000
 MAX_FEATURES = 2000
 MAX_ROUNDS = 100_000
+MAX_FOLDS = 20
 # The keys in which studies under one protocol may differ. Its approval binds all the others, and
 # the members themselves in place of `silos`.
 _FREE = {
@@ -30,6 +31,7 @@ _FREE = {
     "model",
     "analyses",
     "training",
+    "validation",
     "schedule",
 }
 
@@ -102,6 +104,20 @@ class Training(Settings):
         "`metric` if one is named.",
     )
     all_rows: bool = Field(False, description="Train on the held-out rows too.")
+
+
+def _folds(given: Any) -> Any:
+    if given == "silo" or (type(given) is int and 2 <= given <= MAX_FOLDS):
+        return given
+    raise ValueError(f'write a whole number from 2 to {MAX_FOLDS}, or "silo"')
+
+
+class Folds(Settings):
+    """`[validation]`: scores of each patient by a model that was fitted without them."""
+
+    folds: Annotated[int | Literal["silo"], BeforeValidator(_folds)] = Field(
+        description=f'2 to {MAX_FOLDS} folds of patients, or `"silo"` to leave out each silo.'
+    )
 
 
 class Privacy(Settings):
@@ -194,6 +210,7 @@ class AnalysisSettings(Settings):
     derive: Expressions = {}
     # Those of the columns in `derive` that are not numbers.
     inputs: dict[str, Literal["date"] | Feature] = Field({}, exclude_if=operator.not_)
+    validation: Folds | None = Field(None, exclude_if=operator.not_)
 
     def derivation(self, columns: list[Column]) -> Derivation:
         return Derivation(self.derive, self.inputs, columns, self.where)
@@ -208,6 +225,9 @@ class NamedAnalysis(Settings):
     )
     training: Training | None = Field(None, description="Replaces the study's `[training]`.")
     where: dict[str, Condition] = Field({}, description="Filters, on top of the study's.")
+    validation: Folds | None = Field(
+        None, exclude_if=operator.not_, description="Replaces the study's `[validation]`."
+    )
 
 
 class Study(Settings):
@@ -240,6 +260,9 @@ class Study(Settings):
         {}, max_length=50, description="Several named analyses, in place of `[model]`."
     )
     training: Training = Field(Training(), description="How to fit it.")
+    validation: Folds | None = Field(
+        None, exclude_if=operator.not_, description="Cross-validation of each model."
+    )
     privacy: Privacy | None = Field(None, description="Differential privacy.")
     schedule: Schedule | None = Field(None, description="When to run unattended.")
     waive: str | None = Field(
@@ -334,6 +357,8 @@ class Study(Settings):
                 model=named.model,
                 training=named.training
                 or (self.training if method_class(named.model.kind).fits else waiting),
+                validation=named.validation
+                or (self.validation if method_class(named.model.kind).fits else None),
                 where=self.where | named.where,
                 privacy=privacy,
                 **derived,

@@ -35,6 +35,7 @@ def read_rows(
         (tell if plan.study.privacy else refuse)(fault, "The noise protects its rows instead.")
     sizes.check(config, plan.study, size)
     for name, method in plan.methods.items():
+        rows[name] = replace(rows[name], fold_key=text_word("folds", key))
         if method.leverage_tested:  # in batches of a known order, each row has its own weight
             rows[name] = replace(rows[name], secret=(text_word("batches", key),))
     return rows
