@@ -22,7 +22,11 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Columns of numbers are aligned on the right."""
     rows = list(rows)
     numeric = [any(isinstance(row[i], int | float) for row in rows) for i in range(len(header))]
-    lines = [[_cell(value) for value in row] for row in [header, *rows]]
+    say_columns([[_cell(value) for value in row] for row in [header, *rows]], numeric)
+
+
+def say_columns(lines: Sequence[Sequence[str]], numeric: Sequence[bool]) -> None:
+    lines = [[printable(text).replace("\n", " ") for text in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = zip(line, widths, numeric, strict=True)

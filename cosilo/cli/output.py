@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import CosiloError
 from ..result import Analysis, Result
-from ..terminal import say, say_table
+from ..terminal import say, say_columns
 
 if TYPE_CHECKING:
     import polars as pl
+
+    from ..registry.report.printed import PrintedTable
 
 _MOST_LINES = 60  # of a table; the report has them all
 
@@ -30,30 +32,34 @@ def print_json(value: Any) -> None:
     print(json.dumps(_finite(value), indent=1))
 
 
-def _table(rows: list[dict[str, Any]]) -> None:
-    header = list(dict.fromkeys(key for row in rows for key in row))
-    say_table(header, ([row.get(key) for key in header] for row in rows[:_MOST_LINES]))
+def _table(table: "PrintedTable") -> None:
+    rows = table.lines()
+    lines = [["  " * row.indented + row.cells[0], *row.cells[1:]] for row in rows[:_MOST_LINES]]
+    say(table.title)
+    say_columns([table.header, *lines], [i >= table.labels for i in range(len(table.header))])
     say(f"  ... and {len(rows) - _MOST_LINES} more\n" if len(rows) > _MOST_LINES else "")
 
 
 def _analysis(analysis: Analysis) -> None:
+    from ..registry.report.results import plain, predicts, printed_tables, standing
+
     facts = [f"{analysis.rows:,} rows"] if analysis.rows is not None else []
     facts += [f"{analysis.dropped_rows:,} incomplete rows dropped"] if analysis.dropped_rows else []
     facts += [f"{analysis.rounds} rounds"] if analysis.rounds else []
     say((analysis.failure or ", ".join(facts)) + "\n")
-    for name, rows in analysis.tables.items():
-        if name != "covariance":  # for programs, which have --json and its CSV file
-            _table(rows)
-    if metrics := analysis.metrics:
-        names = dict.fromkeys(key.removeprefix("train_").removeprefix("test_") for key in metrics)
-        sides = [s for s in ("train_", "test_", "") if any(s + name in metrics for name in names)]
-        header = ["metric", *(side.rstrip("_") or "value" for side in sides)]
-        say_table(header, ([name, *(metrics.get(s + name) for s in sides)] for name in names))
-        say()
+    tables = printed_tables(analysis.tables, analysis.metrics, {})
+    if flow := analysis.tables.get("flow"):
+        _table(plain("flow", flow))
+    for table in tables:
+        if not table.detail:
+            _table(table)
+    if details := [table.title for table in tables if table.detail]:
+        say(f"The report and --json also have: {'; '.join(details)}.")
     for note in analysis.notes:
         say(note)
     if analysis.model_uri:
-        say(f"Model {analysis.model_uri}. {analysis.promotion or ''}")
+        promotion = standing(analysis.promotion, predicts(analysis.tables, analysis.metrics))
+        say(f"Model {analysis.model_uri}. {promotion}".rstrip())
 
 
 def print_result(result: Result, as_json: bool) -> None:

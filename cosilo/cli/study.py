@@ -132,7 +132,7 @@ def report(
     run: RunName,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("report"),
 ) -> None:
-    """Write a run's HTML report and its tables as CSV."""
+    """Write a run's HTML report, its tables as CSV and its plots as SVG."""
     from contextlib import suppress
 
     from ..flows.state.runs import find_run

@@ -27,6 +27,7 @@ class Curves:
     lines: list[Line]
     steps: bool = False  # draw as a step function
     diagonal: bool = False  # draw y = x for reference
+    ratio: bool = False  # a log axis, around 1
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...core.errors import CosiloError
 from ..store import Store
-from ..summary import REPORT, TABLES
+from ..summary import PLOTS, REPORT, TABLES
 
 _MARK = b'<meta name="generator" content="cosilo">'
 
@@ -37,7 +37,7 @@ def _spare_other_files(out: Path, names: list[str]) -> None:
 
 
 def write_report(store: Store, run_id: str, out: Path) -> list[Path]:
-    """Writes report.html and the CSV tables into the folder `out`."""
+    """Writes report.html, the CSV tables and the SVG plots into the folder `out`."""
     run_id = find_run(store, run_id)
     client = store.client()
     if REPORT not in {file.path for file in client.list_artifacts(run_id)}:
@@ -46,7 +46,10 @@ def write_report(store: Store, run_id: str, out: Path) -> list[Path]:
             "FINISHED": "its files are missing. Restore them, or run the study again",
         }.get(client.get_run(run_id).info.status, "it did not finish. Resume it, or run it again")
         raise CosiloError(f"Run {run_id} has no report: {state}.")
-    paths = [REPORT, *(file.path for file in client.list_artifacts(run_id, TABLES))]
+    paths = [
+        REPORT,
+        *(f.path for kind in (TABLES, PLOTS) for f in client.list_artifacts(run_id, kind)),
+    ]
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(client.download_artifacts(run_id, path, folder)) for path in paths]
         try:

@@ -33,9 +33,14 @@ def features_table(analysis: AnalysisSettings) -> Table:
     return table
 
 
+def derived_table(analysis: AnalysisSettings) -> Table:
+    return [{"column": name, "derived_as": text} for name, text in analysis.derive.items()]
+
+
 def settings_table(analysis: AnalysisSettings) -> Table:
     """The settings that differ from their defaults."""
-    given = {k: v for k, v in analysis.stated().items() if k not in ("features", "where", "inputs")}
+    elsewhere = ("features", "where", "derive", "inputs")
+    given = {k: v for k, v in analysis.stated().items() if k not in elsewhere}
     return [
         {"setting": f"{table}.{name}", "value": _value(value)}
         for table, settings in given.items()

@@ -38,7 +38,7 @@ def _curves(found: Coefficients, model: Arrays, column: Column) -> Curves:
         ys = [(exp(values) if found.ratio else values).tolist() for values in drawn]
         lines.append(Line(label or name, x.tolist(), *ys))
     axis = f"{in_words(found.ratio or 'difference')} against {middle:g}"
-    return Curves(f"Spline of {name}", name, axis, lines)
+    return Curves(f"Spline of {name}", name, axis, lines, ratio=bool(found.ratio))
 
 
 def spline_curves(found: Coefficients, model: Arrays) -> Outcome:

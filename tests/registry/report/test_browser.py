@@ -66,7 +66,7 @@ def test_the_link_leads_to_curves_report_and_model(chromium, ui, trial):
         expect(
             shown.get_by_role("cell", name="<script>alert(1)</script>", exact=True).first
         ).to_be_visible()
-        expect(shown.get_by_alt_text("ROC")).not_to_have_js_property("naturalWidth", 0)
+        expect(shown.get_by_alt_text("ROC curve")).not_to_have_js_property("naturalWidth", 0)
 
         page.get_by_role("tab", name="Overview").click()
         page.locator("a[href*='/models/admissions/versions/1']").first.click()

@@ -13,7 +13,9 @@ from cosilo.core.errors import CosiloError
 from cosilo.learning.method.outcome import Curves, ForestPlot, Line, Outcome
 from cosilo.registry.report import plots
 from cosilo.registry.report.export import write_report
-from cosilo.registry.report.page import files_of, shown
+from cosilo.registry.report.figures import illustrations
+from cosilo.registry.report.notation import shown
+from cosilo.registry.report.page import files_of
 from cosilo.registry.text import as_csv, key, markdown
 
 
@@ -47,9 +49,10 @@ def test_the_page_stands_alone_and_keeps_text_as_text(written, trial):
 def test_the_page_tells_the_whole_story(written, trial):
     texts = set(Page(written["report.html"]).texts)
     assert {"What was asked", "Who took part", "Did the silos gain?"} <= texts
-    assert {"Rows used and excluded", "Removed for a missing value"} <= texts
-    assert {"north", "1a2b", "600", "rows in each level", "models:/admissions/1"} <= texts
-    assert f"{trial.outcome.metrics['test_auroc']:.4f}" in texts
+    assert {"Rows used and excluded", "Flow of participants", "Methods"} <= texts
+    assert {"north", "1a2b", "n = 600", "rows in each level", "models:/admissions/1"} <= texts
+    area = (trial.outcome.metrics[f"test_auroc{end}"] for end in ("", "_ci_low", "_ci_high"))
+    assert "{:.4f} ({:.4f} to {:.4f})".format(*area) in texts
 
 
 def test_tables_hold_exact_numbers_and_no_formula(written, trial):
@@ -111,14 +114,17 @@ NAN = float("nan")
     ],
 )
 def test_labels_show_as_typed(plot):
-    texts = {text.strip() for text in ElementTree.fromstring(plots.svg(plot)).itertext()}
-    assert {label.strip("\a") for label in LABELS} <= texts
+    (drawn,) = illustrations(Outcome(plots={"any": plot}), {})
+    for narrow in (False, True):
+        picture = ElementTree.fromstring(plots.svg(drawn.content, narrow))
+        assert {label.strip("\a") for label in LABELS} <= {t.strip() for t in picture.itertext()}
 
 
 def test_a_long_forest_keeps_its_largest_rows():
-    drawn = plots.svg(ForestPlot("t", "x", [f"row{i}" for i in range(500)], list(range(500))))
-    assert re.findall(r">row(\d+)<", drawn) == [str(i) for i in range(460, 500)]
-    assert "the 40 largest of 500" in drawn
+    plot = ForestPlot("t", "x", [f"row{i}" for i in range(500)], list(range(500)))
+    (drawn,) = illustrations(Outcome(plots={"any": plot}), {})
+    assert re.findall(r">row(\d+)<", plots.svg(drawn.content)) == [*map(str, range(460, 500))]
+    assert "the 40 largest of 500" in drawn.title
 
 
 def test_numbers_read_well():
@@ -129,4 +135,4 @@ def test_numbers_read_well():
 def test_a_heading_may_hold_a_dot(trial, finished):
     outcome = Outcome(tables={"table_1": [{"feature": "age", "dose=2.5 mg": 61.5}]})
     page = files_of(trial.summary(finished[0], "dots", outcome), 0)["report.html"]
-    assert '<th class="number">Dose=2.5 mg</th>'.lower() in page.lower()
+    assert '<th align="right">Dose=2.5 mg</th>'.lower() in page.lower()

@@ -1,0 +1,130 @@
+"""An analysis's plots as a paper has them, with captions and numbers at risk."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from ...learning.cells.columns import Feature
+from ...learning.method.outcome import Cell, Curves, ForestPlot, Outcome
+from . import estimates
+from .estimates import Estimates, ForestRow
+from .notation import estimate, is_number
+from .results import has, predicts
+
+MOST_ROWS = 40  # of a forest plot
+_MOST_TIMES = 7  # with numbers at risk, besides 0
+_MOST_GROUPS = 8
+_STRIDES = sorted(
+    {f * 10.0**p for f in (1, 2, 5) for p in range(-4, 10)}
+    | {3, 6, 12, 24, 30, 60, 90, 180, 365, 730}
+)
+_OF_PREDICTIONS = ("roc", "calibration", "decision_curve", "precision_recall")
+_CAPTIONS = {
+    "roc": "ROC curve",
+    "calibration": "Calibration, by tenths of predicted risk",
+    "kaplan_meier": "Survival (Kaplan-Meier)",
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    curves: Curves
+    limits: tuple[float | None, float | None] = None, None  # of the y axis
+    at_risk: dict[str, dict[float, Cell]] = field(default_factory=dict)  # by group and time
+
+
+@dataclass(frozen=True)
+class Illustration:
+    key: str  # names its file
+    title: str
+    content: Chart | Estimates
+    source: str = ""  # the table that it follows
+    detail: bool = False
+
+
+def _times(published: list[dict[float, Cell]], end: float) -> list[float]:
+    """Evenly spaced ones if the groups have most of those, or else what most groups have."""
+    known = Counter(time for own in published for time, rows in own.items() if is_number(rows))
+    strides = [stride for stride in _STRIDES if 3 <= end / stride < _MOST_TIMES + 1]
+    even = [[float(f"{i * s:.9g}") for i in range(int(end / s) + 1)] for s in strides]
+
+    def cover(times: list[float]) -> float:
+        return sum(known[time] for time in times) / len(times) / len(published)
+
+    if even and cover(best := max(even, key=cover)) >= 0.75:
+        return best
+    chosen = [0.0]
+    for time in sorted(
+        known, key=lambda t: (-known[t], len(f"{t:e}".partition("e")[0].strip("0")), t)
+    ):
+        if min(abs(time - other) for other in chosen) >= end / (_MOST_TIMES + 2):
+            chosen.append(time)
+    return sorted(chosen)
+
+
+def _at_risk(outcome: Outcome, curves: Curves) -> dict[str, dict[float, Cell]]:
+    """Only numbers that the tables publish."""
+    tables = outcome.tables
+    if not has(tables, "groups", ("group", "rows")) or len(tables["groups"]) > _MOST_GROUPS:
+        return {}
+    published = {str(row["group"]): {0.0: row["rows"]} for row in tables["groups"]}
+    for row in tables.get("kaplan_meier", []):
+        if is_number(time := row.get("time")) and row.get("group") in published:
+            published[str(row["group"])][time] = row.get("at_risk")
+    end = max((x for line in curves.lines for x in line.x), default=0)
+    times = _times(list(published.values()), end or 1)
+    return {group: {time: own.get(time) for time in times} for group, own in published.items()}
+
+
+def _incidences(outcome: Outcome, curves: Curves) -> Iterator[Illustration]:
+    """A figure for each cause, so that a rare one has its own scale."""
+    rows, at_risk = outcome.tables["cumulative_incidence"], _at_risk(outcome, curves)
+    causes = list(dict.fromkeys(row["cause"] for row in rows))
+    for i, cause in enumerate(causes):
+        lines = [line for line in curves.lines if line.label.endswith(f"={cause}")]
+        if len(lines) == len(at_risk):
+            lines = [replace(line, label=g) for line, g in zip(lines, at_risk, strict=True)]
+        chart = Chart(replace(curves, lines=lines), (0, None), at_risk)
+        key = "cumulative_incidence" + f"_{i + 1}" * bool(i)
+        yield Illustration(key, f"Cumulative incidence of {cause}", chart, "cumulative_incidence")
+
+
+def _as_estimates(plot: ForestPlot) -> Estimates:
+    ends = (ends or [math.nan] * len(plot.labels) for ends in (plot.low, plot.high))
+    rows = [
+        ForestRow(label, estimate(value, low, high, plot.ratio), "", (value, low, high))
+        for label, value, low, high in zip(plot.labels, plot.values, *ends, strict=True)
+    ]
+    return Estimates(plot.title, ("", "", ""), plot.x_label, plot.ratio, rows)
+
+
+def _forests(
+    key: str, plot: ForestPlot, outcome: Outcome, features: Mapping[str, Feature]
+) -> list[Estimates]:
+    if key == "coefficients" and has(outcome.tables, key, ("term", "estimate")):
+        found = estimates.coefficients(outcome.tables, features)
+        drawn = [r for r in found.rows if r.indented or r.label in plot.labels or not r.values]
+        return [replace(found, rows=drawn)]
+    if key == "effects" and has(outcome.tables, key, estimates.EFFECT_KEYS):
+        return estimates.subgroup_effects(outcome.tables, features)
+    return [_as_estimates(plot)]
+
+
+def illustrations(outcome: Outcome, features: Mapping[str, Feature]) -> Iterator[Illustration]:
+    predicting = predicts(outcome.tables, outcome.metrics)
+    for key, plot in outcome.plots.items():
+        if isinstance(plot, ForestPlot):
+            for i, found in enumerate(_forests(key, plot, outcome, features)):
+                found = estimates.largest(found, MOST_ROWS)
+                detail = key == "coefficients" and "effects" in outcome.tables
+                yield Illustration(key + f"_{i + 1}" * bool(i), found.title, found, key, detail)
+        elif key == "cumulative_incidence" and has(outcome.tables, key, ("cause",)):
+            yield from _incidences(outcome, plot)
+        else:
+            limits = (0, 1) if key in ("kaplan_meier", "roc", "precision_recall") else (None, None)
+            chart = Chart(plot, limits, _at_risk(outcome, plot) if key == "kaplan_meier" else {})
+            source = "metrics" if key in _OF_PREDICTIONS else key.partition("spline_")[0]
+            detail = key == "precision_recall" or (key in _OF_PREDICTIONS and not predicting)
+            title = _CAPTIONS.get(key, plot.title)
+            yield Illustration(key, title, chart, source or "coefficients", detail)

@@ -1,0 +1,212 @@
+"""The methods paragraph: what an analysis did, from its settings and its results."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ...learning.method import AnalysisSettings
+from ...learning.method.kinds import method_class
+from ...learning.method.outcome import SUPPRESSED, Outcome
+from ..summary import AnalysisSummary
+from .notation import shown
+from .participants import stages
+from .question import filters
+from .results import split
+
+_MODELS = {
+    "linear": "linear regression",
+    "logistic": "logistic regression",
+    "poisson": "Poisson regression",
+    "negative_binomial": "negative binomial regression",
+    "ordinal": "proportional-odds regression",
+    "cox": "Cox regression",
+    "trees": "gradient-boosted trees",
+    "mlp": "a multilayer perceptron",
+    "torch": "a PyTorch network",
+}
+_SITES = {
+    "fixed": "Each silo had an intercept of its own.",
+    "random": "The silos had normally distributed random intercepts, fitted by {}.",
+}
+_STANDARDISED = ("logistic", "poisson", "negative_binomial")
+_MOST_NAMED = 30
+_Options = Mapping[str, Any]
+
+
+def _all(names: Iterable[object], last: str = "and") -> str:
+    texts = [f"{name:g}" if isinstance(name, float) else str(name) for name in names]
+    if len(texts) > _MOST_NAMED:
+        texts[_MOST_NAMED:] = [f"{len(texts) - _MOST_NAMED:,} more"]
+    return f" {last} ".join(filter(None, (", ".join(texts[:-1]), *texts[-1:])))
+
+
+def _outcome(options: _Options) -> str:
+    name = options.get("target") or options.get("event") or _all(options.get("targets", ()))
+    name += f" = {options['positive']}" if options.get("positive") else ""
+    return f"the time ({options['time']}) to {name}" if "time" in options else str(name)
+
+
+def _rows(asked: AnalysisSettings, outcome: Outcome) -> Iterator[str]:
+    if rules := filters(asked):
+        yield f"Rows took part if {_all(rules)}."
+    if lines := stages(outcome)[0]:
+        fates = [
+            f"{stage[0].lower()}{stage[1:]} ({'number ' * (rows == SUPPRESSED)}{shown(rows)})"
+            for stage, rows in lines[1:-1]
+            if rows != 0
+        ]
+        others = f"The others were {'; '.join(fates)}." if fates else "None was left out."
+        yield f"{shown(lines[-1][1])} rows were used. {others}"
+
+
+def _described(options: _Options) -> Iterator[str]:
+    by = f", for each level of {options['by']}" if options.get("by") else ""
+    yield (
+        "Numbers were described by mean and standard deviation, and by median and quartiles read "
+        f"from counts between cut points, and categories by counts{by}."
+    )
+    if by:
+        yield "Groups were compared by standardised mean differences, without tests."
+
+
+def _curves(options: _Options, outcome: Outcome) -> Iterator[str]:
+    by = f", for each level of {options['by']}" if options.get("by") else ""
+    if competing := options.get("competing"):
+        yield (
+            f"Cumulative incidence was estimated by Aalen and Johansen's method for "
+            f"{_outcome(options)}, with {_all(competing)} competing{by}. Freedom from every event "
+            "was estimated by Kaplan and Meier's."
+        )
+    else:
+        yield f"Kaplan-Meier curves were estimated for {_outcome(options)}{by}."
+    if any(row.get("ci_low") is not None for row in outcome.tables.get("kaplan_meier", [])):
+        yield "The 95% bands are pointwise, on the log-log scale."
+    if "log_rank" in outcome.tables:
+        each = " of each cause's hazard" * bool(competing)
+        yield f"Groups were compared by a log-rank test{each}, not stratified by silo."
+
+
+def _terms(asked: AnalysisSettings, options: _Options) -> Iterator[str]:
+    for name, feature in asked.features.items():
+        if feature.knots:
+            yield f"{name} (a restricted cubic spline with {feature.knot_count} knots)"
+        elif name not in options.get("strata", ()):
+            yield name
+    for crossed in options.get("interactions", ()):
+        yield f"the interaction {crossed if isinstance(crossed, str) else ':'.join(crossed)}"
+
+
+def _model(asked: AnalysisSettings, options: _Options) -> Iterator[str]:
+    kind, terms = options["kind"], _all(_terms(asked, options))
+    model = _MODELS.get(kind, f"of the kind {kind}") + " with Firth's correction" * bool(
+        options.get("firth")
+    )
+    model += f" for {outcome}" if (outcome := _outcome(options)) else ""
+    yield f"The model was {model}, on {terms}." if terms else f"The model was {model}."
+    if offset := options.get("offset") or options.get("exposure"):
+        yield f"The offset was {'the log of ' * (not options.get('offset'))}{offset}."
+    if options.get("ridge"):
+        yield f"It had a ridge penalty of {options['ridge']:g}."
+    if kind == "cox":
+        strata, ties = _all(["silo", *options.get("strata", ())]), options["ties"].capitalize()
+        yield f"It was stratified by {strata}, with {ties}'s method for ties."
+        if options.get("entry"):
+            yield f"Rows were at risk only after {options['entry']}."
+        if competing := options.get("competing"):
+            yield f"Hazards are cause-specific, with {_all(competing)} taken as censoring."
+    elif site := options.get("site"):
+        yield _SITES[site].format("REML" if kind == "linear" else "adaptive quadrature")
+    elif "site" in options:
+        yield "It was not adjusted for silo."
+
+
+def _missing(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iterator[str]:
+    default = method_class(options["kind"]).default_missing
+    read = [options.get("by")] if options["kind"] == "survival" else asked.features
+    rules: dict[str, list[str]] = {}
+    for name, feature in asked.features.items():
+        if name in read:
+            rules.setdefault(feature.missing or default, []).append(name)
+    if options["kind"] == "describe":
+        yield "Missing values were counted, and not imputed."
+        return
+    if names := rules.get("impute"):
+        yield f"Missing values of {_all(names)} were replaced by the mean or the commonest level."
+    if names := rules.get("level"):
+        yield f"Missing values of {_all(names)} were a level of their own."
+    if list(rules) == ["drop"]:
+        yield "Only complete rows were analysed."
+
+
+def _errors(asked: AnalysisSettings, options: _Options, got: AnalysisSummary) -> Iterator[str]:
+    outcome = got.outcome
+    if any("std_error" in row for row in outcome.coefficients.values()):
+        if not any(map(is_method, outcome.notes)):
+            by = "Student's t" if options["kind"] == "linear" else "the normal distribution"
+            yield f"Standard errors are the model's own, and Wald intervals use {by}."
+        yield from filter(is_method, outcome.notes)
+        yield "P values are two-sided, and not adjusted for multiple tests."
+    elif got.rounds and not (outcome.coefficients and options.get("ridge")):
+        strategy = f", by {asked.training.strategy}" * bool(asked.training.strategy)
+        yield f"It was trained for {got.rounds:,} round{'s' * (got.rounds > 1)}{strategy}."
+    if outcome.coefficients and not any("std_error" in r for r in outcome.coefficients.values()):
+        yield "It has no standard errors."
+
+
+def _extras(options: _Options, outcome: Outcome) -> Iterator[str]:
+    if options.get("treatment") and options["kind"] in _STANDARDISED:
+        what = "Risks" if options["kind"] == "logistic" else "Rates"
+        yield (
+            f"{what} under each level of {options['treatment']} were standardised over all "
+            "patients (g-computation), with errors by the delta method."
+        )
+    if subgroups := options.get("subgroups"):
+        yield (
+            f"For subgroups of {_all(subgroups)}, the model was fitted again with that feature's "
+            "interaction with the treatment, which had a Wald test on the model's own scale."
+        )
+    if "heterogeneity" in outcome.tables:
+        yield "Heterogeneity between silos was estimated by DerSimonian and Laird's method."
+    if "ph_test" in outcome.tables:
+        yield "Proportional hazards were checked by a score test against time."
+    if "absolute_risk" in outcome.tables:
+        yield "Absolute risks use one baseline hazard for all silos."
+
+
+def _scoring(outcome: Outcome) -> Iterator[str]:
+    rows = {split(name)[0] for name in outcome.metrics}
+    if "held_out" in rows:
+        yield "Performance was measured on held-out rows."
+    elif "training" in rows:
+        yield "It was not validated on other rows."
+
+
+def is_method(note: str) -> bool:
+    """Whether a result's note says how its errors were had, and so belongs in the paragraph."""
+    return note.startswith(("Standard errors are robust", "The bands and any test are robust"))
+
+
+def _analysis(asked: AnalysisSettings, got: AnalysisSummary) -> list[str]:
+    options, outcome = asked.model.model_dump(), got.outcome
+    sentences: list[str] = []
+    if got.kind == "describe":
+        sentences += [*_described(options), *_missing(asked, options, outcome)]
+    elif got.kind == "survival":
+        sentences += [*_curves(options, outcome), *filter(is_method, outcome.notes)]
+        sentences += _missing(asked, options, outcome)
+    elif got.kind == "custom":
+        sentences.append(f"The analysis was that of the package {asked.model.code()}.")
+    else:
+        sentences += [*_model(asked, options), *_missing(asked, options, outcome)]
+        sentences += [*_errors(asked, options, got), *_extras(options, outcome), *_scoring(outcome)]
+    return sentences
+
+
+def paragraphs(analyses: Mapping[str, tuple[AnalysisSettings, AnalysisSummary]]) -> dict[str, str]:
+    """One for each analysis that has a result. Rows that all of them share are told of once."""
+    done = {name: pair for name, pair in analyses.items() if not pair[1].failure}
+    rows = {name: " ".join(_rows(asked, got.outcome)) for name, (asked, got) in done.items()}
+    shared = {"": next(iter(rows.values()))} if len(set(rows.values())) == 1 < len(rows) else {}
+    return shared | {
+        name: " ".join([rows[name]] * (not shared) + _analysis(*pair)).strip()
+        for name, pair in done.items()
+    }
