@@ -44,23 +44,20 @@ class Illustration:
 
 
 def _times(published: list[dict[float, Cell]], end: float) -> list[float]:
-    """Evenly spaced ones if the groups have most of those, or else what most groups have."""
+    """Those nearest to evenly spaced round times, among the times that most groups have."""
     known = Counter(time for own in published for time, rows in own.items() if is_number(rows))
-    strides = [stride for stride in _STRIDES if 3 <= end / stride < _MOST_TIMES + 1]
-    even = [[float(f"{i * s:.9g}") for i in range(int(end / s) + 1)] for s in strides]
+    strides = [stride for stride in _STRIDES if 3 <= end / stride < _MOST_TIMES + 1] or [end / 4]
 
-    def cover(times: list[float]) -> float:
-        return sum(known[time] for time in times) / len(times) / len(published)
+    def beside(stride: float) -> tuple[float, list[float]]:
+        chosen, merit = [0.0], 0.0
+        for mark in (i * stride for i in range(1, round(end / stride) + 1)):
+            near = [t for t in known if abs(t - mark) <= stride / 2 and t - chosen[-1] >= end / 9]
+            if merits := {t: known[t] * (1 - abs(t - mark) / stride) for t in near}:
+                chosen.append(max(merits, key=merits.__getitem__))
+                merit += merits[chosen[-1]]
+        return merit / round(end / stride), chosen
 
-    if even and cover(best := max(even, key=cover)) >= 0.75:
-        return best
-    chosen = [0.0]
-    for time in sorted(
-        known, key=lambda t: (-known[t], len(f"{t:e}".partition("e")[0].strip("0")), t)
-    ):
-        if min(abs(time - other) for other in chosen) >= end / (_MOST_TIMES + 2):
-            chosen.append(time)
-    return sorted(chosen)
+    return max(map(beside, strides), key=lambda found: found[0])[1]
 
 
 def _at_risk(outcome: Outcome, curves: Curves) -> dict[str, dict[float, Cell]]:

@@ -96,7 +96,7 @@ def estimate(value: Cell, low: Cell = None, high: Cell = None, ratio: bool = Fal
     """With as many decimals as tell the interval's ends apart. A ratio is never rounded to 0."""
     if not (is_number(low) and is_number(high) and high > low):
         return with_interval(*map(shown, (value, low, high)))
-    places = max(2, decimals(high - low, 1)) if ratio else decimals(high - low, 3)
+    places = max(2, decimals((high - low) / 3, 1)) if ratio else decimals(high - low, 3)
 
     def one(cell: Cell) -> str:
         tiny = ratio and is_number(cell) and cell < 0.0995

@@ -149,7 +149,8 @@ def _scores(metrics: Mapping[str, float]) -> PrintedTable:
             rows.append(PrintedRow([words(name) + " (95% CI)" * bool(low), *cells]))
     title = "Other estimates" if sides == ["value"] else "Performance"
     note = "Scores on the training rows flatter a model." * (sides == ["training"])
-    return PrintedTable("metrics", title, ["Measure", *map(words, sides)], rows, note)
+    note += " Sensitivity and specificity are at a risk of 0.5." * ("sensitivity" in table)
+    return PrintedTable("metrics", title, ["Measure", *map(words, sides)], rows, note.strip())
 
 
 def _main(tables: Mapping[str, Table], features: Mapping[str, Feature]) -> Iterator[PrintedTable]:
