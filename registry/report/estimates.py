@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from ...learning.cells.columns import MISSING_LEVEL, Feature
 from ...learning.method.outcome import Cell, Table
-from .notation import estimate, is_number, p_value, times_100, words
+from .notation import estimate, fixed, is_number, p_value, shown, times_100, words
 from .printed import PrintedRow, PrintedTable
 
 INTERVAL = ("estimate", "ci_low", "ci_high")
+BALANCE_KEYS = ("term", "smd_before", "smd_after")
 EFFECT_KEYS = ("measure", "treatment", "subgroup", *INTERVAL, "p_value")
 
 
@@ -19,6 +20,7 @@ class ForestRow(NamedTuple):
     p: str = ""
     values: tuple[Cell, ...] = ()  # the same as numbers; none for a heading
     indented: bool = False
+    before: Cell = None  # the same without weights
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def _by_feature(
             last = name
             yield row._replace(label=level, indented=True)
         elif term in splines:
-            yield ForestRow(term, "a spline", tested.get(term, ""))
+            yield ForestRow(term, "see its curve", tested.get(term, ""))
         elif not splines & {factor.rstrip("'") for factor in (term, *term.split(":"))}:
             yield row
 
@@ -152,6 +154,18 @@ def subgroup_effects(
         title, is_ratio = f"{contrast}, by subgroup", str(measure).endswith("_ratio")
         found.append(Estimates(title, header, _measure(measure), is_ratio, rows))
     return found
+
+
+def balance(table: Table) -> Estimates:
+    """Love's plot."""
+    rows = []
+    for row in table:
+        before, after = row["smd_before"], row["smd_after"]
+        text = f"{fixed(before, 2)}, {fixed(after, 2)}" if is_number(after) else shown(after)
+        rows.append(ForestRow(str(row["term"]), text, "", (after, None, None), before=before))
+    measure = "SMD: \N{WHITE CIRCLE} before, \N{BLACK SQUARE} after weighting"
+    title = "Balance of the confounders. Dotted lines are at 0.1"
+    return Estimates(title, ("Term", "Before, after", ""), measure, False, rows)
 
 
 def largest(estimates: Estimates, most: int) -> Estimates:

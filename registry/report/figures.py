@@ -10,7 +10,7 @@ from ...learning.method.outcome import Cell, Curves, ForestPlot, Outcome
 from . import estimates
 from .estimates import Estimates, ForestRow
 from .notation import estimate, is_number
-from .results import has, predicts
+from .results import has, predicts, split, titled
 
 MOST_ROWS = 40  # of a forest plot
 _MOST_TIMES = 7  # with numbers at risk, besides 0
@@ -22,8 +22,15 @@ _STRIDES = sorted(
 _OF_PREDICTIONS = ("roc", "calibration", "decision_curve", "precision_recall")
 _CAPTIONS = {
     "roc": "ROC curve",
-    "calibration": "Calibration, by tenths of predicted risk",
+    "calibration": "Calibration by tenths",
+    "decision_curve": "Decision curve",
+    "precision_recall": "Precision and recall",
     "kaplan_meier": "Survival (Kaplan-Meier)",
+}
+_SCORED = {
+    "held_out": ", on held-out rows",
+    "cross_validated": ", cross-validated",
+    "training": ", on the training rows",
 }
 
 
@@ -108,8 +115,20 @@ def _forests(
     return [_as_estimates(plot)]
 
 
+def _curves(key: str, plot: Curves, outcome: Outcome) -> Illustration:
+    own, title = key.removeprefix("cv_"), titled(key, _CAPTIONS, plot.title)
+    limits = (0, 1) if own in ("kaplan_meier", "roc", "precision_recall") else (None, None)
+    chart = Chart(plot, limits, _at_risk(outcome, plot) if key == "kaplan_meier" else {})
+    if own not in _OF_PREDICTIONS:
+        return Illustration(key, title, chart, "coefficients" if key.startswith("spline_") else key)
+    scored = {split(name)[0] for name in outcome.metrics}
+    rows = next((words for rows, words in _SCORED.items() if rows in scored), "")
+    title = title if own != key else f"{_CAPTIONS[own]}{rows}"
+    is_main = own != "precision_recall" and predicts(outcome.tables, outcome.metrics)
+    return Illustration(key, title, chart, "metrics", not is_main)
+
+
 def illustrations(outcome: Outcome, features: Mapping[str, Feature]) -> Iterator[Illustration]:
-    predicting = predicts(outcome.tables, outcome.metrics)
     for key, plot in outcome.plots.items():
         if isinstance(plot, ForestPlot):
             for i, found in enumerate(_forests(key, plot, outcome, features)):
@@ -119,9 +138,7 @@ def illustrations(outcome: Outcome, features: Mapping[str, Feature]) -> Iterator
         elif key == "cumulative_incidence" and has(outcome.tables, key, ("cause",)):
             yield from _incidences(outcome, plot)
         else:
-            limits = (0, 1) if key in ("kaplan_meier", "roc", "precision_recall") else (None, None)
-            chart = Chart(plot, limits, _at_risk(outcome, plot) if key == "kaplan_meier" else {})
-            source = "metrics" if key in _OF_PREDICTIONS else key.partition("spline_")[0]
-            detail = key == "precision_recall" or (key in _OF_PREDICTIONS and not predicting)
-            title = _CAPTIONS.get(key, plot.title)
-            yield Illustration(key, title, chart, source or "coefficients", detail)
+            yield _curves(key, plot, outcome)
+    if has(outcome.tables, "balance", estimates.BALANCE_KEYS):
+        found = estimates.largest(estimates.balance(outcome.tables["balance"]), MOST_ROWS)
+        yield Illustration("balance", found.title, found, "balance")

@@ -28,6 +28,11 @@ _SITES = {
     "random": "The silos had normally distributed random intercepts, fitted by {}.",
 }
 _STANDARDISED = ("logistic", "poisson", "negative_binomial")
+# How the notes begin in which a method says what it decided as it ran.
+_ROBUST = "Standard errors are robust", "The bands and any test are robust"
+_IMPUTED = ("Missing values of",)
+_WEIGHTED = ("Rows are weighted",)
+_CROSS_VALIDATED = ("Scores that start with cv_",)
 _MOST_NAMED = 30
 _Options = Mapping[str, Any]
 
@@ -37,6 +42,10 @@ def _all(names: Iterable[object], last: str = "and") -> str:
     if len(texts) > _MOST_NAMED:
         texts[_MOST_NAMED:] = [f"{len(texts) - _MOST_NAMED:,} more"]
     return f" {last} ".join(filter(None, (", ".join(texts[:-1]), *texts[-1:])))
+
+
+def _noted(outcome: Outcome, beginnings: tuple[str, ...]) -> list[str]:
+    return [note for note in outcome.notes if note.startswith(beginnings)]
 
 
 def _outcome(options: _Options) -> str:
@@ -66,6 +75,7 @@ def _described(options: _Options) -> Iterator[str]:
     )
     if by:
         yield "Groups were compared by standardised mean differences, without tests."
+    yield "Missing values were counted, and not imputed."
 
 
 def _curves(options: _Options, outcome: Outcome) -> Iterator[str]:
@@ -85,22 +95,23 @@ def _curves(options: _Options, outcome: Outcome) -> Iterator[str]:
         yield f"Groups were compared by a log-rank test{each}, not stratified by silo."
 
 
-def _terms(asked: AnalysisSettings, options: _Options) -> Iterator[str]:
+def _terms(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iterator[str]:
+    """A stratum, or a confounder that only makes the weights, has no coefficient."""
     for name, feature in asked.features.items():
-        if feature.knots:
-            yield f"{name} (a restricted cubic spline with {feature.knot_count} knots)"
-        elif name not in options.get("strata", ()):
-            yield name
+        first = f"{name}={feature.levels[-1]}" if feature.levels else name
+        if first in outcome.coefficients or not outcome.coefficients:
+            spline = f" (a restricted cubic spline with {feature.knot_count} knots)"
+            yield name + spline * bool(feature.knots)
     for crossed in options.get("interactions", ()):
         yield f"the interaction {crossed if isinstance(crossed, str) else ':'.join(crossed)}"
 
 
-def _model(asked: AnalysisSettings, options: _Options) -> Iterator[str]:
-    kind, terms = options["kind"], _all(_terms(asked, options))
+def _model(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iterator[str]:
+    kind, terms = options["kind"], _all(_terms(asked, options, outcome))
     model = _MODELS.get(kind, f"of the kind {kind}") + " with Firth's correction" * bool(
         options.get("firth")
     )
-    model += f" for {outcome}" if (outcome := _outcome(options)) else ""
+    model += f" for {target}" if (target := _outcome(options)) else ""
     yield f"The model was {model}, on {terms}." if terms else f"The model was {model}."
     if offset := options.get("offset") or options.get("exposure"):
         yield f"The offset was {'the log of ' * (not options.get('offset'))}{offset}."
@@ -120,17 +131,20 @@ def _model(asked: AnalysisSettings, options: _Options) -> Iterator[str]:
 
 
 def _missing(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iterator[str]:
-    default = method_class(options["kind"]).default_missing
+    default = method_class(options["kind"], bool(asked.privacy)).default_missing
     read = [options.get("by")] if options["kind"] == "survival" else asked.features
     rules: dict[str, list[str]] = {}
     for name, feature in asked.features.items():
         if name in read:
             rules.setdefault(feature.missing or default, []).append(name)
-    if options["kind"] == "describe":
-        yield "Missing values were counted, and not imputed."
-        return
-    if names := rules.get("impute"):
-        yield f"Missing values of {_all(names)} were replaced by the mean or the commonest level."
+    lines, among = stages(outcome)
+    imputed = [
+        n for n in rules.get("impute", ()) if not lines or f"With {n} imputed" in dict(among)
+    ]
+    if drawn := _noted(outcome, _IMPUTED):
+        yield from drawn
+    elif imputed:
+        yield f"Missing values of {_all(imputed)} were replaced by the mean or commonest level."
     if names := rules.get("level"):
         yield f"Missing values of {_all(names)} were a level of their own."
     if list(rules) == ["drop"]:
@@ -140,10 +154,13 @@ def _missing(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> It
 def _errors(asked: AnalysisSettings, options: _Options, got: AnalysisSummary) -> Iterator[str]:
     outcome = got.outcome
     if any("std_error" in row for row in outcome.coefficients.values()):
-        if not any(map(is_method, outcome.notes)):
+        if not (robust := _noted(outcome, _ROBUST)):
             by = "Student's t" if options["kind"] == "linear" else "the normal distribution"
+            by = "Student's t" if _noted(outcome, _IMPUTED) else by
+            if options.get("site") == "random":
+                by = "Student's t on Satterthwaite's degrees of freedom"
             yield f"Standard errors are the model's own, and Wald intervals use {by}."
-        yield from filter(is_method, outcome.notes)
+        yield from robust
         yield "P values are two-sided, and not adjusted for multiple tests."
     elif got.rounds and not (outcome.coefficients and options.get("ridge")):
         strategy = f", by {asked.training.strategy}" * bool(asked.training.strategy)
@@ -172,33 +189,47 @@ def _extras(options: _Options, outcome: Outcome) -> Iterator[str]:
         yield "Absolute risks use one baseline hazard for all silos."
 
 
-def _scoring(outcome: Outcome) -> Iterator[str]:
+def _scoring(asked: AnalysisSettings, outcome: Outcome) -> Iterator[str]:
     rows = {split(name)[0] for name in outcome.metrics}
     if "held_out" in rows:
         yield "Performance was measured on held-out rows."
-    elif "training" in rows:
+    if asked.validation and (folds := asked.validation.folds) != "silo":
+        yield f"It was cross-validated in {folds} folds of patients, with all fitting within each."
+    elif asked.validation:
+        step = any("Newton step" in note for note in _noted(outcome, _CROSS_VALIDATED))
+        how = ", with the others' fit reached in one corrected Newton step" * step
+        yield f"It was cross-validated by leaving out each silo in turn{how}."
+    elif "training" in rows and "held_out" not in rows and not outcome.tables.get("effects"):
         yield "It was not validated on other rows."
 
 
-def is_method(note: str) -> bool:
-    """Whether a result's note says how its errors were had, and so belongs in the paragraph."""
-    return note.startswith(("Standard errors are robust", "The bands and any test are robust"))
+def is_told(note: str) -> bool:
+    """Whether the paragraph says all that a result's note does."""
+    return note.startswith((*_ROBUST, *_IMPUTED, *_WEIGHTED, *_CROSS_VALIDATED))
 
 
-def _analysis(asked: AnalysisSettings, got: AnalysisSummary) -> list[str]:
+def _analysis(asked: AnalysisSettings, got: AnalysisSummary) -> Iterator[str]:
     options, outcome = asked.model.model_dump(), got.outcome
-    sentences: list[str] = []
     if got.kind == "describe":
-        sentences += [*_described(options), *_missing(asked, options, outcome)]
+        yield from _described(options)
     elif got.kind == "survival":
-        sentences += [*_curves(options, outcome), *filter(is_method, outcome.notes)]
-        sentences += _missing(asked, options, outcome)
+        yield from _curves(options, outcome)
+        yield from _missing(asked, options, outcome)
+        yield from _noted(outcome, _WEIGHTED + _ROBUST)
+    elif got.kind == "validate":
+        whose = (options["registered"] or {}).get("uri") or f"a stated {options['family']} model"
+        yield f"The predictions of {whose} were scored on all rows. Nothing was fitted."
+        yield from _missing(asked, options, outcome)
     elif got.kind == "custom":
-        sentences.append(f"The analysis was that of the package {asked.model.code()}.")
+        yield f"The analysis was that of the package {asked.model.code()}."
+        yield from filter(is_told, outcome.notes)
     else:
-        sentences += [*_model(asked, options), *_missing(asked, options, outcome)]
-        sentences += [*_errors(asked, options, got), *_extras(options, outcome), *_scoring(outcome)]
-    return sentences
+        yield from _model(asked, options, outcome)
+        yield from _missing(asked, options, outcome)
+        yield from _noted(outcome, _WEIGHTED)
+        yield from _errors(asked, options, got)
+        yield from _extras(options, outcome)
+        yield from _scoring(asked, outcome)
 
 
 def paragraphs(analyses: Mapping[str, tuple[AnalysisSettings, AnalysisSummary]]) -> dict[str, str]:
@@ -207,6 +238,6 @@ def paragraphs(analyses: Mapping[str, tuple[AnalysisSettings, AnalysisSummary]])
     rows = {name: " ".join(_rows(asked, got.outcome)) for name, (asked, got) in done.items()}
     shared = {"": next(iter(rows.values()))} if len(set(rows.values())) == 1 < len(rows) else {}
     return shared | {
-        name: " ".join([rows[name]] * (not shared) + _analysis(*pair)).strip()
+        name: " ".join([rows[name]] * (not shared) + [*_analysis(*pair)]).strip()
         for name, pair in done.items()
     }

@@ -24,7 +24,9 @@ _WORDS = {
     "ci_low": "95% low",
     "ci_high": "95% high",
     "round_seconds": "Seconds",
-    "held_out": "Held out",
+    "cross_validated": "Cross-validated",
+    "smd_before": "Before weighting",
+    "smd_after": "After weighting",
     "net_benefit_of_all": "Net benefit of treating all",
     "p_value": "P value",
 }

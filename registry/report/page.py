@@ -171,7 +171,7 @@ def template() -> "Template":
     pages.globals.update(
         plain=plain,
         standing=standing,
-        is_method=methods.is_method,
+        is_told=methods.is_told,
         derived_table=derived_table,
         features_table=features_table,
         settings_table=settings_table,

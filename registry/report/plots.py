@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _MOST_IN_LEGEND = 12
 _LINE, _LETTER = 0.2, 0.08  # inches
 _FARTHEST = 1.5  # powers of ten past the furthest ratio, where an interval ends in an arrow
+_BALANCED = 0.1  # the usual limit of a standardised difference
 _GREY = "#8a94a0"
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222")
@@ -209,6 +210,12 @@ def _intervals(axes: "Axes", found: Estimates, ys: Any, references: bool) -> Non
         for r in found.rows
     ]
     value, low, high = every = _placed(numbers, found.ratio).reshape(-1, 3).T
+    before = np.array([row.before if is_number(row.before) else np.nan for row in found.rows])
+    if np.isfinite(before).any():
+        axes.plot(before, ys, "o", color=_COLOURS[1], mfc="white", markersize=5)
+        for limit in (-_BALANCED, _BALANCED):
+            axes.axvline(limit, color=_GREY, linewidth=0.8, linestyle=":")
+        every = np.append(every, [*before, -_BALANCED, _BALANCED])
     first, last = np.nanmin(np.append(every, 0)), np.nanmax(np.append(every, 0))
     if found.ratio:
         first = max(first, np.nanmin(np.append(value, 0)) - _FARTHEST)

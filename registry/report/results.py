@@ -34,6 +34,8 @@ _TITLES = {
     "coefficients": "Coefficients and their errors",
     "effects": "Effects by every measure",
     "confusion": "Confusion matrix",
+    "weights": "Weights",
+    "balance": "Balance: standardised mean differences",
 }
 _NOTES = {
     "kaplan_meier": "Events are those since the time before.",
@@ -43,10 +45,15 @@ _NOTES = {
 _SHARES = {"survival", "incidence", "risk", "sensitivity", "specificity", "ppv", "npv", "i2"}
 _HEADINGS = ("group", "cause")  # leading columns that become a heading over their rows
 _OWN_WORDS = ("measure",)  # columns whose cells are our keys
-_DETAILS = ("tests", "coefficients", "effects", "noise", "thresholds")
+_DETAILS = ("tests", "coefficients", "effects", "noise", "thresholds", "cv_thresholds")
 _OF_PREDICTIONS = ("metrics", "confusion", "classes")
 _LONG = {"kaplan_meier": 24, "cumulative_incidence": 24}  # rows, past which the plot says it better
-_SPLITS = {"train_": "training", "test_": "held_out", "validation_": "validation"}
+_SPLITS = {
+    "train_": "training",
+    "test_": "held_out",
+    "validation_": "validation",
+    "cv_": "cross_validated",
+}
 
 
 def split(name: str) -> tuple[str, str]:
@@ -86,6 +93,8 @@ def _form(name: str) -> Callable[[Cell], str]:
         return lambda cell: f"{cell:,.6g}" if is_number(cell) else shown(cell)
     if name in _OWN_WORDS:
         return lambda cell: words(shown(cell))
+    if name.startswith("smd_"):
+        return lambda cell: fixed(cell, 2)
     return p_value if name == "p_value" else percent if name in _SHARES else shown
 
 
@@ -99,7 +108,13 @@ def _with_ends(name: str, value: Cell, low: Cell, high: Cell) -> str:
     return estimate(value, low, high, name.endswith("_ratio"))
 
 
-def plain(source: str, table: Table, title: str = "") -> PrintedTable:
+def titled(key: str, titles: Mapping[str, str], otherwise: str = "") -> str:
+    """A key that starts with `cv_` is of the folds, where held-out rows have the plain one."""
+    own = key.removeprefix("cv_")
+    return titles.get(own, otherwise or words(own)) + ", cross-validated" * (own != key)
+
+
+def plain(source: str, table: Table) -> PrintedTable:
     """Any table. The ends of an interval join their estimate, and groups become headings."""
     names, ends = headings(table), {}
     for name, after in zip(names, [*names[1:], ""], strict=True):
@@ -128,10 +143,10 @@ def plain(source: str, table: Table, title: str = "") -> PrintedTable:
         rows += [PrintedRow([cell(name, row) for name in names], bool(text)) for row in own]
     header = [words(name) + " (95% CI)" * (name in ends) for name in names]
     numeric = (i for i, n in enumerate(names) if any(is_number(row.get(n)) for row in table))
-    labels = max(1, next(numeric, len(names)))
+    labels, title = max(1, next(numeric, len(names))), titled(source, _TITLES)
     return PrintedTable(
         source,
-        title or _TITLES.get(source, words(source)),
+        title,
         header,
         rows,
         _NOTES.get(source, ""),

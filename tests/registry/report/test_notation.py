@@ -66,7 +66,7 @@ def test_a_spline_is_a_curve_and_has_no_ratio():
     study = 'features.x.knots = [-1, 0, 1]\nmodel = { kind = "logistic", target = "y" }'
     method, _, outcome = fit(study, silos)
     first = printed_tables(outcome.tables, outcome.metrics, method.analysis.features)[0]
-    assert [row.cells[:2] for row in first.rows] == [["x", "a spline"]]
+    assert [row.cells[:2] for row in first.rows] == [["x", "see its curve"]]
     (curve,) = (f for f in illustrations(outcome, method.analysis.features) if not f.detail)
     assert curve.content.curves.ratio
 
