@@ -9,6 +9,7 @@ import numpy as np
 from ..core.arrays import NO_ARRAYS, Arrays
 from ..core.errors import CosiloError
 from ..privacy import fixed_point
+from .disclosure.rounding import rounded, rounded_scores
 from .disclosure.subsets import blurred
 from .method import Fit, Method, Rows, Sum, Total
 from .method.sums import Call, broadcast
@@ -57,7 +58,8 @@ class Driver:
             state = loop.advance(state, total, self.step)
         # Scores of some of the members could be set against those of others.
         complete = total.silos >= max(self._members, 1)
-        self.scores = sum.progress(state, total) if complete else {}
+        scores = sum.progress(state, total) if complete else {}
+        self.scores = rounded_scores(scores, self.method.counts)
         if loop and self.step + 1 < sum.times and not loop.finished(state):
             self._state, self.step = state, self.step + 1
             return None
@@ -94,7 +96,8 @@ class Driver:
             told: Any = None if total is None else Total(total, total.silos)
             self._call, self._state = self._calls.send(told), None
         except StopIteration as stop:
-            self.end(blurred(stop.value) if self._partial else stop.value)
+            fit = rounded(stop.value, self.method.counts)
+            self.end(blurred(fit) if self._partial else fit)
             return
         if not isinstance(self._call, Call):
             raise CosiloError("The method must ask for each sum with `yield from`. Correct it.")

@@ -33,7 +33,8 @@ class Policy(Settings):
     max_epsilon: float = Field(
         10,
         gt=0,
-        description="The greatest epsilon of one run. A delta above 1e-5 is measured as 1e-5.",
+        description="The greatest epsilon of one run and, without a budget, of all runs under one "
+        "approval. A delta above 1e-5 is measured as 1e-5.",
     )
     columns: tuple[str, ...] | None = Field(
         None, description="The only columns that a study may use. Default: any."

@@ -95,10 +95,10 @@ class Coordinator:
 
     @asynccontextmanager
     async def turn(self, place: int) -> AsyncIterator[None]:
-        """One study of a table is cleared at a time, so that each is tested against the others."""
+        """A table's studies are cleared, and draw curves, in turn: each is tested against all."""
         with ExitStack() as locks:
             lock = self._home.lock(f"table-{digest('table', self.study.table)[:32]}")
-            while place == 0 and self.plan.clearing and not self.run.is_rehearsal:
+            while self.plan.procedures[place].restarts and not self.run.is_rehearsal:
                 with suppress(Timeout):
                     locks.enter_context(lock.acquire(timeout=0))
                     break

@@ -124,6 +124,7 @@ class Counting:
             outcomes = {column.name for column in self.columns if column.outcome}
             classes = (cell.rows for (name, _), cell in cells.items() if name in outcomes)
             counts["test"] = head_counts(rows.test, [_EVERY, *classes])[1]
+            counts["test_cells"] = head_counts(rows.test, groups)[1].clip(max=self.agreed.min_cell)
         flow = self._flow.tally(replace(rows, train=train))
         return counts | {"flow": flow * shown["in_flow"]}
 
@@ -220,8 +221,13 @@ class Counting:
                 " ".join(f"{label} has {fewer}." for label in small[:10])
                 + f" A sum could give those patients away. {_REMEDY}"
             )
+        is_thin = "test" in total and (
+            agreed.small(total["test_cells"]).any()
+            or not self.features.keys().isdisjoint(self.method.derivation.terms)
+        )
         return replace(
             counts,
+            thin_test=int(total["test"][0]) if is_thin and self._named else 0,
             rows=rows,
             dropped=int(total["dropped"]),
             cells={c: n for c, n in zip(cells, sizes, strict=False) if not agreed.small(found[c])},

@@ -7,6 +7,7 @@ import numpy as np
 from ..cells.columns import Column
 from ..method import Array, Method, Outcome, Rows
 from ..method.outcome import FLOW, SUPPRESSED, Table
+from ..method.rows import INCOMPLETE
 from ..method.rules import Counts
 from .suppression import cover
 
@@ -65,7 +66,7 @@ class Flow:
         return np.array([rows.held_out * rows.tested, *removed, *imputed], np.int64)
 
     def biting(self, rows: Rows) -> list[bool]:
-        return [name in rows.biting for name in self._filters]
+        return [name in rows.biting for name in (*self._filters, INCOMPLETE)]
 
     def _filtered(self, counts: list[int | None], biting: Array) -> dict[str, int | None]:
         """That a filter took nobody whom the earlier ones had left can tell of one patient too."""
@@ -81,13 +82,17 @@ class Flow:
     def lines(
         self, counts: Counts, tally: Array, cleared: Array, biting: Array, left_out: set[str]
     ) -> Lines:
-        small = self._method.agreed.small
+        small = (agreed := self._method.agreed).small
         held_out, *rest = (
             count if is_cleared and not small(count) else None
             for count, is_cleared in zip(tally.tolist(), cleared, strict=True)
         )
-        filtered = self._filtered([rest.pop(0) for _ in self._filters], biting)
+        filtered = self._filtered([rest.pop(0) for _ in self._filters], biting[:-1])
         dropped = None if self._suppresses and small(counts.dropped or 0) else counts.dropped
+        # Otherwise a filter would ask whether one of a few incomplete patients passes it.
+        if filtered and biting[-1] and agreed.small(counts.dropped or 1):
+            dropped = None
+            filtered |= {[*filtered][-1]: None} if None not in filtered.values() else {}
         used: dict[str, int | None] = {"Used": counts.rows}
         for column in self._events:
             for value in column.levels or (1,):

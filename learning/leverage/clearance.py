@@ -15,7 +15,7 @@ from ...core.errors import CosiloError
 from ..disclosure.counts import Counting
 from ..disclosure.crosstab import Crosstab
 from ..disclosure.knots import Placement
-from ..method import Abreast, Arrays, Method, Outcome, Rows, Sum, Sums
+from ..method import Abreast, Arrays, Method, Outcome, Predictor, Rows, Sum, Sums
 from ..method.rules import MOST_TIMES, Reported, Tabulated
 from ..method.study import Study
 from ..method.sums import Measure
@@ -63,6 +63,7 @@ class Clearance:
         self._audit = Audit(self._tested, agreed, exact)
         self.commit = Sum(_commit, "that all are ready", name="count", exact=exact, opening=True)
         self.sums = [*self._counts.sums, *self._knots.sums, *self._audit.sums, self.commit]
+        self._earlier: list[Published] = []
         self.skipped: str | None = None  # why, if it has nothing new to publish
 
     def _count(self, i: int) -> Sums[Any]:
@@ -81,16 +82,17 @@ class Clearance:
             for r in m.rules()
             if isinstance(r, Reported)
         ]
-        settled = {column: grid for old in reversed(earlier) for column, grid in old.grids}
-        first = {
-            column: tuple(sorted({t for _, r in curves if r.column == column for t in r.times}))[
-                :MOST_TIMES
-            ]
-            for column in sorted({rule.column for _, rule in curves} - settled.keys())
-        }
-        for method, rule in curves:
-            method.counts = replace(method.counts, times=(settled | first)[rule.column])
-        return new.model_copy(update={"grids": tuple(first.items())})
+        added = {}
+        for column, accumulates in sorted({(r.column, r.accumulates) for _, r in curves}):
+            grids = [grid for old in earlier for name, grid in old.grids if name == column]
+            own = {time for _, rule in curves if rule.column == column for time in rule.times}
+            if not grids or (accumulates and own.difference(*grids)):
+                added[column] = tuple(sorted(own))[:MOST_TIMES]
+                grids.append(added[column])
+            times = sorted(set().union(*grids)) if accumulates else grids[0]
+            for method in (method for method, rule in curves if rule.column == column):
+                method.counts = replace(method.counts, times=times)
+        return new.model_copy(update={"grids": tuple(added.items())})
 
     def _passes(self) -> Sums[None]:
         study, waived = self._study, self._study.waive is not None
@@ -105,7 +107,8 @@ class Clearance:
             }
             silos = tuple(sorted(lists))
             new = Published(run=self.run_id, study=study.name, silos=silos, waived=waived)
-            earlier = earlier_releases(lists, new)
+            new = new.model_copy(update={"scored": any(own["tested"] for own in found.values())})
+            self._earlier = earlier = earlier_releases(lists, new)
             if (yield from self._audit.run(found, earlier, self._with_grids(earlier, new))):
                 return
         raise self._audit.refusal or CosiloError(
@@ -129,4 +132,16 @@ class Clearance:
             method, lines = counting.method, counting.lines
             lines = lines.without_unused() if audit.hides_flow and method.analysis.where else lines
             counts = lines.stated(method.counts, singled_out=audit.left_out > 0)
-            method.counts = replace(counts, account=counts.account | Outcome(notes=audit.notes()))
+            account = counts.account | Outcome(notes=audit.notes())
+            waived = self._study.waive is not None if method in self._tested.values() else None
+            rivals = self._has_rivals(method)
+            method.counts = replace(counts, account=account, waived=waived, other_models=rivals)
+
+    def _has_rivals(self, method: Method) -> bool:
+        """Whether other models may be scored on its held-out rows. A repeat is no other model,
+        unless a setting such as a ridge can move it while its columns stay the same."""
+        if not self._tested:
+            return False
+        is_new = self._audit.cleared["kept"].any() or not method.is_settled
+        models = sum(isinstance(other, Predictor) for other in self._tested.values())
+        return models > 1 or sum(old.scored for old in self._earlier) + bool(is_new) > 1

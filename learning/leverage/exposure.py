@@ -26,7 +26,8 @@ class Exposure:
         for own in z.layout.within():
             self._within |= self._high(own, self._none, LIMIT)
             silos.append(isolation.wholly(z, own, self._none))
-        self._high_rows = self._singled_out(z.summed, earlier) | self._within
+        told = z.layout.of([Role.FLOW]) & ~z.layout.new  # counts that an earlier `flow` gave
+        self._high_rows = self._singled_out(z.summed | told, earlier | told) | self._within
         self.patients: Array = z.suspects[self._high_rows]
         self.silo = max(filter(None, silos), key=lambda found: len(found.patients), default=None)
 

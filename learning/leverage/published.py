@@ -22,5 +22,6 @@ class Published(BaseModel):
     silos: tuple[str, ...]
     roles: tuple[Role, ...] = ()  # of its columns
     waived: bool
-    # For each column of times that it was the first to draw a curve of, its grid.
+    scored: bool = False  # whether it scored a model on held-out rows
+    # For each column of times whose grid it settled or added to, its own.
     grids: tuple[tuple[str, tuple[float, ...]], ...] = ()

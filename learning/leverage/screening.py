@@ -28,6 +28,7 @@ class Archive:
 
     def __init__(self) -> None:
         self._memory, self._found = Memory(), dict[str, Array]()
+        self._curves: dict[str, Arrays] = {}
 
     def releases(self) -> list[Published]:
         return list(self.memory().releases)
@@ -37,6 +38,13 @@ class Archive:
 
     def remember(self, memory: Memory) -> None:
         self._memory = memory
+
+    def curves(self, without: str) -> list[Arrays]:
+        return [curve for key, curve in self._curves.items() if key != without]
+
+    def remember_curve(self, key: str, curve: Arrays, alone: bool) -> None:
+        """`alone` forgets all others."""
+        self._curves = ({} if alone else self._curves) | {key: curve}
 
     def found(self) -> Arrays:
         """Whom each pass of this run has singled out."""
@@ -48,9 +56,10 @@ class Archive:
 
 @dataclass(frozen=True)
 class Screened(Rows):
-    """What the sums of a clearance see: every analysis's rows, in one pass."""
+    """One `analysis`'s rows. The sums of a clearance have none, and go by the screening's."""
 
     screening: "Screening | None" = field(default=None, repr=False)
+    analysis: str = ""
 
 
 def screening_of(rows: Rows) -> "Screening":
@@ -67,9 +76,10 @@ class Screening:
         archive: Archive,
         waived: bool,
     ) -> None:
-        self.archive, self._run, self._waived, self._all = archive, run, waived, rows
+        self.archive, self._run, self.waived, self._all = archive, run, waived, rows
         self._tested = tested(methods)
         self._linked: Memory | None = None
+        self._patients: Array | None = None
         self._asked: tuple[bytes, list[Published], Memory] | None = None
         self._pass: int | None = -1
         self._found = np.zeros(0, np.int64)  # units; under a waiver, the memory's patients
@@ -85,7 +95,7 @@ class Screening:
                 if number is None or int(key.partition(".")[0]) < number
             ]
             found = np.unique(np.concatenate([self._found, *earlier]))
-            if len(found) > len(self._found) and not self._waived:
+            if len(found) > len(self._found) and not self.waived:
                 self.rows = {name: rows.without(found) for name, rows in self._all.items()}
             self._found, self._linked = found, None if number is None else self._linked
         silo = next(iter(self.rows.values())).silo
@@ -94,14 +104,26 @@ class Screening:
     def cleared(self) -> Mapping[str, Rows]:
         """Each analysis's rows, once the passes are over."""
         self.at(None)
-        return self.rows
+        return {n: Screened(**vars(r), screening=self, analysis=n) for n, r in self.rows.items()}
+
+    def key(self, rows: Rows) -> str:
+        """Names an analysis of this run."""
+        assert isinstance(rows, Screened)
+        return f"{self._run} {rows.analysis}"
+
+    def patients(self) -> Array:
+        """The memory's number for the patient of each row of the table."""
+        if self._patients is None:
+            memory = self._table()
+            self._patients = memory.patients[memory.places]
+        return self._patients
 
     def _earlier(self, releases: list[Published]) -> None:
         """Only a waiver may leave one of this silo's releases out."""
         own = [release for release in self.archive.releases() if release.run != self._run]
-        if (releases[-1].run, releases[-1].waived) != (self._run, self._waived):
+        if (releases[-1].run, releases[-1].waived) != (self._run, self.waived):
             raise Violation("The coordinator misstated this run to the leverage test.")
-        if not (self._waived or set(own) <= set(releases)):
+        if not (self.waived or set(own) <= set(releases)):
             raise Violation(
                 "The leverage test left out an earlier release of this table. Run the study again."
             )
@@ -135,7 +157,7 @@ class Screening:
             if releases[-1].roles != tuple(summand.role for summand in new):
                 raise Violation("The coordinator misstated this study's sums to the leverage test.")
             earlier = {r: own for r, own in memory.releases.items() if r in releases[:-1]}
-            exposed = np.union1d(memory.exposed, self._found) if self._waived else memory.exposed
+            exposed = np.union1d(memory.exposed, self._found) if self.waived else memory.exposed
             memory = replace(memory, releases=earlier, exposed=exposed)
             self._asked = asked, releases, memory.with_release(releases[-1], new)
         if asked != self._asked[0]:
@@ -168,27 +190,27 @@ class Screening:
         root, method = Root(shown["lengths"], shown["root"]), next(iter(self._tested.values()))
         exposure = Exposure(Coordinates(memory, entries, layout, root), method.agreed.min_cell)
         patients = exposure.patients
-        isolated = exposure.silo.patients if exposure.silo and not self._waived else patients[:0]
+        isolated = exposure.silo.patients if exposure.silo and not self.waived else patients[:0]
         patients = np.union1d(patients, isolated)
         release = layout.releases[-1]
         own = zip(memory.releases[release], release.roles, strict=True)
         cohorts = [memory.cohorts[i] for i in {e.cohort for e, role in own if role != Role.FLOW}]
         used = np.logical_or.reduce(cohorts)[memory.places]
-        whose, table = memory.patients[memory.places], next(iter(self._all.values())).table
+        whose, table = self.patients(), next(iter(self._all.values())).table
         assert table is not None
         leaving = np.isin(whose, patients) & used
-        again = not self._waived and exposure.exposed_again()
+        again = not self.waived and exposure.exposed_again()
         causes = np.zeros(len(layout.releases), np.int64)
         if len(patients) or again:
             causes[exposure.cause() if len(patients) else -2] = 1
-            found = patients if self._waived else np.unique(table.units[leaving])
+            found = patients if self.waived else np.unique(table.units[leaving])
             self.archive.note(self.archive.found() | {f"{self._pass}.{stage}": found})
         counts = {
             "patients": pl.Series(table.units).filter(used).n_unique(),
             "left_out": len(self._found),
             "leaving": len(np.unique(table.units[leaving])),
             "isolated": len(isolated) > 0,
-            "flow": not self._waived and exposure.flow_tells(),
+            "flow": not self.waived and exposure.flow_tells(),
         }
         return {name: np.array(count, np.int64) for name, count in counts.items()} | {
             "causes": causes

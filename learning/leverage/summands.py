@@ -196,6 +196,18 @@ def _pieces(
         yield Summand(f"{column.name}, piece {i}", role, cohort, own.to_numpy())
 
 
+def _extrapolated(
+    method: Method, rows: Rows, frame: pl.DataFrame, cohort: Array
+) -> Iterator[Summand]:
+    """A derived number could be huge in one held-out row, whose error would then be the score."""
+    numbers = [c for c in method.features() if c.kind == "number"]
+    derived = [column for column in numbers if column.name in method.derivation.terms]
+    for column in derived:
+        yield Summand(column.name, Role.TARGET, cohort, frame[column.name].fill_null(0).to_numpy())
+    for piece in _pieces(method, rows, cohort, derived):
+        yield piece._replace(role=Role.EVENT if piece.role == Role.LEVEL else piece.role)
+
+
 def _overlaps(method: Method, summed: list[Summand]) -> Iterator[Summand]:
     """A regression sums its columns' products, and two derived ones can meet in a chosen row."""
     names = [column.name for column in method.derivation.picking()]
@@ -231,6 +243,7 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
         yield Summand("", Role.LEVEL, cohort := frame[ROW].to_numpy())
         yield from _outcomes(method, frame, cohort)
         yield from _pieces(method, rows, cohort, method.outcomes())
+        yield from _extrapolated(method, rows, frame, cohort)
     for line in np.flatnonzero(found["unused"]).tolist():
         yield Summand("", Role.FLOW, rows.unused[line].arg_true().to_numpy())
 

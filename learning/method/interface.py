@@ -64,6 +64,11 @@ class Method(ABC, Generic[Own]):
         """Whether the leverage test covers it. Without that or noise, operators accept a risk."""
         return self.is_linear and not self.analysis.privacy and self.analysis.model.code() is None
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether its columns and rows alone settle its result, and no setting can move it."""
+        return False
+
     def with_parts(self) -> "list[Method]":
         return [self, *(method for part in self.parts for method in part.with_parts())]
 

@@ -12,6 +12,7 @@ from ...core.arrays import Array, Arrays
 from ..cells.columns import ROW, UNIT
 
 T = TypeVar("T")
+INCOMPLETE = ""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Rows:
     other_word: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
     private: tuple[str, ...] = ()  # binary columns whose very names stay in the silo
     champion: pl.DataFrame | None = None  # the test rows that it can score, typed for it
-    biting: Collection[str] = ()  # the filters that would take a row if they came first
+    # The filters that would take a row if they came first, and `INCOMPLETE` if a gap would.
+    biting: Collection[str] = ()
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     secret: tuple[int, ...] = field(default=(), repr=False)  # keeps `rng` from the analyst
     fold_key: int = field(default=0, repr=False)  # and this, who is in which fold

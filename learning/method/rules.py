@@ -83,6 +83,7 @@ class Reported:
 
     column: str
     times: tuple[float, ...]
+    accumulates: bool = False  # whether every earlier study's go before them, or only the first's
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,10 @@ class Counts:
     silos_without_test: int = 0
     holds_test: bool = True  # whether any silo holds rows out
     test_allowed: bool = True
+    # The held-out patients, if a level has only a few of them or the study derives a feature.
+    thin_test: int = 0
+    waived: bool | None = None  # whether the study sets the leverage test aside, if there is one
+    other_models: bool = False  # whether this study or an earlier one may score another on them
     times: Sequence[float] | None = None  # those of the table's first curve, if that is known
     knots: Mapping[str, Sequence[float]] = field(default_factory=dict)  # placed at quantiles
     silos: int = 0  # that were counted

@@ -14,6 +14,7 @@ from ...learning.plan import Plan
 from ...privacy.accounting import epsilon_at, patient_cost
 from ...privacy.identity import fingerprint
 from ..config import SiloConfig
+from ..records.ledger import Ledger
 from .approvals import ID_DIGITS, Approvals, Candidate, has_ended, runs_a_day, study_of
 from .policy import allowed_plan
 from .quoting import Facts, assigned, named, names, quoted
@@ -146,6 +147,11 @@ def _privacy(config: SiloConfig, study: Study, plan: Plan | None) -> list[str]:
     if plan and (runs > 1 or privacy.protect == "silo"):
         total = epsilon_at(runs * patient_cost(plan.releases()), privacy.delta)
         lines.append(f"To one patient of this silo, {runs} run(s) cost epsilon {total:.3g}.")
+    if plan and not (found := Ledger(config, study.table).statement()).budget:
+        lines.append(
+            f"The table has no budget, and its runs so far have cost epsilon {found.spent:.3g}. "
+            f"This approval ends before its own runs pass {config.policy.max_epsilon:g}."
+        )
     return lines
 
 

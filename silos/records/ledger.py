@@ -9,7 +9,7 @@ limit is valid even so: Feldman and Zrnic, "Individual Privacy Accounting via a 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -98,6 +98,14 @@ class Ledger:
             return None
         cost = patient_cost(releases)
         return max(0, math.floor(min(left) / cost)) if cost else 0
+
+    def outspends_approval(self, runs: Collection[str], releases: Sequence[Release]) -> bool:
+        """Without a budget: whether these runs and one more would together pass `max_epsilon`."""
+        if not (runs and releases) or self._budgets():
+            return False
+        spent = math.fsum(charge.cost for charge in self._charged(self.table) if charge.run in runs)
+        most = allowance(self.config.policy.max_epsilon, DEFAULT_DELTA)
+        return spent + patient_cost(releases) > most
 
     def statement(self) -> Statement:
         budgets = self._budgets()

@@ -1,4 +1,4 @@
-"""A table's memory of its releases on disk: one file of arrays, which holds patients' values."""
+"""A table's memory of its releases on disk: files of arrays, which hold patients' values."""
 
 import mmap
 from pathlib import Path
@@ -64,11 +64,28 @@ class StoredArchive(Archive):
 
     def __init__(self, file: Path | None, folder: Path) -> None:
         self._file, self._notes = file, folder / "local-singled-out.safetensors"
+        self._curves_at = file.with_suffix("") if file else folder / "local"
         self._found = unpack(self._notes.read_bytes())[0] if self._notes.exists() else {}
 
     def note(self, found: Arrays) -> None:
         write_atomically(self._notes, pack(found, {"format": 1}))
         super().note(found)
+
+    def _curve_file(self, key: str = "*") -> Path:
+        name = key if key == "*" else digest("curve", key)[:32]
+        return self._curves_at.with_name(f"{self._curves_at.name}-curve-{name}.safetensors")
+
+    def _curve_files(self, without: str) -> list[Path]:
+        files = self._curves_at.parent.glob(self._curve_file().name)
+        return [file for file in files if file != self._curve_file(without)]
+
+    def curves(self, without: str) -> list[Arrays]:
+        return [read_memory(file)[1] for file in self._curve_files(without)]
+
+    def remember_curve(self, key: str, curve: Arrays, alone: bool) -> None:
+        write_atomically(self._curve_file(key), *pieces(curve, Contents().model_dump_json()))
+        for file in self._curve_files(key) if alone else ():
+            file.unlink()
 
     def releases(self) -> list[Published]:
         return [release for release, _ in read_memory(self._file)[0].releases] if self._file else []

@@ -1,12 +1,13 @@
 """Whether a silo takes part in a run: approval, policy and budget."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ...core.errors import CosiloError
 from ...learning.method.risks import approval_command
 from ...learning.method.study import Study
+from ...privacy.accounting import Release
 from ...privacy.identity import Violation
 from .. import messages as m
 from ..approval.approvals import (
@@ -109,6 +110,21 @@ class Admission:
         if decision and decision.runs and sum(s >= decision.since for s in starts) >= decision.runs:
             raise OnHold(
                 f"The {decision.runs} approved run(s) are used up. Its operator can approve again."
+            )
+
+    def check_repeats(self, id: str, study: Study, releases: Sequence[Release]) -> None:
+        """Repeats of a private study average its noise away, unless a budget or the operator has
+        limited their number."""
+        decision = self.approvals.decision(id)
+        if self.rehearsal or not releases or (decision and decision.runs):
+            return
+        since = decision.since if decision else 0
+        runs = {run.run for run in runs_under(self.config.home, id, since) if run.started >= since}
+        if Ledger(self.config, study.table).outspends_approval(runs, releases):
+            raise OnHold(
+                f"One more run would bring this approval's runs past an epsilon of "
+                f"{self.config.policy.max_epsilon:g} together (max_epsilon). Its operator can "
+                f"approve again, with `{approval_command(study)}`, or give the table a budget."
             )
 
     def grounds(self, id: str) -> str:

@@ -81,6 +81,7 @@ class Opening:
         if not (record and record.charged):
             ledger.check(plan.releases())
             self.admission.check_rate(id, study)
+            self.admission.check_repeats(id, study, plan.releases())
 
         remembers = tested(plan.methods) and not self.rehearsal
         memory = memory_file(config.home, study.table) if remembers else None

@@ -1,6 +1,6 @@
 """A silo's rows for each analysis of a study."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
@@ -12,7 +12,7 @@ from ...core.arrays import Array
 from ...core.errors import DataError
 from ...core.settings import listed
 from ...learning.cells import spelling
-from ...learning.cells.columns import ROW
+from ...learning.cells.columns import ROW, Column
 from ...learning.cells.faults import (
     SEVERAL,
     STILL_READ,
@@ -25,6 +25,7 @@ from ...learning.cells.faults import (
 from ...learning.cells.filters import judged, passing, takes_any
 from ...learning.cells.reader import complete
 from ...learning.method import Method, Predictor, Rows
+from ...learning.method.rows import INCOMPLETE
 from ...learning.method.study import Study
 from ...learning.model import Model
 from ...learning.plan import PARENT
@@ -176,6 +177,10 @@ def _source(config: SiloConfig, table: str) -> Source:
     return config.tables[table]
 
 
+def _may_drop(column: Column, filtered: Collection[str]) -> bool:
+    return column.required and column.name not in filtered
+
+
 def _typed(part: Part, method: Method, source: Source, share: float | None) -> _Typed:
     derivation, where = method.derivation, method.analysis.where
     table, evaluator = derivation.applied(part.cells)
@@ -197,6 +202,8 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
             others[column.name] = cells.others(column, among).max()
             with_events |= {column.name} if (typed[-1] == 1).any() else set()
     kept = complete(columns, typed, passed & part.identified)
+    gaps = (v.has_nulls() for c, v in zip(columns, typed, strict=True) if _may_drop(c, where))
+    biting |= {INCOMPLETE} if where and any(gaps) else set()
     held_out = part.held_out & (isinstance(method, Predictor) and not method.training.all_rows)
     if share and isinstance(method, Predictor) and not method.training.all_rows:
         families = method.families(pl.DataFrame(typed))

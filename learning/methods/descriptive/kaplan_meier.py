@@ -28,6 +28,7 @@ from .log_rank import log_rank
 from .product_limit import ProductLimit, product_limit
 from .published_steps import Showable, showable
 from .round_times import nearest, spaced
+from .shared_steps import SharedSteps, Times
 
 _MEDIANS = ("median", "median_low", "median_high")
 _COMPETING = (
@@ -36,7 +37,7 @@ _COMPETING = (
 )
 _MERGED = (
     "Steps are merged for {groups}: times are left out, so that no step tells of fewer than "
-    "{least} (min_cell) patients, in this result or beside the table's first curve."
+    "{least} (min_cell) patients, in this result or beside the table's other curves."
 )
 _STOOD_IN = "None of the grid's times can be shown for {groups}. The nearest that can stand in."
 _SHORT = "The grid's times at which {few} at risk are left out: {groups}."
@@ -117,7 +118,8 @@ class Survival(Method[SurvivalOptions]):
     def sums(self) -> list[Sum]:
         self.tabulation = Tabulation(self.options, self.groups)
         self.jackknife = Jackknife(self.tabulation)
-        return [*self.tabulation.sums, self.jackknife.sum, self.tabulation.search]
+        self.steps = SharedSteps(self.tabulation, len(self.causes))
+        return [*self.tabulation.sums, self.jackknife.sum, self.tabulation.search, *self.steps.sums]
 
     @property
     def _leading(self) -> Array:
@@ -138,7 +140,10 @@ class Survival(Method[SurvivalOptions]):
             wanted = partial(_median_intervals, variances=variances)
             table = yield from self.tabulation.narrowed(table, wanted)
         used, estimates = np.flatnonzero(table.at_risk[:, 0]), _estimates(table, variances)
-        curves = [self._curve(table, g, estimates[g]) for g in used.tolist()]
+        chosen = {g: self._times(table, g, estimates[g]) for g in used.tolist()}
+        if self.counts.waived is not None:
+            chosen = yield from self.steps.run(table, chosen, self.counts.waived)
+        curves = [self._curve(table, g, estimates[g], times) for g, times in chosen.items()]
         summary = [
             {"group": self.groups.label([g])} | _summary(table, g, estimates[g])
             for g in used.tolist()
@@ -174,9 +179,8 @@ class Survival(Method[SurvivalOptions]):
         metrics = {f"train_log_rank_{key}": float(tests[0][key] or 0) for key in keys}
         return Outcome(metrics=metrics, tables={"log_rank": rows} if rows else {})
 
-    def _curve(self, table: LifeTable, group: int, estimate: ProductLimit) -> _Curve:
-        label, grid = self.groups.label([group]), self.grid
-        safe = showable(table, group, self._leading, self.agreed.min_cell)
+    def _times(self, table: LifeTable, group: int, estimate: ProductLimit) -> Times:
+        grid, safe = self.grid, showable(table, group, self._leading, self.agreed.min_cell)
         at = partial(_values, table, group, table.before[1, group], estimate)
         drawn = Showable(*(spaced(times, at(times)["survival"]) for times in safe))
         drawn = Showable(
@@ -188,22 +192,28 @@ class Survival(Method[SurvivalOptions]):
         else:
             asked = shown = drawn
         bare = shown.needs_bare()
-        rows = _rows({"group": label}, at(shown[bare], bare))
         rounded = bare or drawn.needs_bare()  # the plot has all of follow-up, whatever the grid
-        times = np.union1d(drawn[rounded], shown[bare])
-        line, causes = _line(label, 1.0, at(times, rounded)), []
+        plotted = np.union1d(drawn[rounded], shown[bare])
+        return Times(shown[bare], plotted, asked[bare][: len(grid)], bare, rounded)
+
+    def _curve(self, table: LifeTable, group: int, estimate: ProductLimit, times: Times) -> _Curve:
+        label, grid = self.groups.label([group]), self.grid
+        shown, plotted, asked, bare, rounded = times
+        at = partial(_values, table, group, table.before[1, group], estimate)
+        rows = _rows({"group": label}, at(shown, bare))
+        line, causes = _line(label, 1.0, at(plotted, rounded)), []
         for cause, so_far in zip(self.causes, table.causes[0, :, group], strict=True):
             incidence = aalen_johansen(np.diff(so_far), table.events[group], table.at_risk[group])
             of = partial(_values, table, group, so_far, incidence)
             name = f"{label}, " * bool(self.groups.by) + f"{self.options.event}={cause}"
-            own = _rows({"group": label, "cause": cause}, of(shown[bare], bare))
-            causes.append((own, _line(name, 0.0, of(times, rounded))))
-        before, after = table.before[1, group][np.array(table.around(times))]
+            own = _rows({"group": label, "cause": cause}, of(shown, bare))
+            causes.append((own, _line(name, 0.0, of(plotted, rounded))))
+        before, after = table.before[1, group][np.array(table.around(plotted))]
         followed = int((table.at_risk_at(group, grid) >= max(self.agreed.min_cell, 1)).sum())
-        reached = table.before[1, group, table.around(shown[bare])[1]].max(initial=0)
+        reached = table.before[1, group, table.around(shown)[1]].max(initial=0)
         notes = {
-            _MERGED: len(asked[bare]) < followed,
-            _STOOD_IN: asked is not shown and bool(rows),
+            _MERGED: len(asked) < followed,
+            _STOOD_IN: bool(len(grid) and rows and not len(asked)),
             _SHORT: followed < len(grid),
             _OUTLASTED: reached < table.before[1, group, -1],
             _BARE: bare,

@@ -22,7 +22,7 @@ from .incidence import incidence
 from .risk_sets import Stratum
 
 UNKNOWN = -1.0  # in a baseline, at a time that ends no step
-_MOST_COUNTED = 200  # times, with those that the table's first such study has settled
+_MOST_COUNTED = 200  # times, with those of the table's earlier studies
 _TIED = 1 + 1e-8  # a time that is a rounding error later than a stated one is at it
 _SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
 _LEFT_OUT = (
@@ -168,7 +168,7 @@ class AbsoluteRisk:
                 f"risk_at: a step next to {times[step]:g} has the events of fewer than "
                 f"{agreed.min_cell} patients (min_cell) or {agreed.min_silos} silos (min_silos), "
                 "which could be read from the risks. Choose times that lie further apart"
-                + (f", or those of the table's first such study: {settled}." if settled else ".")
+                + (f", or those of the table's earlier studies: {settled}." if settled else ".")
             )
         return np.asarray(wanted[:, own])
 

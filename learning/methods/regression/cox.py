@@ -91,7 +91,7 @@ class Cox(Regression[CoxOptions]):
             rules.append(Informative(what, remedy, model._informative))
         rules += [Group("The competing event", rival._events()) for rival in self._rivals]
         if options.risk_at:  # under a name of its own, which leaves the grid of curves free
-            rules.append(Reported(f"risk by {options.time}", options.risk_at))
+            rules.append(Reported(f"risk by {options.time}", options.risk_at, accumulates=True))
         return rules
 
     def _informative(self, frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:

@@ -102,6 +102,10 @@ class Specification(Learner[Regressed]):
         """Gradient steps from stated coefficients can score and sum whichever rows they pick."""
         return super().leverage_tested and (self.exact or not self.has_start)
 
+    @property
+    def is_settled(self) -> bool:
+        return self.has_errors
+
     def settings(self) -> Collection[str]:
         return ("strategy", "rounds", "warm_start", "metric") if self.exact else super().settings()
 

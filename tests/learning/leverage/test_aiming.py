@@ -123,3 +123,59 @@ def test_a_few_other_patients_are_no_cover_for_a_silo(tmp_path, strays, runs):
     silos.run(study)
     with nullcontext() if runs else pytest.raises(CosiloError, match="one silo's own"):
         assert silos.run(f"{study}where.id.min = {100 + strays}").outcome.rows == 300 - strays
+
+
+SCORED = 'model = { kind = "linear", target = "noise" }\nholdout = 0.25'
+
+
+def held_out(folder):
+    """Silos that hold out a quarter, and the id of one of those patients in h1."""
+    silos = hospitals(folder)
+    silos.run(f'features.age = "number"\n{SCORED}', fit=False)
+    for name in silos.configs:
+        silos.file(name).unlink()
+    return silos, 100 + silos.rows["h1"]["s"].test["__row__"][0]
+
+
+def test_a_derived_number_that_is_huge_in_one_held_out_row(tmp_path):
+    silos, target = held_out(tmp_path)
+    aimed = f'derive.x = "CASE WHEN id = {target} THEN 1000 * dose ELSE age END"'
+    silos.run(f'{aimed}\nfeatures.x = "number"\n{SCORED}')
+    assert target - 100 not in silos.rows["h1"]["s"].test["__row__"]
+
+
+def test_held_out_scores_are_rounded_once_there_are_two_models(tmp_path):
+    silos, _ = held_out(tmp_path)
+    model = f"features.x = [0, 1]\n{SCORED}"
+    plain, other = (f'derive.x = "age > {age}"\n{model}' for age in (60, 55))
+    first = silos.run(plain).outcome
+    assert silos.run(plain).outcome.metrics == first.metrics  # a repeat is no other model
+    assert round(first.metrics["test_rmse"], 4) != first.metrics["test_rmse"]
+    second = silos.run(other).outcome
+    for rmse in (second.metrics["test_rmse"], silos.run(plain).outcome.metrics["test_rmse"]):
+        assert round(rmse, 2) == rmse == pytest.approx(first.metrics["test_rmse"], rel=0.1)
+    assert "Held-out scores are rounded" in second.notes[-1]
+
+
+@pytest.mark.parametrize("health", ["good", "poor"])
+def test_a_filter_does_not_tell_whether_the_one_incomplete_patient_passes(tmp_path, health):
+    silos = hospitals(
+        tmp_path,
+        age=pl.when(~IS_TARGET).then("age"),
+        health=pl.when(IS_TARGET).then(pl.lit(health)).otherwise("health"),
+    )
+    model = 'features.age = "number"\nmodel = { kind = "linear", target = "noise" }'
+    found = silos.run(f'where.health = "good"\n{model}').outcome
+    assert found.dropped is None
+    assert [line["stage"] for line in found.tables["flow"] if line["rows"] != "suppressed"] == [
+        "Used"
+    ]
+
+
+def test_a_count_cannot_be_set_against_an_earlier_flow(tmp_path):
+    silos = hospitals(tmp_path, ward=pl.col("id") % 3)
+    table = 'features.noise = "number"\nmodel.kind = "describe"'
+    first = silos.run(f"where.ward = [1, 2]\nwhere.died = 1\n{table}", "first").outcome
+    assert first.tables["flow"][1] == {"stage": "Removed by the filter on ward", "rows": 134}
+    with pytest.raises(CosiloError, match="Set against run run0 of first"):
+        silos.run(f"where.ward = 0\nwhere.id.none_of = [{TARGET}]\n{table}")

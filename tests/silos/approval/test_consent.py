@@ -4,6 +4,7 @@ import json
 import tomllib
 
 import pytest
+from consortium import study_of
 from operators import Operator
 from sites import study_text
 
@@ -14,6 +15,8 @@ from cosilo.learning.method.risks import risks
 from cosilo.learning.method.study import Study
 from cosilo.silos import messages as m
 from cosilo.silos.approval.approvals import proposal_id
+from cosilo.silos.approval.policy import allowed_plan
+from cosilo.silos.records.ledger import Ledger
 from cosilo.studies import load_study
 
 BOUNDS = "bounds = { age = [0, 110], dose = [0, 20] }"
@@ -116,3 +119,21 @@ def test_a_policy_has_a_greatest_epsilon(tmp_path, epsilon, delta, policy, words
     cost = f"[privacy]\nepsilon = {epsilon}\ndelta = {delta}\n{BOUNDS}"
     answer = Operator(tmp_path, f"[policy]\n{policy}").hears(study_text("s", more=cost))
     assert answer is False if words is None else words in answer
+
+
+def test_one_approval_does_not_let_repeats_average_the_noise_away(tmp_path):
+    operator = Operator(tmp_path)
+    privacy = "[privacy]\nepsilon = 6\ndelta = 1e-5\nbounds = { age = [20, 100] }"
+    text = study_text("s", features='[features]\nage = "number"\n', more=privacy)
+    operator.hears(text)
+    operator.types("approve", "s", "--yes")
+    ledger = Ledger(operator.config, "patients")
+    releases = allowed_plan(operator.config, study_of(text), 3).releases()
+    for run in ("run0", "run1"):  # Gaussian noise composes to an epsilon of 9.2, and then of 11.8
+        assert operator.is_asked(text, run) is None
+        ledger.charge(run, "s", releases)
+    assert "past an epsilon of 10 together" in operator.is_asked(text, "run2")
+    assert "runs so far have cost epsilon 9." in " ".join(
+        operator.types("approve", "s", "--yes").split()
+    )
+    assert operator.is_asked(text, "run3") is None

@@ -1,0 +1,56 @@
+"""The times of a survival curve that are safe beside the table's other curves too."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ...cells.columns import ROW
+from ...leverage.curves import Edges, StepAudit
+from ...method import Array, Arrays, Rows, Sums
+from .life_table import LifeTable, Tabulation
+
+
+class Times(NamedTuple):
+    """Those of one group's curve."""
+
+    shown: Array  # in its table
+    plotted: Array  # those, and more
+    asked: Array  # those of them that are the grid's
+    bare: bool  # whether its table has only rounded estimates
+    rounded: bool  # and likewise its plot
+
+    def among(self, kept: Array) -> "Times":
+        shown, plotted, asked = (times[np.isin(times, kept)] for times in self[:3])
+        return self._replace(shown=shown, plotted=plotted, asked=asked)
+
+
+class SharedSteps:
+    """Each group has a ladder of all its rows as they leave, and one of each cause's events."""
+
+    def __init__(self, tabulation: Tabulation, causes: int) -> None:
+        self._tabulation, self._causes = tabulation, range(1, max(causes, 1) + 1)
+        self._audit = StepAudit(self._ladders)
+        self.sums = self._audit.sums
+
+    def _ladders(self, shown: Arrays, rows: Rows) -> list[tuple[Array, Array]]:
+        frame = self._tabulation.ticked(shown, rows).with_columns(rows.train[ROW])
+        groups = (frame.filter(group=group) for group in shown["groups"].tolist())
+        each = (part for g in groups for part in (g, *(g.filter(cause=c) for c in self._causes)))
+        return [(part[ROW].to_numpy(), part["tick"].to_numpy()) for part in each]
+
+    def run(
+        self, table: LifeTable, chosen: Mapping[int, Times], waived: bool
+    ) -> Sums[dict[int, Times]]:
+        ends = np.cumsum([len(own.plotted) for own in chosen.values()])
+        ladders, wanted = [], []
+        for own, numbers in zip(chosen.values(), np.split(np.arange(ends[-1]), ends), strict=False):
+            ticks = table.clock.ticks(own.plotted)
+            counted = (np.isin(own.plotted, own.shown) & (not own.bare)) | (not own.rounded)
+            ladders.append(Edges(ticks[counted], numbers[counted]))
+            ladders += [Edges(ticks + 1, numbers)] * len(self._causes)  # events at a time count
+            wanted.append(np.isin(own.plotted, own.asked))
+        shown = table.shown | {"groups": np.array(list(chosen))}
+        kept = yield from self._audit.run(shown, ladders, np.concatenate(wanted), waived)
+        each = zip(chosen.items(), np.split(kept, ends), strict=False)
+        return {group: own.among(own.plotted[flags]) for (group, own), flags in each}
