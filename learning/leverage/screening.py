@@ -78,6 +78,7 @@ class Screening:
     ) -> None:
         self.archive, self._run, self.waived, self._all = archive, run, waived, rows
         self._tested = tested(methods)
+        self._tabulates = [not method.fits for method in methods.values()]  # may draw curves
         self._linked: Memory | None = None
         self._patients: Array | None = None
         self._asked: tuple[bytes, list[Published], Memory] | None = None
@@ -104,7 +105,10 @@ class Screening:
     def cleared(self) -> Mapping[str, Rows]:
         """Each analysis's rows, once the passes are over."""
         self.at(None)
-        return {n: Screened(**vars(r), screening=self, analysis=n) for n, r in self.rows.items()}
+        return {
+            name: Screened(**vars(rows), screening=self, analysis=name) if fine else rows
+            for (name, rows), fine in zip(self.rows.items(), self._tabulates, strict=True)
+        }
 
     def key(self, rows: Rows) -> str:
         """Names an analysis of this run."""
