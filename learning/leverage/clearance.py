@@ -7,7 +7,7 @@ out, their silos leave them out and another pass begins.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -90,9 +90,7 @@ class Clearance:
             if not grids or (accumulates and own.difference(*grids)):
                 added[column] = tuple(sorted(own))[:MOST_TIMES]
                 grids.append(added[column])
-            # A repeat meets only the times that it met at first, so it is never refused.
-            unions = accumulate(map(set, grids), set.union)
-            times = sorted(next(u for u in unions if own <= u)) if accumulates else grids[0]
+            times = list(dict.fromkeys(chain(*grids))) if accumulates else grids[0]
             for method in (method for method, rule in curves if rule.column == column):
                 method.counts = replace(method.counts, times=times)
         return new.model_copy(update={"grids": tuple(added.items())})

@@ -35,8 +35,8 @@ class Cells:
         each = zip(ladders := self._ladders(shown, rows), edges, firsts, strict=False)
         cells = [first + own.searchsorted(times, "right") for (_, times), own, first in each]
         patients = screening_of(rows).patients()[np.concatenate([some for some, _ in ladders])]
-        cells = np.concatenate(cells).astype(np.int32)
-        return {"patients": patients, "cells": cells, "size": np.array(firsts[-1])}
+        joined = np.concatenate(cells).astype(np.int32)
+        return {"patients": patients, "cells": joined, "size": np.array(firsts[-1])}
 
     def _earlier(self, rows: Rows) -> list[Arrays]:
         screening = screening_of(rows)
@@ -46,7 +46,7 @@ class Cells:
         """Flags at the first free number, and at the first of any curve that this one repeats."""
         own, flags = self._own(shown, rows), np.zeros((2, MOST_CELLS + 1), np.int32)
         for old in self._earlier(rows):
-            flags[0, min(old["first"] + old["size"], MOST_CELLS)] = 1
+            flags[0, min(int(old["first"] + old["size"]), MOST_CELLS)] = 1
             if all(np.array_equal(old[name], own[name]) for name in own):
                 flags[1, old["first"]] = 1
         return {"flags": flags}

@@ -123,7 +123,7 @@ class AbsoluteRisk:
 
     def __post_init__(self) -> None:
         counted = "whether enough patients and silos have events between the times of risk_at"
-        self.count = Sum(self._count, counted, name="risk")
+        self.count = Sum(self._count, counted, name="risk", times=2)
         summed = "the events and the mean risk set between those times"
         self.hazards = Sum(self._hazards, summed, name="risk")
         self.sums, self._least = [self.count, self.hazards], max(self.agreed.min_cell, 1)
@@ -172,10 +172,23 @@ class AbsoluteRisk:
             )
         return np.asarray(wanted[:, own])
 
+    def _published(self, settled: Sequence[float], asked: Array, events: Array) -> list[float]:
+        """Less those that were refused, for lying a few events from one that came before."""
+        so_far = dict(zip(asked.tolist(), events.sum(axis=(0, 1)).cumsum(), strict=True))
+        kept: list[float] = []
+        for time in settled:
+            if not any(self.agreed.small(abs(so_far[time] - so_far[old])) for old in kept):
+                kept.append(time)
+        return kept
+
     def run(self, model: Arrays, settled: Sequence[float]) -> Sums[Array]:
-        """The common baseline. `settled` are the times that an earlier study may have published."""
-        times = np.union1d(self.times, settled)
-        wanted = self._wanted(times, (yield from self.count(model | {"times": times})))
+        """The common baseline. `settled` are the times that studies have asked for, in turn."""
+        asked = np.union1d(self.times, settled)
+        counts = yield from self.count(model | {"times": asked})
+        times = np.union1d(self.times, self._published(settled, asked, counts["events"]))
+        if len(times) < len(asked):
+            counts = yield from self.count(model | {"times": times})
+        wanted = self._wanted(times, counts)
         total = yield from self.hazards(model | {"wanted": wanted})
         steps = total["over"] / np.where(total["over"] > 0, total["under"], 1)
         steps[2:] = steps[2:].round(2)  # a lead may rest on the few silos that have both causes

@@ -221,9 +221,11 @@ def test_a_later_study_cannot_set_its_risk_beside_the_first_one_s(tmp_path):
     silos = archives(tmp_path, DATA.assign(month=DATA.time * 12))
     silos.run(study("risk_at = [12]"))
     for time in (11.8, 12.3):
-        with pytest.raises(CosiloError, match=r"table's earlier studies: (11.8, )?12"):
+        with pytest.raises(CosiloError, match="table's earlier studies: 12"):
             silos.run(study(f"risk_at = [{time}]"))
     assert len(silos.run(study("risk_at = [6, 12]")).outcome.tables["absolute_risk"]) == 2
+    with pytest.raises(CosiloError, match="table's earlier studies: 6, 12"):
+        silos.run(study("risk_at = [6.1]"))
 
 
 @pytest.mark.parametrize(
