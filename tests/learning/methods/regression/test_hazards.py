@@ -225,7 +225,9 @@ def test_a_later_study_cannot_set_its_risk_beside_the_first_one_s(tmp_path):
             silos.run(study(f"risk_at = [{time}]"))
     assert len(silos.run(study("risk_at = [6, 12]")).outcome.tables["absolute_risk"]) == 2
     with pytest.raises(CosiloError, match="table's earlier studies: 6, 12"):
-        silos.run(study("risk_at = [6.1]"))
+        silos.run(
+            study(f"risk_at = [{12 * DATA.time[(DATA.time > 0.5) & (DATA.event == 1)].min()}]")
+        )
 
 
 @pytest.mark.parametrize(
