@@ -50,10 +50,12 @@ def _analysis(analysis: Analysis) -> None:
     tables = printed_tables(analysis.tables, analysis.metrics, {})
     if flow := analysis.tables.get("flow"):
         _table(plain("flow", flow))
+    always = () if "effects" in analysis.tables else ("metrics",)
+    details = [table.title for table in tables if table.detail and table.source not in always]
     for table in tables:
-        if not table.detail:
+        if not table.detail or table.source in always:
             _table(table)
-    if details := [table.title for table in tables if table.detail]:
+    if details:
         say(f"The report and --json also have: {'; '.join(details)}.")
     for note in analysis.notes:
         say(note)

@@ -22,6 +22,8 @@ _MODELS = {
     "trees": "gradient-boosted trees",
     "mlp": "a multilayer perceptron",
     "torch": "a PyTorch network",
+    "multitask": "a multitask network on molecular fingerprints",
+    "next_word": "a network that predicts the next word",
 }
 _SITES = {
     "fixed": "Each silo had an intercept of its own.",
@@ -147,6 +149,8 @@ def _missing(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> It
         yield f"Missing values of {_all(imputed)} were replaced by the mean or commonest level."
     if names := rules.get("level"):
         yield f"Missing values of {_all(names)} were a level of their own."
+    if names := rules.get("keep"):
+        yield f"Rows that lacked {_all(names, 'or')} were kept as they were."
     if list(rules) == ["drop"]:
         yield "Only complete rows were analysed."
 
@@ -209,7 +213,7 @@ def is_told(note: str) -> bool:
 
 
 def _analysis(asked: AnalysisSettings, got: AnalysisSummary) -> Iterator[str]:
-    options, outcome = asked.model.model_dump(), got.outcome
+    options, outcome = dict(asked.model), got.outcome
     if got.kind == "describe":
         yield from _described(options)
     elif got.kind == "survival":
@@ -217,7 +221,7 @@ def _analysis(asked: AnalysisSettings, got: AnalysisSummary) -> Iterator[str]:
         yield from _missing(asked, options, outcome)
         yield from _noted(outcome, _WEIGHTED + _ROBUST)
     elif got.kind == "validate":
-        whose = (options["registered"] or {}).get("uri") or f"a stated {options['family']} model"
+        whose = getattr(options["registered"], "uri", f"a stated {options['family']} model")
         yield f"The predictions of {whose} were scored on all rows. Nothing was fitted."
         yield from _missing(asked, options, outcome)
     elif got.kind == "custom":

@@ -1,6 +1,7 @@
 """A run's report, with the plots and tables that are stored beside it."""
 
 import base64
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -35,6 +36,12 @@ class Picture:
     about: Illustration
     svg: str
     narrow: str | None  # for a phone
+
+    @property
+    def size(self) -> dict[str, int]:
+        """In pixels, which a word processor does not work out."""
+        points = re.findall(r'(width|height)="([\d.]+)pt"', self.svg)[:2]
+        return {side: round(float(length) * 4 / 3) for side, length in points}
 
 
 @dataclass(frozen=True)

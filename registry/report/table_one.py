@@ -69,7 +69,7 @@ def _number(name: str, cells: _Cells, difference: list[str]) -> Iterator[Printed
     means = [_together("{} ({})", *each) for each in zip(*texts[:2], strict=True)]
     yield PrintedRow([f"{name}, mean (SD)", *means, *difference])
     gap = abs(mean - median) if is_number(mean) and is_number(median) else math.inf
-    if not is_number(deviation) or gap > _SKEWED * deviation:
+    if any(texts[2]) and (not is_number(deviation) or gap > _SKEWED * deviation):
         medians = [_together("{} ({} to {})", *each) for each in zip(*texts[2:], strict=True)]
         yield PrintedRow(["Median (IQR)", *medians], True)
 
@@ -108,7 +108,7 @@ def table_one(table: Table) -> PrintedTable:
     levels = [name.removeprefix(f"{by}=") for name in sizes]
     speak = all(level[:1].isalpha() and level.lower() not in ("no", "yes") for level in levels)
     names = [*(levels if speak else (f"{by} {level}" for level in levels)), "All"]
-    header = [f"{n} (n = {shown(table[0][c])})" for n, c in zip(names, columns, strict=True)]
+    header = [f"{n}\n(n = {shown(table[0][c])})" for n, c in zip(names, columns, strict=True)]
     note = "Values are number (% of the column), unless stated. A skewed number has its median too."
     if sizes:
         which = "largest " * (len(sizes) > 2)

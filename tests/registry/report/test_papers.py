@@ -43,7 +43,7 @@ class Paper:
         self.files = files_of(run, 0)
         self.page = html.unescape(re.sub(r'base64,[^"]*', "", self.files["report.html"]))
         self.rows = [
-            [cell.strip() for cell in re.findall(r"<t[dh]\b[^>]*>(.*?)</t[dh]>", row)]
+            [cell.strip() for cell in re.findall(r"<t[dh]\b[^>]*>(.*?)</t[dh]>", row, re.S)]
             for row in re.findall(r"<tr>(.*?)</tr>", self.page, re.S)
         ]
 
@@ -64,7 +64,7 @@ def test_the_trial_has_table_1_as_journals_print_it(paper):
     gap = abs(ages[0].mean() - ages[1].mean()) / ((ages[0].var() + ages[1].var()) / 2) ** 0.5
     means = [f"{age.mean():.1f} ({age.std():.1f})" for age in ages]
     assert ["Age, mean (SD)", *means, f"{gap:.2f}"] in trial.rows
-    assert trial.rows[0][1:3] == ["placebo (n = 307)", "indomethacin (n = 295)"]
+    assert trial.rows[0][1:3] == ["placebo\n(n = 307)", "indomethacin\n(n = 295)"]
     assert ["female", "247 (80.5%)", "229 (77.6%)", "476 (79.1%)", ""] in trial.rows
 
 
