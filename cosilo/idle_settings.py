@@ -17,6 +17,8 @@ def _reads(method: Method, name: str, key: str, feature: Feature) -> bool:
     """Whether this key of one of its columns has any effect on the method."""
     if method.analysis.model.kind == "custom":
         return key == "missing" or key in method.feature_keys
+    if any(name in part.analysis.features for part in method.parts):  # a propensity model
+        return key != "grid"
     if isinstance(method, Survival) and key != "missing":
         return key == "grid" and name == method.options.time and not method.options.grid
     if name not in (column.name for column in method.features()):

@@ -12,6 +12,7 @@ from cosilo.learning.cells.columns import Condition, Feature
 from cosilo.learning.method import study
 from cosilo.learning.method.kinds import KINDS, method_class
 from cosilo.learning.method.protocol import StudyProtocol
+from cosilo.learning.weighting.options import Propensity
 from cosilo.silos import config, source
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -72,6 +73,7 @@ def page():
         section("`[protocol]`", StudyProtocol),
         section("`[analyses.NAME]`", study.NamedAnalysis),
         *models,
+        section("`propensity` in `[model]`", Propensity),
         "## A silo's file",
         section("Top level", config.SiloConfig),
         section("`[tables.NAME]`", source.Source),

@@ -12,7 +12,7 @@ from .model import Model
 
 
 def _features(model: Model) -> list[Column]:
-    return [replace(c, fit_within=None) for c in model.method.columns() if not c.outcome]
+    return [replace(c, fit_within=None) for c in model.method.columns() if c.predicts]
 
 
 def inputs(model: Model) -> list[Column]:

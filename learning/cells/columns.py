@@ -177,6 +177,7 @@ class Column:
     after: str | None = None  # a column of earlier times; a row that is not later is dropped
     required: bool = True  # a row that lacks it is dropped, or gets no prediction
     outcome: bool = False  # not needed to predict
+    auxiliary: bool = False  # nor is this, which only weighs the rows
     verbatim: bool = False  # text as it was typed: a space at its end, or "NA", means something
     may_be_absent: bool = False  # a table without the column reads as all missing
     fit_within: Limits | None = None  # unlike `minimum`, it does not hold for predictions
@@ -192,10 +193,16 @@ class Column:
                 f"competing: {cause!r} is positive, negative or listed twice. Give it one meaning."
             )
 
+    @property
+    def predicts(self) -> bool:
+        return not (self.outcome or self.auxiliary)
+
     def merged(self, other: "Column | None") -> "Column":
         """The one reading that serves two methods, which both name this column."""
         if other is None or other == self:
             return self
+        if self.auxiliary and (self.kind, self.levels) == (other.kind, other.levels):
+            return other
         if {self.kind, other.kind} == {"number", "binary"}:  # 0 and 1 are numbers too
             return self if self.kind == "binary" else other
         if replace(self, outcome=other.outcome) == other:

@@ -29,7 +29,7 @@ class Placement:
 
     def __init__(self, method: Method, *, exact: bool) -> None:
         self._method, self._min_cell = method, method.agreed.min_cell
-        names = [c.name for c in method.features()] if "knots" in method.feature_keys else []
+        names = [c.name for c in method.columns()] if "knots" in method.feature_keys else []
         features = method.analysis.features.items()
         self._wanted = [
             (n, f.knots) for n, f in features if isinstance(f.knots, int) and n in names

@@ -16,7 +16,8 @@ SCALING = ("knots", "fill", "center", "scale", "target_center", "target_scale")
 
 def scaling_key(owner: object, model: Arrays) -> Hashable:
     """Under which a silo remembers what `owner` has made of its rows on this model's scale."""
-    return owner, *(model[name].tobytes() for name in SCALING if name in model)
+    kept = (*SCALING, "weighting.weights")  # a propensity model's coefficients
+    return owner, *(model[name].tobytes() for name in kept if name in model)
 
 
 def target_scaling(center: float, deviation: float) -> Arrays:

@@ -10,6 +10,7 @@ from ...core.arrays import nested
 from ...core.errors import CosiloError
 from ..method import Agreement, Array, Arrays, Method, Rows, Sum, Sums, Total
 from ..method.rules import Terms
+from ..weighting.weighing import EVENER
 from .history import WAIVE, Overlap, check_members
 from .layout import STAGES, SUMMED, TERMS, Layout, packed
 from .published import Published, Role
@@ -76,6 +77,7 @@ class Audit:
         self.hides_flow = False  # whether counts of the rows that filters took must not be shown
         self.cleared: Arrays = {}  # what silos need to remember the release
         self._dependent: dict[tuple[int, int], int] = {}  # each model's terms, by stage
+        self._weighted = False
 
     def _root(self, sum: Sum, shown: Arrays, size: int) -> Sums[Root]:
         root = Root.of((yield from sum(shown))["products"], size)
@@ -91,9 +93,16 @@ class Audit:
                 if dependent > self._dependent.setdefault((stage, i), dependent) and self.refusal:
                     raise self.refusal
 
+    def with_weights(self) -> None:
+        """From now on it tests weighted columns too, which `_require_terms` has not yet seen."""
+        self._dependent, self._weighted = {}, True
+
     def _leave_out(self, releases: list[Published], verdict: Total) -> None:
         cause = _cause(releases, verdict)
         self.refusal, self.against = _refusal(cause, verdict), self.against or cause
+        if self._weighted and not cause:
+            whom = "one silo's own figures" if verdict["isolated"] else "single patients"
+            self.refusal = CosiloError(f"The weighted results would give away {whom}. {EVENER}")
         most = max(self._agreed.min_cell, _MOST_LEFT_OUT * (verdict["patients"] + self.left_out))
         if not 0 < verdict["leaving"] <= most - self.left_out:
             raise self.refusal

@@ -20,6 +20,8 @@ from ..method import Abreast, Arrays, Method, Outcome, Predictor, Rows, Sum, Sum
 from ..method.rules import MOST_TIMES, Reported, Tabulated
 from ..method.study import Study
 from ..method.sums import Measure
+from ..weighting.weighing import Weighing
+from ..weighting.weighting import weighting_of
 from .auditing import Audit
 from .history import Overlap, earlier_releases
 from .published import Published
@@ -56,24 +58,58 @@ class Clearance:
         self._names = list(methods) * 2
         placements = (Placement(method, exact=exact) for method in methods.values())
         self._placements = {i: each for i, each in enumerate(placements) if each.sums}
-        for i, part in (*self._parts.items(), *self._placements.items()):
-            for sum in part.sums:
+        self._weighings = {
+            i: Weighing(method, weighting)
+            for i, method in self._tested.items()
+            if (weighting := weighting_of(method))
+        }
+        owned = [(i, part.sums) for i, part in (*self._parts.items(), *self._placements.items())]
+        for i, sums in (*owned, *((i, each.settling) for i, each in self._weighings.items())):
+            for sum in sums:
                 sum.measure = partial(_of_analysis, self._names[i], sum.measure)
+        # Those with a propensity model go abreast, and then those without.
+        kinds = [
+            {i: each.settling for i, each in self._weighings.items() if each.has_model == has}
+            for has in (True, False)
+        ]
+        self._weights = [(list(kind), Abreast(kind)) for kind in kinds if kind]
         self._counts = Abreast({i: part.sums for i, part in self._parts.items()})
         self._knots = Abreast({i: each.sums for i, each in self._placements.items()})
         self._audit = Audit(self._tested, agreed, exact)
         self.commit = Sum(_commit, "that all are ready", name="count", exact=exact, opening=True)
-        self.sums = [*self._counts.sums, *self._knots.sums, *self._audit.sums, self.commit]
+        weights = [sum for _, abreast in self._weights for sum in abreast.sums]
+        self.sums = [
+            *self._counts.sums,
+            *self._knots.sums,
+            *weights,
+            *self._audit.sums,
+            self.commit,
+        ]
         self._earlier: list[Published] = []
         self.skipped: str | None = None  # why, if it has nothing new to publish
+
+    def _named(self, i: int, error: CosiloError) -> CosiloError:
+        name = self._names[i].removeprefix(self._study.name)[1:]
+        return CosiloError(f"Analysis {name}: {error}" if name else error)
 
     def _count(self, i: int) -> Sums[Any]:
         try:
             return (yield from self._parts[i].run())
+        except CosiloError as error:  # it passed before any patients were left out
+            raise self._audit.refusal or self._named(i, error) from None
+
+    def _weigh(self, i: int) -> Sums[Arrays]:
+        try:
+            return (yield from self._weighings[i].settled())
         except CosiloError as error:
-            name = self._names[i].removeprefix(self._study.name)[1:]
-            own = CosiloError(f"Analysis {name}: {error}" if name else error)
-            raise self._audit.refusal or own from None  # it passed before patients were left out
+            raise self._named(i, error) from None
+
+    def _refuse_small(self) -> None:
+        for i, weighing in self._weighings.items():
+            try:
+                weighing.refuse_small()
+            except CosiloError as error:
+                raise self._named(i, error) from None
 
     def _with_grids(self, earlier: list[Published], new: Published) -> Published:
         """The first grid settles a column's steps, or curves on two grids could be subtracted."""
@@ -96,7 +132,8 @@ class Clearance:
         return new.model_copy(update={"grids": tuple(added.items())})
 
     def _passes(self) -> Sums[None]:
-        study, waived = self._study, self._study.waive is not None
+        """Weights are found only once a pass without them is clear, since that sums values."""
+        study, waived, weighs = self._study, self._study.waive is not None, False
         for _ in range(PASSES):
             tallies = yield from self._counts.run({i: self._count(i) for i in self._parts})
             yield from self._knots.run({i: each.run() for i, each in self._placements.items()})
@@ -106,12 +143,18 @@ class Clearance:
             found = {
                 i: findings(countings[i], tallies.get(len(countings) + i)) for i in self._tested
             }
+            for places, abreast in self._weights * weighs:
+                settled = yield from abreast.run({i: self._weigh(i) for i in places})
+                found |= {i: found[i] | shown for i, shown in settled.items()}
             silos = tuple(sorted(lists))
             new = Published(run=self.run_id, study=study.name, silos=silos, waived=waived)
             new = new.model_copy(update={"scored": any(own["tested"] for own in found.values())})
             self._earlier = earlier = earlier_releases(lists, new)
             if (yield from self._audit.run(found, earlier, self._with_grids(earlier, new))):
-                return
+                if weighs or not self._weighings:
+                    return self._refuse_small()
+                weighs = True
+                self._audit.with_weights()
         raise self._audit.refusal or CosiloError(
             "Even with a waiver, this study singles out too many patients. Leave features out."
         )

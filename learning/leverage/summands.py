@@ -25,6 +25,8 @@ from ..method.rules import Tabulated, Terms
 from ..training.learner import Learner
 from ..training.stopping import stops_early
 from ..training.validation import classes_of, set_aside, share_of
+from ..weighting.balance import Balance
+from ..weighting.weighting import WEIGHTING, Weighting, weighting_of
 from .published import Role
 
 
@@ -115,7 +117,12 @@ def _terms(
 
 
 def _model(
-    method: Method, found: Arrays, flags: set[str], frame: pl.DataFrame, cohort: Array
+    method: Method,
+    found: Arrays,
+    flags: set[str],
+    frame: pl.DataFrame,
+    cohort: Array,
+    weights: Array | None = None,
 ) -> Iterator[Summand]:
     """The terms and outcomes of a regression, or the groups and events of curves."""
     rule = next((rule for rule in method.rules() if isinstance(rule, Terms)), None)
@@ -139,18 +146,67 @@ def _model(
     if rule and rule.weights:
         yield Summand("(weights)", Role.TARGET, cohort, rule.weights(frame))
     if rule and rule.within:
-        yield from _within(terms[: len(design.names)], strata)
+        yield from _within(terms[: len(design.names)], strata, weights)
 
 
-def _within(terms: list[Summand], strata: list[Summand]) -> Iterator[Summand]:
-    """Each term less its mean in the silo, or in the silo's stratum."""
+def _within(
+    terms: list[Summand], strata: list[Summand], weights: Array | None
+) -> Iterator[Summand]:
+    """Each term less its mean in the silo, or in the silo's stratum, and times any weights."""
     for term in terms:
         values = np.array(term.values, np.float64)
         for rows in [np.asarray(stratum.values) for stratum in strata] or [np.isfinite(values)]:
             if len(own := values[rows]):
                 own = own - own[0]  # so that a constant leaves no rounding error
-                values[rows] = own - own.mean()
+                w = np.ones(len(own)) if weights is None else weights[rows]
+                values[rows] = w * (own - w @ own / (w.sum() or 1))
         yield Summand("(within)", Role.WITHIN, term.cohort, values)
+
+
+def _times_weights(
+    plain: list[Summand], weights: Array, cohort: Array, stated: bool
+) -> Iterator[Summand]:
+    """Weights that are `stated` count as terms. Estimated ones are skewed and known to no reader,
+    as outcomes are, so their terms are held to a term's limit only among themselves."""
+    terms = []
+    for name, role, _, values in [Summand("", Role.LEVEL, cohort, np.ones(len(cohort))), *plain]:
+        both = Summand(f"(weighted) {name}", Role.TARGET, cohort, np.asarray(values) * weights)
+        if role in (Role.LEVEL, Role.NUMBER):
+            terms.append(both._replace(role=Role.NUMBER if stated else Role.WITHIN))
+        if role in (Role.EVENT, Role.TARGET) or not (stated or role == Role.WITHIN):
+            yield both
+    yield from terms
+
+
+def _weighted(
+    method: Method,
+    weighting: Weighting,
+    found: Arrays,
+    flags: set[str],
+    frame: pl.DataFrame,
+    cohort: Array,
+) -> Iterator[Summand]:
+    """A model's own columns, and those of its propensity model. Once the weights are `found`,
+    the former times the weights too."""
+    weights = weighting.weights(found, frame) if under(WEIGHTING, found) else None
+    yield from (plain := list(_model(method, found, flags, frame, cohort, weights)))
+    if weighting.model:
+        yield from (terms := list(_terms(weighting.model.design, found, flags, frame, cohort)))
+        treated = frame[weighting.treatment or ""].to_numpy() == 1
+        yield from _overlaps(method, [*terms, Summand("(treated)", Role.LEVEL, cohort, treated)])
+    if weights is None:
+        return
+    balance = Balance(weighting, Design(method) if method.fits else None, method.agreed)
+    arms = balance.arms(frame) > 0
+    for i, arm in enumerate(arms):
+        yield Summand(f"(with weight, arm {i})", Role.LEVEL, cohort, arm & (weights > 0))
+    yield from _times_weights(plain, weights, cohort, stated=not weighting.model)
+    for each in plain * (not method.fits):  # curves count the events that have weight
+        if each.role == Role.EVENT:
+            values = np.asarray(each.values) * (weights > 0)
+            yield each._replace(name=f"(with weight) {each.name}", values=values)
+    for name, values in balance.tested(found, frame, weights):
+        yield Summand(name, Role.TARGET, cohort, values)
 
 
 def _outcomes(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Summand]:
@@ -237,7 +293,10 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
         )
     else:
         flags = {column.name for column in compress(method.columns(), found["two_valued"])}
-        yield from _model(method, found, flags, rows.train, cohort)
+        if weighting := weighting_of(method):
+            yield from _weighted(method, weighting, found, flags, rows.train, cohort)
+        else:
+            yield from _model(method, found, flags, rows.train, cohort)
         yield from _pieces(method, rows, cohort, method.columns())
     for frame in scored:
         yield Summand("", Role.LEVEL, cohort := frame[ROW].to_numpy())

@@ -38,5 +38,14 @@ def method_class(kind: str, private: bool = False) -> Any:
     """A subclass of `Method`."""
     if kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}; {suggestion(kind, KINDS)}")
-    module, name = (KINDS | PRIVATE_KINDS if private else KINDS)[kind].split(":")
+    return _imported((KINDS | PRIVATE_KINDS if private else KINDS)[kind])
+
+
+def propensity_class() -> Any:
+    """The model that weighs rows, for whichever family of methods."""
+    return _imported("regression.propensity:PropensityModel")
+
+
+def _imported(path: str) -> Any:
+    module, name = path.split(":")
     return getattr(import_module(f"..methods.{module}", __package__), name)

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from ...core.arrays import Array, Arrays
+from ...core.errors import CosiloError
 from ..cells.columns import Column, exactly
 from .agreement import Agreement
 from .outcome import Outcome
@@ -121,6 +122,14 @@ class Counts:
     knots: Mapping[str, Sequence[float]] = field(default_factory=dict)  # placed at quantiles
     silos: int = 0  # that were counted
     account: Outcome = field(default_factory=Outcome)  # the flow of rows, and notes on it
+
+    def require_two_values(self, name: str) -> None:
+        """Of a number that is to part the rows."""
+        if (name, 0) not in self.cells:
+            raise CosiloError(
+                f"{name!r} has values besides 0 and 1, so it cannot be a treatment or "
+                "make subgroups. List its levels in [features], or cut it into bands."
+            )
 
     def has_test(self, agreed: Agreement, sample: float | None = None) -> bool:
         """Whether every sum that may be unmasked has enough silos with held-out rows."""

@@ -45,6 +45,10 @@ class Options(Settings):
         """The installed package that this model runs, which a silo's policy must allow."""
         return None
 
+    def further_features(self) -> tuple[str, ...]:
+        """Features that it lists itself. One that the study does not declare is a number."""
+        return ()
+
     def read_as(self, kind: type["Options"]) -> "Options":
         """As the method's own class of options."""
         return self
@@ -338,10 +342,15 @@ class Study(Settings):
         }
         return {"derive": derive, "inputs": inputs | self.inputs}
 
+    def _features_of(self, model: Options, names: tuple[str, ...] | None) -> dict[str, Feature]:
+        names = (*(self.features if names is None else names), *model.further_features())
+        return {name: self.features.get(name) or Feature() for name in names}
+
     def _own_parts(self) -> dict[str, AnalysisSettings]:
         derived = self._derived()
         if self.model is not None:
             shared = {key: getattr(self, key) for key in AnalysisSettings.model_fields}
+            shared["features"] = self._features_of(self.model, None)
             return {self.name: AnalysisSettings(**shared | derived)}
         privacy, waiting = self.privacy, Training(deadline=self.training.deadline)
         if privacy is not None:  # by basic composition, equal shares add up to the stated cost
@@ -350,10 +359,7 @@ class Study(Settings):
             privacy = privacy.model_copy(update=share)
         return {
             f"{self.name}.{name}": AnalysisSettings(
-                features={
-                    key: self.features[key]
-                    for key in (self.features if named.features is None else named.features)
-                },
+                features=self._features_of(named.model, named.features),
                 model=named.model,
                 training=named.training
                 or (self.training if method_class(named.model.kind).fits else waiting),

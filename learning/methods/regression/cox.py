@@ -46,6 +46,8 @@ class Cox(Regression[CoxOptions]):
         options = self.options
         if options.risk_at and not self.exact:
             raise CosiloError('risk_at needs the exact fit. Remove it, or set strategy = "newton".')
+        if options.risk_at:
+            self.refuse_weights("risk_at")
         self._of_competing = False  # whether it is only the model of the competing events
         self._follow_up, self._efron = FrameCache(self._sorted), options.ties == "efron"
 
@@ -99,6 +101,7 @@ class Cox(Regression[CoxOptions]):
         return frame if compared else frame.clear()
 
     def likelihood(self, model: Arrays, frame: pl.DataFrame) -> Strata:
+        frame, weight = self.weighted(model, frame)
         rows, x, parts = self._follow_up(frame), self.design.matrix(model, frame), []
         units = frame[UNIT].to_numpy()[rows.order]
         for term in x.T:
@@ -106,7 +109,8 @@ class Cox(Regression[CoxOptions]):
         for span in rows.spans:
             time, event, entry = rows.of(span)
             x[span] -= x[span].sum(axis=0) / max(len(time), 1)  # only rounding notices a shift
-            parts.append(Stratum(x[span], time, event, units[span], self._efron, entry))
+            own = None if weight is None else weight[rows.order[span]]
+            parts.append(Stratum(x[span], time, event, units[span], self._efron, entry, own))
         return Strata(x, units, parts)
 
     def _strata_of(self, model: Arrays, rows: Rows) -> Strata:
@@ -153,7 +157,7 @@ class Cox(Regression[CoxOptions]):
                 sums.append(step)
         causes = [model._predictors for model in (self, *self._rivals)]
         self._risk = AbsoluteRisk(times, self.strata.labels, causes, self.agreed)
-        self._test = ProportionalHazards(self._strata_of, self.agreed.checks)
+        self._test = ProportionalHazards(self._strata_of, self.agreed.checks, self.weighting)
         return sums + self._risk.sums * bool(len(times)) + [self._test.sum] * self._tested
 
     def _with_risks(self, fit: Fit) -> Sums[Fit]:
@@ -185,7 +189,9 @@ class Cox(Regression[CoxOptions]):
         if options.risk_at:
             fit = yield from self._with_risks(fit)
         if self._tested:
-            fit |= yield from self._test.run(model, self._typical, self._blocks())
+            fit |= yield from self._test.run(
+                model, self._typical, self._blocks(), self.solved.weighed
+            )
         elif self.has_errors:
             note = f"Proportional hazards are tested only in models of up to {MOST_TERMS} terms."
             fit |= Outcome(notes=[note])

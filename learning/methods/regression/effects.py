@@ -8,6 +8,7 @@ import numpy as np
 
 from ...method import Array, Arrays, Outcome, Rows, Sum, Sums
 from ...method.outcome import ForestPlot, Table
+from ...weighting.weighting import Weighting
 from .heterogeneity import FEWEST_SILOS, heterogeneity, moments, own_estimates
 from .inference import INTERVAL, Coefficients, in_words, wald
 from .joint_tests import joint_test
@@ -38,7 +39,9 @@ class Effects:
         means: Standardisation | None,
         within: Callable[[Arrays, Rows], Likelihood] | None,
         min_silos: int,
+        weighting: Weighting | None,
     ) -> None:
+        self._weighting = weighting
         self._treatment, self._subgroup, self._means = treatment, subgroup, means
         self._within, self._fewest = None if subgroup else within, max(min_silos, FEWEST_SILOS)
         predicted = "the summed predictions under each treatment, and their gradients"
@@ -50,6 +53,8 @@ class Effects:
     def _predicted(self, model: Arrays, rows: Rows) -> Arrays:
         treatment, frame = self._treatment, rows.train
         groups = treatment.members(self._subgroup, frame)
+        if self._weighting:
+            groups *= self._weighting.weights(model, frame)
         first, *later = (groups @ treatment.design.matrix(model, a) for a in treatment.arms(frame))
         sums = {"rows": groups.sum(axis=1), "changes": np.stack(later, axis=1) - first[:, None]}
         if self._means:

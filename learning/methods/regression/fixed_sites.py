@@ -25,7 +25,7 @@ class Profiled(Independent):
     """Rows with an intercept of their own, which is always the best for the slopes."""
 
     def intercept(self, eta: Array) -> float:
-        return self.family.intercept(eta + self.offset, self.y) if len(eta) else 0.0
+        return self.best_intercept(eta) if len(eta) else 0.0
 
     def pieces(self, eta: Array, batch: Array | slice = slice(None)) -> Pieces:
         return super().pieces(eta + self.intercept(eta))
@@ -47,7 +47,9 @@ class Profiled(Independent):
 def profiled(rows: Independent) -> Profiled:
     """A silo whose best intercept is infinite fits perfectly, and so adds nothing to any sum."""
     kept = slice(None if rows.family.has_intercept(rows.y) else 0)
-    return Profiled(rows.family, rows.x[kept], rows.y[kept], rows.offset[kept], rows.units[kept])
+    weight = None if rows.weight is None else rows.weight[kept]
+    columns = rows.x[kept], rows.y[kept], rows.offset[kept], rows.units[kept]
+    return Profiled(rows.family, *columns, weight=weight)
 
 
 class FixedSites:

@@ -65,6 +65,7 @@ class Glm(Regression[Linked]):
             raise CosiloError("site gives each silo an intercept. Remove intercept = false.")
         if self.random:
             self.refuse_a_start('site = "random"')
+            self.refuse_weights('site = "random"')
 
     def needs_exact_fit(self) -> list[str]:
         return super().needs_exact_fit() + ['site = "random"'] * (self.options.site == "random")
@@ -97,7 +98,7 @@ class Glm(Regression[Linked]):
     def standardisation(self) -> Standardisation | None:
         if self.mean_name is None:
             return None
-        return Standardisation(self.mean_name, self._independent, self._precision)
+        return Standardisation(self.mean_name, self._independent, self._unweighted, self._precision)
 
     def _precision(self, model: Arrays) -> float:
         """That of the sites' effects about zero."""
@@ -163,6 +164,10 @@ class Glm(Regression[Linked]):
         return profiled(rows) if self.sites else rows
 
     def _independent(self, model: Arrays, frame: pl.DataFrame) -> Independent:
+        frame, weight = self.weighted(model, frame)
+        return replace(self._unweighted(model, frame), weight=weight)
+
+    def _unweighted(self, model: Arrays, frame: pl.DataFrame) -> Independent:
         x = self.design.matrix(model, frame, ones=self.intercept)
         y = frame[self.target].to_numpy() - model.get("target_center", 0.0)
         y /= model.get("target_scale", 1.0)
@@ -180,6 +185,8 @@ class Glm(Regression[Linked]):
         return np.array([frame[self.target].to_numpy().sum(), exposure])
 
     def small_sample(self, rows: int, units: int, parameters: int) -> float:
+        if self.weighting:
+            return units / (units - 1)  # as R's `survey`
         return units / (units - 1) * (rows - 1) / (rows - parameters)  # as statsmodels
 
     def _whole(self, model: Arrays, frame: pl.DataFrame, eta: Array) -> Array:

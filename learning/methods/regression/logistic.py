@@ -28,6 +28,7 @@ class Logistic(Glm[LogisticOptions]):
         super().__init__(analysis, agreed)
         if self.options.firth:
             self.refuse_a_start("firth")
+            self.refuse_weights("firth")
             if self.options.site:
                 raise CosiloError("firth and site do not go together. Remove one of them.")
 
@@ -36,7 +37,7 @@ class Logistic(Glm[LogisticOptions]):
         return super().needs_exact_fit() + keys
 
     def separation_remedy(self) -> str:
-        if self.options.firth or not self.has_errors:
+        if self.options.firth or self.weighting or not self.has_errors:
             return super().separation_remedy()
         instead = " in place of site" * bool(self.options.site)
         return f"Set firth = true in [model]{instead}. Or: {super().separation_remedy()}"

@@ -42,29 +42,32 @@ class NegativeBinomial(Poisson):
 
     def _means(self, model: Arrays, rows: Rows) -> tuple[Array, Array]:
         """Each row's mean, and the ratio of its variance to that."""
-        own = self.likelihood_of(model, rows)
-        means = own.pieces(own.x @ model["weights"]).curvature
+        own = self.all_rows(model, rows)
+        means = own.family.mean(own.x @ model["weights"] + own.offset)
         return means, 1 + model[VARIANCE] * means
 
     def _derivatives(self, model: Arrays, rows: Rows) -> Arrays:
         from scipy.special import digamma, gammaln, polygamma, xlogy
 
-        x, y = self.likelihood_of(model, rows).x, rows.train[self.target].to_numpy()
+        own = self.all_rows(model, rows)
+        x, y, w = own.x, own.y, np.ones(len(own.y)) if own.weight is None else own.weight
         (means, ratio), theta = self._means(model, rows), 1 / float(model[VARIANCE])
-        counts, times = np.unique(y, return_counts=True)
+        counts, places = np.unique(y, return_inverse=True)
+        times = np.bincount(places, w)
         logs, slope = np.log1p(means / theta), (means - y) / ratio
-        loss = ((y + theta) * logs - xlogy(y, np.maximum(means, 1e-300) / theta)).sum()
+        loss = w @ ((y + theta) * logs - xlogy(y, np.maximum(means, 1e-300) / theta))
         loss -= times @ (gammaln(counts + theta) - gammaln(theta) - gammaln(counts + 1))
         # The log-likelihood's first two derivatives by theta, which is 1 / alpha.
-        first = times @ (digamma(counts + theta) - digamma(theta)) + (slope / theta - logs).sum()
+        first = times @ (digamma(counts + theta) - digamma(theta)) + w @ (slope / theta - logs)
         second = times @ (polygamma(1, counts + theta) - polygamma(1, theta))
-        second += ((means - slope) / ratio).sum() / theta**2
-        cross = -(slope * means / ratio) @ x
+        second += w @ ((means - slope) / ratio) / theta**2
+        cross = -(w * slope * means / ratio) @ x
         corner = -(theta**4) * second - 2 * theta**3 * first
-        observed = gram(x, means * (1 + y / theta) / ratio**2)
+        observed = gram(x, w * means * (1 + y / theta) / ratio**2)
         hessian = np.block([[observed, cross[:, None]], [cross, corner]])
-        sums = contribution(loss, np.append(slope @ x, theta**2 * first), hessian, means / ratio)
-        return sums | {"expected": upper(gram(x, means / ratio))}
+        gradient = np.append(w * slope @ x, theta**2 * first)
+        sums = contribution(loss, gradient, hessian, np.sqrt(w) * means / ratio)
+        return sums | {"expected": upper(gram(x, w * means / ratio))}
 
     def unit_scores(self, model: Arrays, rows: Rows) -> tuple[Array, Array]:
         scores, units = super().unit_scores(model, rows)

@@ -8,6 +8,7 @@ import numpy as np
 from ....core.arrays import Array, Arrays
 from ....core.settings import listed
 from ...method import Sum, Sums
+from ...weighting.weighing import Weighed
 
 # Below this ratio of eigenvalues, float64 no longer gives standard errors to about six digits.
 _COLLINEAR = 1e-11
@@ -40,6 +41,7 @@ class Solved:
     inverse: Array | None = None  # of the summed Hessian
     covariance: Array | None = None
     freedom: int | None = None
+    weighed: Weighed | None = None
     robust: float = 0.0  # the small-sample factor of a sandwich covariance; 0 for any other
 
 

@@ -9,10 +9,10 @@ from pydantic import Field, ValidationInfo, field_serializer, field_validator
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
 from ...cells.columns import Level, Negative
-from ...method import Options
+from ...weighting.options import WeightOptions
 
 
-class RegressionOptions(Options):
+class RegressionOptions(WeightOptions):
     interactions: tuple[str | tuple[str, ...], ...] = Field(
         (), max_length=100, description='Products of features: `["age:sex"]` or `[["age", "sex"]]`.'
     )
@@ -26,7 +26,8 @@ class RegressionOptions(Options):
     robust: bool | None = Field(
         None,
         description="Sandwich standard errors, clustered by each table's `unit`. Default: for "
-        "Poisson models, and if any patient has several rows. `false` gives the model's own.",
+        "Poisson models, under weights, and if any patient has several rows. `false` gives the "
+        "model's own.",
     )
     standardize: bool = Field(
         True, description="With `false`, `ridge` and a stated `learning_rate` act on the raw terms."
@@ -59,11 +60,23 @@ class RegressionOptions(Options):
     def _as_written(cls, given: Any, info: ValidationInfo) -> Any:
         return given or None if info.context == "json" else given
 
+    def _products(self) -> list[tuple[str, ...]]:
+        return [
+            tuple(map(str.strip, given.split(":"))) if isinstance(given, str) else given
+            for given in self.interactions
+        ]
+
+    def only_weighing(self) -> set[str]:
+        """The features that are no terms: weights, and confounders that nothing else names."""
+        if self.propensity is None:
+            return {self.weights} if self.weights else set()
+        named = [self.treatment], self.propensity.adjust, self.subgroups, *self._products()
+        return {*self.propensity.features}.difference(*named)
+
     def crossed(self, features: Sequence[str]) -> list[tuple[str, ...]]:
         """The features of each interaction."""
         crossed: list[tuple[str, ...]] = []
-        for given in self.interactions:
-            names = tuple(map(str.strip, given.split(":"))) if isinstance(given, str) else given
+        for names in self._products():
             for name in names:
                 if name not in features:
                     hint = suggestion(name, features)

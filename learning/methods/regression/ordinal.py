@@ -44,20 +44,26 @@ class Cumulative(Independent):
 
     gaps: Array
 
-    def _gap_pieces(self, weights: Array) -> tuple[float, Array]:
-        """The loss, and minus its slope. Thresholds out of order get a large loss."""
+    def _gap_pieces(self, weights: Array) -> tuple[float, Array, Array]:
+        """The loss, minus its slope, and its curvature. Disordered thresholds get a large loss."""
         widths = np.maximum(self.gaps @ weights[: self.gaps.shape[1]], 1e-12)
         widths[~self.gaps.any(axis=1)] = np.inf
-        return -np.log1p(-np.exp(-widths)).sum(), 1 / np.expm1(widths)
+        weight = 1.0 if self.weight is None else self.weight
+        pull = 1 / np.expm1(widths)
+        return (
+            -(weight * np.log1p(-np.exp(-widths))).sum(),
+            weight * pull,
+            weight * pull * (1 + pull),
+        )
 
     def descent(self, weights: Array) -> tuple[float, Array]:
-        (loss, gradient), (more, pull) = super().descent(weights), self._gap_pieces(weights)
+        (loss, gradient), (more, pull, _) = super().descent(weights), self._gap_pieces(weights)
         gradient[: self.gaps.shape[1]] -= pull @ self.gaps
         return loss + more, gradient
 
     def derivatives(self, weights: Array) -> tuple[float, Array, Array]:
-        hessian, pull = super().derivatives(weights)[2], self._gap_pieces(weights)[1]
-        hessian[: self.gaps.shape[1], : self.gaps.shape[1]] += gram(self.gaps, pull * (1 + pull))
+        hessian, bend = super().derivatives(weights)[2], self._gap_pieces(weights)[2]
+        hessian[: self.gaps.shape[1], : self.gaps.shape[1]] += gram(self.gaps, bend)
         return *self.descent(weights), hessian
 
     def scores(self, weights: Array) -> Array:
@@ -99,14 +105,17 @@ class Ordinal(Regression[OrdinalOptions]):
         return transform, np.zeros(cuts + terms)
 
     def likelihood(self, model: Arrays, frame: pl.DataFrame) -> Cumulative:
+        frame, weight = self.weighted(model, frame)
         y, cuts = frame[self.options.target].to_numpy(), np.eye(self.intercepts)
         below, above = np.flatnonzero(y < len(cuts)), np.flatnonzero(y > 0)
         rows, bounds = np.append(below, above), cuts[np.append(y[below], y[above] - 1)]
         is_upper = np.arange(len(rows)) < len(below)
         gaps = (bounds - cuts[y[rows] - 1]) * (is_upper & (y[rows] > 0))[:, None]
         x = np.hstack([bounds, -self.design.matrix(model, frame)[rows]])
-        units = frame[UNIT].to_numpy()[rows]
-        return Cumulative(Binomial(), x, 1.0 * is_upper, np.zeros(len(rows)), units, gaps)
+        units, weight = frame[UNIT].to_numpy()[rows], None if weight is None else weight[rows]
+        return Cumulative(
+            Binomial(), x, 1.0 * is_upper, np.zeros(len(rows)), units, gaps, weight=weight
+        )
 
     def totals(self, frame: pl.DataFrame) -> Array:
         return np.bincount(frame[self.options.target].to_numpy(), minlength=len(self.classes))

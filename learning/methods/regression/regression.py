@@ -34,7 +34,7 @@ class Regression(Specification[Regressed]):
             return self.solving.sums
         within = self.within_silo if self.has_sites else None
         means, fewest = self.standardisation(), self.agreed.min_silos
-        self.effects = Effects(self.treatment, self.subgroup, means, within, fewest)
+        self.effects = Effects(self.treatment, self.subgroup, means, within, fewest, self.weighting)
         return [*self.solving.sums, *self.effects.sums]
 
     def _in_subgroups(self, feature: str) -> Self:
@@ -87,6 +87,8 @@ class Regression(Specification[Regressed]):
                 outcome |= Outcome(tables={"tests": joint_tests(found)})
             outcome |= self.solving.covariance_table.outcome(found, self.solved.opening)
         outcome = Outcome(notes=self.solved.notes) | outcome
+        if self.solved.weighed:
+            outcome |= self.solved.weighed.outcome
         fit = Fit(outcome, self.solved.model) | self.events(self.solved.opening["sums"])
         return (yield from self.finished(fit, self.solved.null))
 

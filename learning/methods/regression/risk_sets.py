@@ -53,9 +53,14 @@ class RiskSets:
     """
 
     def __init__(
-        self, time: Array, event: Array, efron: bool = True, entry: Array | None = None
+        self,
+        time: Array,
+        event: Array,
+        efron: bool = True,
+        entry: Array | None = None,
+        weight: Array | None = None,
     ) -> None:
-        self.size = len(time)
+        self.size, self._weight = len(time), weight
         self.events = np.flatnonzero(event)
         _, self.starts, self.tie, self.sizes = np.unique(
             -time[self.events], return_index=True, return_inverse=True, return_counts=True
@@ -65,6 +70,9 @@ class RiskSets:
         # Efron takes the tied events out of the risk set by equal fractions; Breslow does not.
         self.gone = efron * (self.events - self.outlived) / self.sizes[self.tie]
         self.pairs = int(self.outlived.sum())  # of an event and a row at risk that outlives it
+        # Each event's own weight, and the mean of its tie's, with which its risk set counts.
+        self.own = np.ones(len(self.events)) if weight is None else weight[self.events]
+        self.mass = self.over_tie(self.own) / self.sizes[self.tie]
         self._entries = None
         if entry is not None:
             order, times = np.argsort(-entry), time[self.events]
@@ -93,8 +101,10 @@ class RiskSets:
         return sums
 
     def hazards(self, eta: Array) -> tuple[Array, Array]:
-        """Each row's relative hazard, and their sum over each event's risk set."""
+        """Each row's relative hazard times its weight, and their sum over each event's risk set."""
         hazards = np.exp(np.maximum(eta - eta.max(initial=-np.inf), _LEAST_LOG))
+        if self._weight is not None:
+            hazards *= self._weight
         sums = self.over_risk_set(hazards)
         if self._entries:  # rounding in the subtraction must not take the events themselves away
             sums = np.maximum(sums, (1 - self.gone) * self.over_tie(hazards[self.events]))
@@ -107,11 +117,11 @@ class RiskSets:
     def pieces(self, eta: Array) -> Pieces:
         """The curvature is that of the Hessian's diagonal part, which bounds it from above."""
         hazards, sums = self.hazards(eta)
-        expected = self.expected(hazards, 1 / sums)
+        expected = self.expected(hazards, self.mass / sums)
         slope = expected.copy()
-        slope[self.events] -= 1
+        slope[self.events] -= self.own
         own = eta[self.events] - eta.max(initial=-np.inf)
-        return Pieces(float((np.log(sums) - own).sum()), slope, expected)
+        return Pieces(float((self.mass * np.log(sums) - self.own * own).sum()), slope, expected)
 
     def concordance(self, eta: Array) -> tuple[int, int]:
         """Twice Harrell's concordant pairs, a tie in `eta` counting half, and twice all pairs."""
@@ -132,10 +142,11 @@ class Stratum(Likelihood):
     units: Array
     efron: bool
     entry: Array | None = None
+    weight: Array | None = None  # above zero
 
     @cached_property
     def sets(self) -> RiskSets:
-        return RiskSets(self.time, self.event, self.efron, self.entry)
+        return RiskSets(self.time, self.event, self.efron, self.entry, self.weight)
 
     def pieces(self, eta: Array, batch: Array | slice = slice(None)) -> Pieces:
         if isinstance(batch, slice):
@@ -156,15 +167,19 @@ class Stratum(Likelihood):
         eta = self.x @ weights
         loss, slope, expected = self.pieces(eta)
         means = self.means(*self.sets.hazards(eta))
-        return loss, slope @ self.x, gram(self.x, expected) - means @ means.T
+        return loss, slope @ self.x, gram(self.x, expected) - means * self.sets.mass @ means.T
 
-    def scores(self, weights: Array) -> Array:
-        sets, eta = self.sets, self.x @ weights
-        hazards, sums = sets.hazards(eta)
-        scores: Array = self.x * self.pieces(eta).slope[:, None]
+    def scores(self, weights: Array, factors: Array | float = 1.0) -> Array:
+        """Or those of the terms' products with a function of time, given at each event."""
+        sets = self.sets
+        hazards, sums = sets.hazards(self.x @ weights)
+        jumps, own = factors * sets.mass / sums, factors * sets.own
+        slope = hazards * sets.while_at_risk(jumps)
+        slope[sets.events] -= own
+        scores: Array = self.x * slope[:, None]
         for score, means in zip(scores.T, self.means(hazards, sums), strict=True):
-            score -= hazards * sets.while_at_risk(means / sums)
-            score[sets.events] += sets.over_tie(means) / sets.sizes[sets.tie]
+            score -= hazards * sets.while_at_risk(means * jumps)
+            score[sets.events] += own * sets.over_tie(means) / sets.sizes[sets.tie]
         return scores
 
 

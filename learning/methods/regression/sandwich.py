@@ -5,13 +5,19 @@ for Cox models, Lin and Wei (JASA, 1989).
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
+import polars as pl
 
 from ....core.errors import CosiloError
 from ...cells.columns import UNIT
 from ...method import Array, Arrays, Rows, Sum, Sums
+from ...weighting.weighing import Weighed
+from ...weighting.weighting import Weighting
 from .likelihood import symmetric, upper
+
+Scores = Callable[[Arrays, Rows], tuple[Array, Array]]
 
 
 def by_unit(scores: Array, units: Array) -> Array:
@@ -22,32 +28,55 @@ def by_unit(scores: Array, units: Array) -> Array:
     return np.column_stack([np.bincount(places, column) for column in scores.T])
 
 
+def summed_products(
+    scores: Scores, weighting: Weighting | None, model: Arrays, rows: Rows
+) -> Arrays:
+    """At a silo, for `meat`."""
+    if not (weighting and weighting.model):
+        own = by_unit(*scores(model, rows))
+        return {"products": upper(own.T @ own)}
+    # With each row as its own unit, the scores tell which row they are of.
+    frame = rows.train
+    apart = frame.with_columns(pl.int_range(pl.len()).alias(UNIT))
+    parts, places = scores(model, replace(rows, train=apart, memo={}))
+    own = by_unit(parts, frame[UNIT].to_numpy()[places])
+    levered = parts.T @ weighting.levers(model, frame)[places]
+    return {"products": upper(own.T @ own), "levered": levered}
+
+
+def meat(total: Arrays, weighed: Weighed | None) -> Array:
+    """The covariance of the summed scores, which allows for any weights' being estimated."""
+    more = weighed.correction(total["levered"]) if weighed and "levered" in total else 0
+    return symmetric(total["products"]) + more
+
+
 class Sandwich:
     """`scores` gives a silo's parts of the gradient, and the unit of each."""
 
-    def __init__(
-        self, scores: Callable[[Arrays, Rows], tuple[Array, Array]], min_cell: int
-    ) -> None:
-        self._scores, self._min_cell = scores, min_cell
+    def __init__(self, scores: Scores, min_cell: int, weighting: Weighting | None = None) -> None:
+        self._scores, self._min_cell, self._weighting = scores, min_cell, weighting
         products = "the summed products of each unit's gradient"
         self.units = Sum(self._units, "the number of units", name="robust")
         self.products = Sum(self._products, products, name="robust")
         self.sums = [self.units, self.products]
 
     def _units(self, shown: Arrays, rows: Rows) -> dict[str, int]:
-        return {"units": rows.train[UNIT].n_unique()}
+        units, weighting = rows.train[UNIT], self._weighting
+        units = units.filter(weighting.weights(shown, rows.train) > 0) if weighting else units
+        return {"units": units.n_unique()}
 
     def _products(self, model: Arrays, rows: Rows) -> Arrays:
-        scores = by_unit(*self._scores(model, rows))
-        return {"products": upper(scores.T @ scores)}
+        return summed_products(self._scores, self._weighting, model, rows)
 
-    def run(self, model: Arrays, inverse: Array) -> Sums[tuple[Array, int]]:
+    def run(
+        self, model: Arrays, inverse: Array, weighed: Weighed | None = None
+    ) -> Sums[tuple[Array, int]]:
         """The covariance, given the inverse of the summed Hessian, and the number of units."""
-        units = int((yield from self.units())["units"])
+        units = int((yield from self.units(weighed.shown if weighed else {}))["units"])
         if units < (fewest := max(len(inverse) + 1, self._min_cell)):
             raise CosiloError(
                 f"Robust errors for this model need at least {fewest} units over all silos. "
                 "Check each table's unit, or set robust = false in [model]."
             )
         total = yield from self.products(model)
-        return inverse @ symmetric(total["products"]) @ inverse, units
+        return inverse @ meat(total, weighed) @ inverse, units

@@ -35,7 +35,7 @@ class SiteEffect:
             return 0.0
         if not precision:
             if rows.family.has_intercept(rows.y):
-                return rows.family.intercept(self.eta + rows.offset, rows.y)
+                return rows.best_intercept(self.eta)
             return _INFINITE if rows.y.any() else -_INFINITE
 
         def slope(effect: float) -> float:

@@ -8,6 +8,7 @@ from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...features.scaling import Scaling
 from ...method import Arrays, Rows, Sum, Sums
+from ...weighting.weighing import Weighing
 from .covariance import CovarianceTable
 from .inference import INTERCEPT
 from .objective import NullModel, Objective, Solved, Solver
@@ -39,24 +40,27 @@ def objective_of(method: Specification, scaling: Arrays, rows: float, null: Null
 
 
 class Solving:
-    def __init__(self, method: Specification) -> None:
-        self._method, exact = method, method.exact
-        published = method.has_errors and method.subgroup is None
+    def __init__(self, method: Specification, *, point_only: bool = False) -> None:
+        """With `point_only`, it is never robust, and makes ready no table."""
+        self._method, exact, weighting = method, method.exact, method.weighting
+        published = method.has_errors and method.subgroup is None and not point_only
         self.covariance_table = CovarianceTable(method.design, method.agreed, published)
         reveals = "the outcome's sum" + ", and which pairs of levels are rare" * published
         self._summed = Sum(self._opening, reveals, name="outcome", exact=exact, opening=True)
         target = method.outcomes()[0].name if method.has_dispersion else None
         self._scaling = Scaling(method.design, target, exact=exact, scaled=method.scaled)
-        self._sandwich = Sandwich(method.unit_scores, method.agreed.min_cell)
+        self._weighing = weighting and Weighing(method, weighting, method.design)
+        self._sandwich = Sandwich(method.unit_scores, method.agreed.min_cell, weighting)
         self._solver: Solver
         if exact:
             self._solver = method.exact_solver()
         else:
             curvatures = method.first_curvatures if method.scaled else None
             self._solver = Preconditioned(method, method.likelihood_of, curvatures)
-        may_be_robust = method.has_errors and method.options.robust is not False
-        robust = self._sandwich.sums if may_be_robust else []
-        self.sums = [self._summed, *self._scaling.sums, *self._solver.sums, *robust]
+        self._robust = False if point_only or not method.has_errors else method.options.robust
+        robust = [] if self._robust is False else self._sandwich.sums
+        weighing = self._weighing.sums if self._weighing else []
+        self.sums = [self._summed, *self._scaling.sums, *weighing, *self._solver.sums, *robust]
 
     def _opening(self, shown: Arrays, rows: Rows) -> Arrays:
         cells = self.covariance_table.cells(shown, rows.train)
@@ -75,15 +79,18 @@ class Solving:
                 " ".join(empty[:10])
                 + " An effect cannot be estimated from no rows. Remove the level from [features]."
             )
+        self._check_rows(rows, parameters)
+
+    def _check_rows(self, rows: int, parameters: int) -> None:
         if rows <= parameters:
             raise CosiloError(
                 f"Too few rows: {rows} for {parameters} parameters "
-                f"({listed(method.names)}). Leave features out, merge levels, or add silos."
+                f"({listed(self._method.names)}). Leave features out, merge levels, or add silos."
             )
 
     def run(self) -> Sums[Solved]:
         method = self._method
-        options, counts, rows = method.options, method.counts, method.counts.rows
+        counts, rows, weighed = method.counts, method.counts.rows, None
         parameters = len(method.names) + (absorbed := (yield from method.absorbed()))
         if method.has_errors:
             self._check_counts(parameters)
@@ -91,18 +98,28 @@ class Solving:
         null = method.null_model(opening["sums"])
         centered = bool(method.intercepts or method.stratified)
         scaling = yield from self._scaling.run(centered=centered)
+        if self._weighing:
+            weighed = yield from self._weighing.run(scaling)
+            scaling, rows = scaling | weighed.shown, weighed.rows
+            self._check_rows(rows, parameters)
         objective = replace(objective_of(method, scaling, rows, null), absorbed=absorbed)
         weights, inverse, dispersion, freedom, notes, more = yield from self._solver.run(objective)
-        solved = Solved(objective.at(weights) | more, null, opening, notes, inverse)
+        solved = Solved(
+            objective.at(weights) | more, null, opening, notes, inverse, weighed=weighed
+        )
         if inverse is None:
             return replace(solved, notes=[*notes, _NO_ERRORS])
         method.check_information(inverse)
-        by_default = method.always_robust or counts.clustered
-        if not (by_default if options.robust is None else options.robust):
+        by_default = method.always_robust or counts.clustered or weighed
+        if not (by_default if self._robust is None else self._robust):
             return replace(solved, covariance=inverse * dispersion, freedom=freedom)
-        covariance, units = yield from self._sandwich.run(solved.model, inverse)
+        covariance, units = yield from self._sandwich.run(solved.model, inverse, weighed)
         factor = method.small_sample(rows, units, parameters)
         freedom = min(units - 1, rows - parameters)
-        whose = f", clustered by patient ({units:,} in all)" if units < rows else ""
+        whose = (
+            f", clustered by patient ({units:,} in all)"
+            if counts.clustered and units < rows
+            else ""
+        )
         solved = replace(solved, notes=[*notes, _ROBUST.format(whose, freedom)], robust=factor)
         return replace(solved, covariance=covariance * factor, freedom=freedom)

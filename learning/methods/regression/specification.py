@@ -13,11 +13,13 @@ from typing_extensions import TypeVar
 
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
+from ...cells.columns import Column
 from ...features.design import Design
 from ...features.scaling import SCALING, scaling_key
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Rows, Sums
 from ...method.rules import Rule, Terms
 from ...training.learner import Defaults, Learner
+from ...weighting.weighting import Weighable, weighting_for
 from .fixed_sites import BASELINE
 from .inference import INTERCEPT, own_units
 from .likelihood import Likelihood
@@ -33,7 +35,7 @@ _CELLS_AT_ONCE = 3_000_000  # of a matrix of terms that is not kept
 Regressed = TypeVar("Regressed", bound=RegressionOptions, default=RegressionOptions, covariant=True)
 
 
-class Specification(Learner[Regressed]):
+class Specification(Weighable, Learner[Regressed]):
     defaults = Defaults(strategy="newton")
     model_arrays = (*SCALING, "weights", BASELINE)
     why_unused = 'is for gradient steps of another strategy, such as "fedavg". Remove it.'
@@ -77,14 +79,26 @@ class Specification(Learner[Regressed]):
                 f'{what} needs strategy = "newton", and no ridge or [privacy]. Remove one of them.'
             )
         self.treatment = Treatment.of(self.design, options)
+        self.weighting = weighting_for(self, options.treatment)
+        if self.weighting and options.robust is False:
+            raise CosiloError("Only robust errors are right under weights. Remove robust = false.")
         self.subgroup: str | None = None  # if it is fitted only for the effects in these levels
+
+    def features(self) -> list[Column]:
+        only_weighing = self.options.only_weighing()
+        return [column for column in super().features() if column.name not in only_weighing]
+
+    def refuse_weights(self, what: str) -> None:
+        if self.weighting:
+            raise CosiloError(f"{what} does not go with weights or propensity. Remove one of them.")
 
     def intercept_names(self) -> list[str]:
         return [INTERCEPT] * self.intercept
 
     def needs_exact_fit(self) -> list[str]:
         """Those of its settings that need the unpenalised exact fit."""
-        keys = [key for key in ("robust", "treatment") if getattr(self.options, key)]
+        keys = ["robust", "propensity", "weights", "treatment"]
+        keys = [key for key in keys if getattr(self.options, key)]
         return [f"Kind {self.options.kind!r}"] * self.only_exact + keys
 
     def separation_remedy(self) -> str:

@@ -22,19 +22,20 @@ from .site_effect import SiteEffect
 class Standardisation:
     name: str  # of the mean: a "risk" is for each row, and a "rate" for each unit of exposure
     likelihood: Callable[[Arrays, pl.DataFrame], Independent]
+    unweighted: Callable[[Arrays, pl.DataFrame], Independent]
     precision: Callable[[Arrays], float]  # of the sites' effects
 
     def sums(
         self, model: Arrays, frame: pl.DataFrame, arms: Iterable[pl.DataFrame], groups: Array
     ) -> Arrays:
-        """At a silo. `arms` are the frame under each treatment, and `groups` has a row a group."""
-        rows = self.likelihood(model, frame)
-        site = SiteEffect(rows, model["weights"], self.precision(model))
+        """At a silo. `arms` are the frame under each treatment, and `groups` has a row a
+        group, with its members' weights."""
+        site = SiteEffect(self.likelihood(model, frame), model["weights"], self.precision(model))
         means, gradients, levers = [], [], []
-        for treated in (self.likelihood(model, arm) for arm in arms):
+        for treated in (self.unweighted(model, arm) for arm in arms):
             eta = treated.x @ model["weights"] + site.value
             slopes = groups * treated.pieces(eta).curvature  # of the mean, as links are canonical
-            means.append(groups @ rows.family.mean(eta + rows.offset))
+            means.append(groups @ treated.family.mean(eta + treated.offset))
             gradients.append(slopes @ (treated.x - site.center))
             levers.append(slopes.sum(axis=1))
         spread, shared = site.variance, np.zeros(len(site.center))
@@ -42,7 +43,7 @@ class Standardisation:
             scores = by_unit(*site.scores())
             products = scores[:, -1] @ scores * site.variance
             spread, shared = products[-1] * site.variance, products[:-1]
-        exposure = np.exp(rows.offset) if self.name == "rate" else np.ones(len(rows.y))
+        exposure = np.exp(treated.offset) if self.name == "rate" else np.ones(frame.height)
         lever = np.transpose(levers)
         return {
             "exposure": groups @ exposure,

@@ -55,11 +55,8 @@ class Treatment:
 
     def check(self, counts: Counts) -> None:
         for column in (self.column, *self.subgroups):
-            if not column.levels and (column.name, 0) not in counts.cells:
-                raise CosiloError(
-                    f"{column.name!r} has values besides 0 and 1, so it cannot be a treatment or "
-                    "make subgroups. List its levels in [features], or cut it into bands."
-                )
+            if not column.levels:
+                counts.require_two_values(column.name)
 
     def _new(self, wanted: list[list[Column]]) -> list[list[Column]]:
         """Those of these interactions that the model lacks, each once."""

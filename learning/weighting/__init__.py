@@ -1,0 +1,1 @@
+"""Weights from a column or a propensity model, for regressions and curves."""
