@@ -123,7 +123,7 @@ class Weighing:
 
     def settled(self) -> Sums[Arrays]:
         """What silos must be shown to weigh their rows, from `settling`."""
-        counts, weighting, model = self._method.counts, self._weighting, {}
+        counts, weighting, model = self._method.counts, self._weighting, NO_ARRAYS
         self._inverse = np.zeros((0, 0))
         if weighting.treatment and weighting.treatment in self._numbers:
             counts.require_two_values(weighting.treatment)

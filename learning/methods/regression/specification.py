@@ -82,6 +82,8 @@ class Specification(Weighable, Learner[Regressed]):
         self.weighting = weighting_for(self, options.treatment)
         if self.weighting and options.robust is False:
             raise CosiloError("Only robust errors are right under weights. Remove robust = false.")
+        if analysis.validation:
+            self.refuse_weights("[validation]")
         self.subgroup: str | None = None  # if it is fitted only for the effects in these levels
 
     def features(self) -> list[Column]:

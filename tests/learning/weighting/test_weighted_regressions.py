@@ -92,6 +92,7 @@ def test_a_model_predicts_without_weights_or_confounders(weights):
         (study("linear", COLUMN, ", ridge = 1"), "weights needs"),
         (study("linear", COLUMN, ', site = "random"'), "does not go with weights"),
         (study("logistic", COLUMN, ", firth = true"), "does not go with weights"),
+        ("validation.folds = 5\n" + ATE, "does not go with weights"),
         (study("cox", COLUMN, ", risk_at = [5]"), "does not go with weights"),
     ],
 )
