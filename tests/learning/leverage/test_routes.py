@@ -114,15 +114,14 @@ def test_1_the_curve_of_a_stated_model(silos):
 
 
 def test_2_a_check_that_is_filtered_to_one_patient(silos):
-    """No setting brings this back, so the first half asks what a filter on the column tells."""
-
     def refusing(where):
         answers = silos.check(model('health = ["good", "fair"]', f"[where]\n{where}"))
         return {name for name, answer in answers.items() if answer.op == "refused"}
 
-    assert not refusing('health = ["good", "fair"]')
-    silos.write(FRAMES)
     poor, good = (POOLED.filter(health=level)["id"][0] for level in ("poor", "good"))
+    assert (refusing(f"id = {poor}"), refusing(f"id = {good}")) == ({f"h{poor // 100}"}, set())
+    silos.write(FRAMES)
+    assert not refusing('health = ["good", "fair"]')
     assert refusing(f"id = {poor}") == refusing(f"id = {good}") == FRAMES.keys()
 
 
@@ -309,7 +308,7 @@ def test_11_the_histograms_of_trees(silos, monkeypatch):
     assert totals and not any("histograms" in total for total in totals)
 
 
-def test_13_a_table_with_a_budget_under_another_name(enrolment):
+def test_13_a_table_with_a_budget_under_another_name(enrolment, monkeypatch):
     study = table_1(more="[privacy]\nepsilon = 1\ndelta = 1e-6\nbounds.cd4 = [0, 1000]")
     budget = "budget = { epsilon = 1.2, delta = 1e-5 }"
     silos = Consortium(enrolment, FRAMES, budget)
@@ -320,6 +319,8 @@ def test_13_a_table_with_a_budget_under_another_name(enrolment):
     for text, refusal in ((study, "cannot pay"), (table_1(), "only studies with")):
         with pytest.raises(CosiloError, match=refusal):
             silos.run(text, "other")
+    monkeypatch.setattr("cosilo.silos.records.ledger.same_patients", lambda *tables: False)
+    assert total(silos.run(table_1(), "other")) == pytest.approx(POOLED["cd4"].sum())
 
 
 def test_14_a_long_filter_on_the_approval_screen(silos):
