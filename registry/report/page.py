@@ -94,6 +94,7 @@ def _totals(outcome: Outcome) -> str:
 def _section(title: str, asked: AnalysisSettings, got: AnalysisSummary) -> Section:
     outcome, strata = got.outcome, ", ".join(["silo", *getattr(asked.model, "strata", ())])
     facts = _totals(outcome) + f" Stratified by {strata}." * (got.kind == "cox")
+    facts += " The rows are weighted." * ("weights" in outcome.tables)
     tables = [
         replace(table, note=f"{facts} {table.note}".strip())
         if table.source in ("coefficients", "effects") and not table.detail

@@ -109,3 +109,22 @@ def test_a_cox_model_reads_as_a_paper_and_not_as_a_contest(paper, capsys):
         assert "Hazard ratio (95% CI)" in text and "<0.001" in text
     assert "stratified by silo, with Efron's method" in registry.page
     assert "Events (First event = progression): 114" in registry.page
+
+
+def test_the_observational_comparison_has_the_textbooks_answer_and_its_balance(paper):
+    comparison = paper("observational")
+    (effect,) = comparison.outcomes["effect"].tables["effects"]
+    assert effect["estimate"] == pytest.approx(3.4405, abs=1e-4)  # Hernán and Robins, chapter 12
+    assert [
+        "Age, mean (SD)",
+        "42.8 (11.8)",
+        "46.2 (12.2)",
+        "43.7 (12.0)",
+        "0.28",
+    ] in comparison.rows
+    assert ["Age", "0.28", "0.01"] in comparison.rows
+    assert "0.28, 0.01" in comparison.drawn("effect.balance")
+    methods = comparison.page.partition("<h2>Methods")[2]
+    assert "for Weight gain, on Smoking. It was not adjusted for silo." in methods
+    assert "weighted by their propensity" in methods and "Standard errors are robust" in methods
+    assert "the model's own" not in methods
