@@ -10,6 +10,7 @@ from .learning.method import Agreement
 from .learning.method.interface import method_for
 from .learning.method.study import Study
 from .learning.plan import procedures_of
+from .registered import with_registered
 
 
 def load_study(file: Path) -> Study:
@@ -20,7 +21,7 @@ def load_study(file: Path) -> Study:
             raise CosiloError(f"{file}: model has both words and words_file. Remove one.")
         # Silos approve the words themselves, not the name of a file that they cannot see.
         model["words"] = read_text(file.parent / model.pop("words_file")).split()
-    study = validate(Study, given, str(file))
+    study = validate(Study, with_registered(given, str(file)), str(file))
     if len(study.model_dump_json()) > MAX_FILE_BYTES:
         raise CosiloError(f"{file}: a study may be at most {MAX_FILE_BYTES >> 20} MiB. Shorten it.")
     try:

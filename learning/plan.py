@@ -12,11 +12,13 @@ from .folds.cross_validation import CrossValidation, Validated
 from .method import Agreement, Method, Predictor, Sum
 from .method.interface import method_for
 from .method.study import Study
+from .methods.validate.validate import Validate
 from .model import Model
 from .procedure import Clearing, Procedure
 
 FEWEST_SILOS = 2  # with one there would be no mask
 PARENT = "{} parent"  # beside an analysis's champion, another model that it starts from
+SCORED = "{} scored"  # the registered model that an analysis validates
 
 
 def agreement_for(study: Study, silos: int, min_silos: int, min_cell: int) -> Agreement:
@@ -79,6 +81,8 @@ class Plan:
                 if not comparable(champions[name], method):
                     raise CosiloError("The champion is no model of this study's outcome.")
                 method.champion = champions[name].method, champions[name].arrays
+            if isinstance(method, Validate) and (scored := champions.get(SCORED.format(name))):
+                method.take(scored.arrays)
         self.parents = {n: m.arrays for n in self.methods if (m := champions.get(PARENT.format(n)))}
         parts = {name: procedures_of(m, self._members) for name, m in self.methods.items()}
         self.names = [name for name in parts for _ in parts[name]]  # of each procedure's analysis

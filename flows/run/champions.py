@@ -5,8 +5,9 @@ from collections.abc import Callable
 from ...core.arrays import Arrays
 from ...core.errors import CosiloError
 from ...learning.method import Method, Predictor
+from ...learning.methods.validate.validate import Validate
 from ...learning.model import Model
-from ...learning.plan import PARENT, Plan, comparable
+from ...learning.plan import PARENT, SCORED, Plan, comparable
 from ...registry.models import lookup
 from ...registry.store import Store
 from ..state.home import Home
@@ -39,6 +40,8 @@ def champions(
         if method.training.warm_start not in (None, "champion"):  # for its rows at each silo
             start = warm_start(store, name, method, lambda _: None)
             models[PARENT.format(name)] = Model(method.analysis, start)
+        if isinstance(method, Validate) and method.registered:
+            models[SCORED.format(name)] = lookup.load(store, method.registered.uri)[0]
     return models, versions
 
 

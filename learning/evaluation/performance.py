@@ -27,7 +27,7 @@ _REVEALS = {
     "multiclass": ", its confusion matrix, and its scores counted between cut points",
     "regression": ", and sums of its predictions' powers",
 }
-_ONE_STEP = (
+ONE_STEP = (
     "The ROC curve has a single step, so the scores that would tell more than it does are left "
     "out. They need risks that differ, and more patients of each class (min_cell)."
 )
@@ -46,7 +46,7 @@ class Scorable(Protocol):
         its prediction and outcome, less any `target_center` and over any `target_scale`."""
 
 
-def _patients(frame: pl.DataFrame) -> Array:
+def patients_of(frame: pl.DataFrame) -> Array:
     return np.unique(frame[UNIT].to_numpy(), return_inverse=True)[1]
 
 
@@ -73,7 +73,7 @@ class Performance:
         model = seen_at_silo(model, rows) if self._personal else model
         outputs, labels = self._method.scored_rows(model, frame, rows)
         outputs = outputs if self._task == "multiclass" else outputs.ravel()
-        return np.nan_to_num(outputs.astype(np.float64)), labels, _patients(frame)
+        return np.nan_to_num(outputs.astype(np.float64)), labels, patients_of(frame)
 
     def measure(self, model: Arrays, rows: Rows) -> Arrays:
         """At a silo: what it adds to the evaluation's sum."""
@@ -122,7 +122,7 @@ class Performance:
         if not self._method.agreed.checks:
             steps = counts
         elif len(starts_of(steps)) < 2:
-            return Outcome(notes=[_ONE_STEP])
+            return Outcome(notes=[ONE_STEP])
         effect, logits = 1.0, middles(cuts_of(model))
         if self._method.counts.clustered or patients.sum() < counts.sum():
             effect = delong.design_effect((yield from self.sums[0](model | {"roc": steps})))

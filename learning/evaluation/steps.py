@@ -50,26 +50,33 @@ def in_multiples(so_far: Array, patients: Array, min_cell: int) -> Array:
     return np.where(so_far < totals, rounded, totals).astype(np.int64)
 
 
+def steps_of(
+    risks: Array, counts: Array, patients: Array, min_cell: int, allowed: Array | None = None
+) -> Arrays:
+    """What may be published of one outcome: `counts` with each step in its first cell, and the
+    summed `risks` of its rows. `patients` counts as `counts` does, but no patient twice in a class.
+    A step begins only at an `allowed` cell, if those are given."""
+    steps, expected = np.zeros(counts.shape, np.int64), np.zeros(len(risks))
+    if starts := _starts(counts, patients, min_cell, allowed):
+        exact = np.add.reduceat(counts, starts, axis=1).round()
+        so_far = in_multiples(exact.cumsum(axis=1), patients, min_cell)
+        steps[:, starts] = np.diff(so_far, prepend=0)
+        means = np.add.reduceat(counts.sum(axis=0) * risks, starts) / np.maximum(exact.sum(0), 1)
+        digits = 2 if min_cell > 1 else 17  # more would tell the exact size of a step
+        expected[starts] = [float(f"{mean:.{digits}g}") for mean in means]
+    return {"counts": steps, "risks": expected * steps.sum(axis=0)}
+
+
 def in_steps(
     model: Arrays, counts: Array, patients: Array, min_cell: int, allowed: Array | None = None
 ) -> Arrays:
-    """What may be published: `counts` with each step in its first cell, the `risks` that the model
-    gives the rows of each, and the `auroc` of the finer counts. `patients` counts as `counts` does,
-    but no patient twice in a class. A step begins only at an `allowed` cell, if those are given."""
-    steps = np.zeros((counts.size // (2 * counts.shape[-1]), 2, counts.shape[-1]), np.int64)
-    risks, areas = np.zeros_like(steps[:, 0], np.float64), []
-    for i, (cuts, pair) in enumerate(by_outcome(model, counts)):
+    """`steps_of` each outcome, between the model's cuts, and the `auroc` of the finer counts."""
+    found, areas, each = [], [], patients.reshape(-1, *patients.shape[-2:])
+    for (cuts, pair), people in zip(by_outcome(model, counts), each, strict=True):
+        ends = sigmoid(np.pad(cuts.astype(np.float64), 1, "edge"))
+        found.append(steps_of((ends[:-1] + ends[1:]) / 2, pair, people, min_cell, allowed))
         areas.append(auroc(pair))
-        if starts := _starts(pair, people := patients.reshape(steps.shape)[i], min_cell, allowed):
-            ends = sigmoid(np.pad(cuts.astype(np.float64), 1, "edge"))
-            expected = pair.sum(axis=0) * (ends[:-1] + ends[1:]) / 2
-            exact = np.add.reduceat(pair, starts, axis=1)
-            so_far = in_multiples(exact.cumsum(axis=1), people, min_cell)
-            steps[i][:, starts] = np.diff(so_far, prepend=0)
-            means = np.add.reduceat(expected, starts) / np.maximum(exact.sum(axis=0), 1)
-            digits = 2 if min_cell > 1 else 17  # more would tell the exact size of a step
-            risks[i][starts] = [float(f"{mean:.{digits}g}") for mean in means]
-            risks[i] *= steps[i].sum(axis=0)
+    steps, risks = (np.array([own[name] for own in found]) for name in ("counts", "risks"))
     return {
         "counts": steps.reshape(counts.shape),
         "risks": risks.reshape(*counts.shape[:-2], counts.shape[-1]),

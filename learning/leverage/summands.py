@@ -14,14 +14,14 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ...core.arrays import under
+from ...core.arrays import nested, under
 from ..cells.columns import MISSING_LEVEL, ROW, UNIT, Column
 from ..disclosure.counts import Counting
 from ..disclosure.crosstab import Tally, level_codes, levels_of
 from ..features.design import Design
 from ..features.follow_up import FollowUpOptions
 from ..method import Array, Arrays, Method, Predictor, Rows
-from ..method.rules import Tabulated, Terms
+from ..method.rules import Tabulated, Terms, Weighed
 from ..training.learner import Learner
 from ..training.stopping import stops_early
 from ..training.validation import classes_of, set_aside, share_of
@@ -49,6 +49,7 @@ def findings(counting: Counting, tally: Tally | None) -> Arrays:
     if isinstance(method, Learner) and stops_early(method):
         found["validation"] = np.array(share_of(method))
     found |= {f"knots.{name}": np.array(knots) for name, knots in method.counts.knots.items()}
+    found |= nested("weighed", counting.weighed)
     if tally is None:
         return found
     means = tally.cleared & tally.measured[:, None]
@@ -291,6 +292,10 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
         yield from _pieces(
             method, rows, cohort, method.columns(), {c.name for c in hiding if not c.levels}
         )
+    elif weighed := next((rule for rule in method.rules() if isinstance(rule, Weighed)), None):
+        for name, role, values in weighed.columns(under("weighed", found), rows.train):
+            yield Summand(name, Role(role), cohort, values)
+        yield from _pieces(method, rows, cohort, method.outcomes())
     else:
         flags = {column.name for column in compress(method.columns(), found["two_valued"])}
         if weighting := weighting_of(method):

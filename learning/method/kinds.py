@@ -12,6 +12,7 @@ KINDS = {
     "negative_binomial": "regression.negative_binomial:NegativeBinomial",
     "ordinal": "regression.ordinal:Ordinal",
     "cox": "regression.cox:Cox",
+    "validate": "validate.validate:Validate",
     "describe": "descriptive.describe:Describe",
     "survival": "descriptive.kaplan_meier:Survival",
     "trees": "trees.trees:Trees",

@@ -4,7 +4,7 @@ Every level and outcome class of a method's columns is checked without being dec
 for what the columns alone do not show.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -94,8 +94,21 @@ class Censored:
     column: str
 
 
+@dataclass(frozen=True)
+class Weighed:
+    """Outcomes are summed only with columns that the method works out, and not with its features.
+
+    Those may depend on what is `found` from the total of a `census`, which holds no outcome.
+    """
+
+    census: Callable[[pl.DataFrame], Array]
+    found: Callable[[Array], Arrays]
+    # Each column's name, its `Role` in the leverage test, and its values; the outcomes too.
+    columns: Callable[[Arrays, pl.DataFrame], Iterable[tuple[str, int, Array]]]
+
+
 Cleared = LeftOutIfRare | Suppressed | Censored  # ways to go on beside a small cell
-Rule = Reported | Group | Pooled | Terms | Informative | Tabulated | Cleared
+Rule = Reported | Group | Pooled | Terms | Informative | Tabulated | Weighed | Cleared
 
 
 @dataclass(frozen=True)

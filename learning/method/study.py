@@ -59,7 +59,9 @@ def _options_of_kind(given: Any, info: ValidationInfo) -> Any:
         return given
     if not isinstance(given.get("kind"), str):
         raise ValueError('kind is required; add a line such as kind = "logistic"')
-    return method_class(given["kind"]).Options.model_validate(given, context=info.mode)
+    return method_class(given["kind"]).Options.model_validate(
+        given, context=info.context or info.mode
+    )
 
 
 AnyOptions = Annotated[SerializeAsAny[Options], BeforeValidator(_options_of_kind)]
