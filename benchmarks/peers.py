@@ -43,6 +43,7 @@ def main():
         seconds = {
             "cosilo": timed(*ours),
             "cosilo --quorum": timed(*ours, "--quorum", 2 * int(silos) // 3 + 1),
+            "cosilo --bits 8": timed(*ours, "--bits", 8),
         }
         for mode in args.modes:
             few = 3 if mode.startswith("deploy") else 6 if float(params) > 1e3 else 30
@@ -63,6 +64,7 @@ def main():
             else:
                 plain, quorum = median / medians["cosilo"], median / medians["cosilo --quorum"]
                 line += f"   {plain:6.2f}x   {quorum:6.2f}x with --quorum"
+                line += f"   {median / medians['cosilo --bits 8']:6.2f}x with --bits 8"
             print(line, flush=True)
 
 

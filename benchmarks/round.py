@@ -27,7 +27,7 @@ from cosilo.services import rehearsal
 from cosilo.services.launch import launch
 from cosilo.services.processes import Child, listen
 
-ROLES = {"flows.job": "flow", "hub_server": "hub", "prefect_server": "prefect", "worker": "silos"}
+ROLES = {"flows.job": "flow", "hub.server": "hub", "prefect.server": "prefect", "worker": "silos"}
 
 
 class Meter(threading.Thread):
@@ -96,7 +96,7 @@ def measure(args, folder):
     counts = [100 + 10 * i for i in range(args.silos)]
     write_silos(folder / "silos", counts)
     model = {"kind": "custom", "package": "workload:Drift", "settings": {"params": args.params}}
-    training = {"rounds": args.rounds, "quorum": args.quorum}
+    training = {"rounds": args.rounds, "quorum": args.quorum, "bits": args.bits}
     study = Study(name="overhead", table="rows", model=model, training=training)
     meter, rounds, marks, sampled = Meter(), [], {}, {}
 
@@ -129,7 +129,7 @@ def measure(args, folder):
         "launch_to_first_round_s": round(rounds[0].time - launched, 2),
         "last_round_to_exit_s": round(ended - rounds[-1].time, 2),
         "upload_bytes_per_param": round(
-            rounds[-1].facts["upload_bytes"] / args.silos / args.params, 4
+            rounds[len(rounds) // 2].facts["upload_bytes"] / args.silos / args.params, 4
         ),
         "max_abs_error": max(abs(move - drift) for move in result.metrics.values()),
         "cpu_ms_per_round": {
@@ -151,6 +151,7 @@ def main():
     parser.add_argument("--params", type=lambda text: int(float(text)), default=1000)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--quorum", type=int, help="below --silos, dropout recovery is on")
+    parser.add_argument("--bits", type=int, default=32, help="a parameter, on the wire")
     parser.add_argument("--workers", type=int, help="processes that the silos share")
     parser.add_argument("--delay-ms", type=float, default=0, help="each way, on every silo's link")
     args = parser.parse_args()

@@ -7,7 +7,7 @@ on a scale set by the masked sum of the silos' largest magnitudes. Each of K sil
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -25,7 +25,10 @@ _RANGE: dict[str, int] = {
     "int64": 2**63,
     "int32": 2**31,
     "float32": 2**31,
+    "int16": 2**15,
+    "int8": 2**7,
 }
+_GREATEST = float(np.finfo(np.float32).max)
 _CHECK, _OVERFLOW, _NOT_FINITE = range(CONTROL_WORDS)
 
 
@@ -42,6 +45,8 @@ def _magnitude(array: NDArray[Any]) -> float:
 
 
 def _share(dtype: str, silos: int) -> float:
+    if dtype in ("int16", "int8"):
+        return (_RANGE[dtype] - 1) // silos
     # The margin covers rounding, of the values and of this comparison.
     return _RANGE[dtype] / silos * (1 - 2**-20) - 1
 
@@ -82,11 +87,11 @@ def _places(words: Words, exponents: list[int]) -> Iterator[tuple[str, NDArray[A
     if len(exponents) != sum(dtype == "float32" for _, dtype, _ in words.layout):
         raise CosiloError("The scales do not match the contribution.")
     scales = iter(exponents)
-    short = words.short.view("<i4")
-    parts: Mapping[int, NDArray[Any]] = {0: words.wide, 1: words.long.view("<i8"), 2: short}
-    used = [0, CONTROL_WORDS, 0]
+    whole = (part.view(part.dtype.str.replace("u", "i")) for part in (words.short, *words.narrow))
+    parts: list[NDArray[Any]] = [words.wide, words.long.view("<i8"), *whole]
+    used = [0, CONTROL_WORDS, 0, 0, 0]
     for name, dtype, shape in words.layout:
-        part = {"float64": 0, "int64": 1}.get(dtype, 2)
+        part = {"float64": 0, "int64": 1, "int16": 3, "int8": 4}.get(dtype, 2)
         start, used[part] = used[part], used[part] + math.prod(shape)
         scale = 2.0 ** next(scales) if dtype == "float32" else 1.0
         yield name, parts[part][..., start : used[part]], scale
@@ -103,8 +108,8 @@ def _layout(arrays: Arrays) -> Layout:
 def checked_layout(arrays: Arrays, silos: int) -> Layout:
     """Of arrays that `encode` would take, on some scale. Any others are an error."""
     for name, dtype, _ in (layout := _layout(arrays)):
-        if not _magnitude(arrays[name]) < (
-            math.inf if dtype == "float32" else _share(dtype, silos)
+        if not _magnitude(arrays[name]) <= (
+            _GREATEST if dtype == "float32" else _share(dtype, silos)
         ):
             raise CosiloError(NOT_FINITE)
     return layout

@@ -1,7 +1,8 @@
 """Vectors of words that add modulo a power of two, so that a random mask hides them wholly.
 
-An upload has three parts: wide words (320 bits, as ten 32-bit limbs) for float64 values, long
-words (64 bits) for int64 values and the control words, and short words (32 bits) for the rest.
+An upload has wide words (320 bits, as ten 32-bit limbs) for float64 values, long
+words (64 bits) for int64 values and the control words, and short words (32 bits) for int32 and
+float32 values. Values of int16 and int8 have narrow words of their own size.
 """
 
 import math
@@ -16,21 +17,23 @@ CONTROL_WORDS = 3
 BLOCK_BYTES = 1 << 17  # small enough that a block and its masks stay in the processor's cache
 
 # Each array's name, type and shape, in the order of its words.
-Layout = tuple[tuple[str, Literal["float64", "int64", "float32", "int32"], tuple[int, ...]], ...]
+Kind = Literal["float64", "int64", "float32", "int32", "int16", "int8"]
+Layout = tuple[tuple[str, Kind, tuple[int, ...]], ...]
 # Fills a buffer with the next bytes of an upload or a mask.
 Stream = Callable[[memoryview], object]
 
 
-def _lengths(layout: Layout) -> tuple[int, int, int]:
+def _lengths(layout: Layout) -> tuple[int, ...]:
     def count(*types: str) -> int:
         return sum(math.prod(shape) for _, dtype, shape in layout if dtype in types)
 
-    return LIMBS * count("float64"), CONTROL_WORDS + count("int64"), count("float32", "int32")
+    long, short = CONTROL_WORDS + count("int64"), count("float32", "int32")
+    return LIMBS * count("float64"), long, short, count("int16"), count("int8")
 
 
 def size_in_bytes(layout: Layout) -> int:
-    limbs, long, short = _lengths(layout)
-    return 4 * limbs + 8 * long + 4 * short
+    limbs, long, short, halves, bytes = _lengths(layout)
+    return 4 * limbs + 8 * long + 4 * short + 2 * halves + bytes
 
 
 def carry(limbs: NDArray[np.int64]) -> None:
@@ -42,11 +45,12 @@ def carry(limbs: NDArray[np.int64]) -> None:
 
 class Words:
     def __init__(self, layout: Layout) -> None:
-        limbs, long, short = _lengths(layout)
+        limbs, long, short, halves, bytes = _lengths(layout)
         self.layout = layout
         self.wide = np.zeros((LIMBS, limbs // LIMBS), np.int64)  # carries wait in the upper half
         self.long = np.zeros(long, "<u8")
         self.short = np.zeros(short, "<u4")
+        self.narrow: list[NDArray[Any]] = [np.zeros(halves, "<u2"), np.zeros(bytes, "u1")]
 
     def add(self, plus: Sequence[Stream], minus: Sequence[Stream] = ()) -> None:
         signed = [(stream, np.add) for stream in plus] + [(stream, np.subtract) for stream in minus]
@@ -54,7 +58,7 @@ class Words:
         parts: list[tuple[NDArray[Any], str]] = [
             (self.wide.reshape(-1), "<u4"),
             (self.long, "<u8"),
-            (self.short, "<u4"),
+            *((words, words.dtype.str) for words in (self.short, *self.narrow)),
         ]
         for words, dtype in parts:
             length = BLOCK_BYTES // np.dtype(dtype).itemsize
@@ -69,11 +73,11 @@ class Words:
     def buffers(self) -> list[memoryview]:
         """The bytes that a silo sends, which `add` reads back."""
         carry(self.wide)
-        return _views(self.wide.astype("<u4"), self.long, self.short)
+        return _views(self.wide.astype("<u4"), self.long, self.short, *self.narrow)
 
     def memory(self) -> list[memoryview]:
         """The words as they are held, to move a total between the coordinator's processes."""
-        return _views(self.wide, self.long, self.short)
+        return _views(self.wide, self.long, self.short, *self.narrow)
 
 
 def _views(*parts: NDArray[Any]) -> list[memoryview]:

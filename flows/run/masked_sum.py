@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -46,6 +46,14 @@ class Uploads:
     keys: dict[str, SignedKey] = field(default_factory=dict)
 
 
+class Increment(NamedTuple):
+    """A state without its weights, for the silos that hold the one before it."""
+
+    session: str
+    silos: list[str]
+    payload: bytes
+
+
 class MaskedSum:
     _serials = itertools.count()
 
@@ -67,6 +75,7 @@ class MaskedSum:
             fresh.silos = stored.silos
         self._pins = stored if stored and stored.position == position else fresh
         self._shown: set[str] = set()  # who holds the state, in the current session
+        self.increment: Increment | None = None
         self._began = time.monotonic()
         # Only the same silos may make a sum again. If one has left, the first result must do.
         self._second_best: Unmasked | None = None
@@ -117,7 +126,10 @@ class MaskedSum:
         return sorted(invited & sessions.members)
 
     def _payloads(self) -> dict[str, Payload | bytes]:
-        return {name: self._state for name in self._silos if name not in self._shown}
+        payloads = dict.fromkeys(self._silos, self._state)
+        if (brief := self.increment) and brief.session == self._sessions.id:
+            payloads |= dict.fromkeys(brief.silos, brief.payload)
+        return {name: payload for name, payload in payloads.items() if name not in self._shown}
 
     async def _upload(self) -> Uploads:
         sessions, invited, needed = self._sessions, await self._invite(), self._needed()

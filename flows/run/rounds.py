@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ...core.arrays import Arrays
+from ...core.arrays import Array, Arrays
 from ...core.errors import CosiloError
 from ...learning.driver import Driver
 from ...learning.method import Sum, Total
 from ...learning.plan import Plan
+from ...learning.training.compression import UNITS, has_increment
 from ...privacy.accounting import epsilon
 from ..hub.control import Payload
 from ..state.checkpoint import Checkpoints, Progress, SumsMade, payload_of
 from ..state.events import RoundEnded
 from ..state.totals import TotalsJournal
-from .masked_sum import MaskedSum, Uploads
+from .masked_sum import Increment, MaskedSum, Uploads
 from .sessions import Interrupted, Sessions
 
 _RESULT = "_result"  # all that is stored of a procedure that restarts
@@ -72,6 +73,7 @@ class Rounds:
         self._totals = TotalsJournal(folder, progress.analysis)
         self._procedure, self._start = plan.procedures[progress.analysis], start
         self._payload: Payload | bytes
+        self._increment: Increment | None = None
         tallies = [*progress.tallies, SumsMade()]
         self.progress = progress.model_copy(
             update={"kept": {}, "restart": 0, "tallies": tallies}, deep=True
@@ -147,6 +149,7 @@ class Rounds:
         while round.last is None:
             driver, pins = self.driver, self._folder / "pins.json"
             masked = MaskedSum(self._sessions, self._plan, self._payload, self.progress, pins)
+            masked.increment = self._increment
             round.last = masked, (uploads := await masked.gather())
             round.silos = list(uploads.answers)
             over, step = divmod(driver.step + 1, driver.sum.times)
@@ -168,6 +171,7 @@ class Rounds:
         expected = masked.absent.union(uploads.attempt.invited) if sum.sample else progress.silos
         if sum.opening:
             progress.silos = round.silos
+        before = driver.state.get("weights"), UNITS in driver.state
         try:
             told = driver.advance(Total(total, len(round.silos)))
         except CosiloError as error:
@@ -176,6 +180,10 @@ class Rounds:
             progress.journalled = self._totals.append(progress.journalled, phase, told)
             progress.exponents = None
         del total
+        self._increment = None
+        if told is None:
+            self._carry_on(*before, round.silos)
+        del before
         if not self._procedure.restarts:
             progress.kept |= dict.fromkeys(round.silos, uploads.attempt.position)
         for silo in set(expected).difference(round.silos) if round.silos else ():
@@ -187,6 +195,16 @@ class Rounds:
             self._report(round)
         self._save()
         return ends
+
+    def _carry_on(self, weights: Array | None, was_narrow: bool, silos: list[str]) -> None:
+        """What a loop's next sum can take over from the last."""
+        state = self.driver.state
+        if was_narrow != (UNITS in state):  # it has other float32 arrays
+            self.progress.exponents = None
+        if has_increment(state) and state["weights"] is not weights:
+            rest = {name: array for name, array in state.items() if name != "weights"}
+            payload = b"".join(payload_of(rest, self.driver.tested))
+            self._increment = Increment(self._sessions.id, silos, payload)
 
     def _report(self, round: Round) -> None:
         facts = {

@@ -109,6 +109,12 @@ class Training(Settings):
         description="Stop after this many rounds without a lower validation loss, or a better "
         "`metric` if one is named.",
     )
+    bits: Literal[8, 16, 32] | None = Field(
+        None,
+        exclude_if=lambda bits: bits is None,
+        description="A network's parameter on the wire. Default: 16 from 100,000 parameters and "
+        "up to 128 silos, or else 32.",
+    )
     all_rows: bool = Field(False, description="Train on the held-out rows too.")
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from ...core.arrays import Array, Arrays, nested, under
 from ..evaluation.cuts import with_cuts
 from ..method import Loop, Rows, Sum, Total, seen_at_silo
+from .compression import Compression
 from .learner import Learner
 from .stopping import check_stopping, ending, held_scores, progress_of, reviewed, stopped, with_best
 from .trainer import LocalSteps, Update
@@ -36,6 +37,7 @@ class FedAvg(Loop):
         rounds = Sum(self.measure, self.reveals, name="fit", per_round=1, progress=progress_of)
         times = training.rounds or defaults.rounds
         self.sum = replace(rounds, times=times, exact=False, sample=training.sample)
+        self.compression = Compression(training.bits, learner.agreed.silos)
         check_stopping(learner, times)
 
     def begin(self, given: Arrays) -> Arrays:
@@ -78,7 +80,7 @@ class FedAvg(Loop):
         given |= self.extras(state, rows, update)
         change *= size
         given |= {f"buffer.{name}": array * size for name, array in buffers.items()}
-        return given | {"change": change, "size": np.array(size)}
+        return given | self.compression.upload(state, change, rows.local) | {"size": np.array(size)}
 
     def apply(self, state: Arrays, change: Array, total: Arrays) -> Arrays:
         """The entries of the state that the mean change alters. It may be overwritten."""
@@ -100,9 +102,10 @@ class FedAvg(Loop):
         for name, array in nested("buffer", under("buffer", total)).items():
             mean = array // size if array.dtype.kind == "i" else array / size
             buffers[name] = np.asarray(mean, state[name].dtype)
-        change = total["change"]
+        change = self.compression.change(state, total)
         change /= size
         after = state | buffers | self.apply(state, change, total)
+        after = self.compression.broadcast(state, after, total, self.sum.times - step - 1)
         return after | self.learner.carried(state, after)
 
     def finished(self, state: Arrays) -> bool:

@@ -2,14 +2,16 @@
 
 import time
 from dataclasses import dataclass
+from functools import reduce
 
 from blake3 import blake3
 
-from ...core.arrays import Arrays, unpack
+from ...core.arrays import Arrays, pieces, unpack
 from ...core.errors import CosiloError
 from ...learning.leverage.screening import Screening
 from ...learning.method import Sum
 from ...learning.plan import Plan
+from ...learning.training.compression import has_increment, incremented
 from ...privacy import fixed_point
 from ...privacy.dropouts import RecoverableSum
 from ...privacy.identity import Violation
@@ -69,12 +71,15 @@ class SiloRun:
     def _shown(self, attempt: m.Attempt, payload: memoryview) -> _Step:
         """The state that this sum is about."""
         if payload:
-            digest = blake3(payload).hexdigest()
+            (shown, about), parts, step = unpack(payload), [payload], self._step
+            if has_increment(shown) and "weights" not in shown:
+                held = step.shown if step else {}
+                is_repeat = step and step.position == attempt.position
+                shown = held if is_repeat else incremented(held, shown)
+                parts = pieces(shown, about)  # as the silos that were sent all of it have it
+            digest = reduce(blake3.update, parts, blake3()).hexdigest()
             self.journal.admit(attempt.position, digest)
-            step = self._step
             if step is None or (step.position, step.digest) != (attempt.position, digest):
-                self._step = step = None  # frees the last model before the next is unpacked
-                shown, about = unpack(payload)
                 self._step = _Step(attempt.position, digest, shown, about != m.WITHOUT_TEST)
         if self._step is None or self._step.position != attempt.position:
             raise Violation("The coordinator asked for a sum without its state.")

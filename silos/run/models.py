@@ -18,6 +18,7 @@ from ...learning.method.interface import method_for
 from ...learning.method.study import Study
 from ...learning.model import Model
 from ...learning.plan import PARENT, Plan
+from ...learning.training.compression import OWED
 from ..approval.approvals import DAY, study_of
 from ..config import SiloConfig
 from ..records.journal import RunRecord, run_folder
@@ -46,6 +47,7 @@ def _folder(config: SiloConfig, name: str) -> Path:
 
 
 def keep(config: SiloConfig, record: RunRecord, name: str, model: Model, local: Arrays) -> Model:
+    local = {name: array for name, array in local.items() if name != OWED}
     whole = Model(model.analysis, model.arrays | nested("local", local))
     folder = _folder(config, name)
     write_atomically(folder / f"{record.run}.safetensors", whole.to_bytes())

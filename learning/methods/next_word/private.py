@@ -41,7 +41,7 @@ class PrivateNextWord(NextWord):
         self.metric_names = tuple(f"{name}_silo_mean" for name in self.names)
 
     def settings(self) -> Collection[str]:
-        return {*super().settings()} - {"stop_at", "patience"}
+        return {*super().settings()} - {"stop_at", "patience", "bits"}
 
     def sums(self) -> list[Sum]:
         self.fit = fit = SiloFit(self, _FIT_SHARE, _CLIP)

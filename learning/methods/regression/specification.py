@@ -123,7 +123,8 @@ class Specification(Weighable, Learner[Regressed]):
         return self.has_errors
 
     def settings(self) -> Collection[str]:
-        return ("strategy", "rounds", "warm_start", "metric") if self.exact else super().settings()
+        stepped = {*super().settings()} - {"bits"}
+        return ("strategy", "rounds", "warm_start", "metric") if self.exact else stepped
 
     def refuse_a_start(self, what: str) -> None:
         if self.has_start:

@@ -1,9 +1,11 @@
 """Sums through the hub's process, with silos in threads, over real TLS."""
 
 import tomllib
+from functools import partial
 
 import numpy as np
 import pytest
+from drift import PARAMETERS, SWINGS, change
 from hub_members import control, member, serve_in_thread, sessions_of
 from sites import patients, study_text
 from swings import SIZES, update
@@ -40,7 +42,7 @@ class Vanishing(Agent):
 def run_with(enrolment, text, work, vanish, nth=1, deadline=30, first=0):
     for name in SEVEN:
         membership = member(
-            enrolment, name, rows=ROWS[name], extra='[policy]\npackages = ["swings"]'
+            enrolment, name, rows=ROWS[name], extra='[policy]\npackages = ["swings", "drift"]'
         )
         agent = Vanishing(membership.config, lambda _: None, rehearsal=True)
         agent.step, agent.nth, agent.first = vanish.get(name), nth, first
@@ -132,3 +134,33 @@ def test_magnitudes_are_not_summed_again_without_a_silo_that_has_left(enrolment,
     )
     assert swing(enrolment, "quorum = 5", {"s6": "deal"}, nth=2)[0][0] == SEVEN[:6]
     assert totals[3:5] == [[fixed_point.MAGNITUDES], ["x"]]
+
+
+@pytest.mark.parametrize(("training", "resumes"), [("", False), ("", True), ("quorum = 5", False)])
+def test_8_bits_go_both_ways_and_survive_a_resume(enrolment, training, resumes, monkeypatch):
+    sizes, answer = [], Vanishing.answer
+
+    def measured(agent, request, payload):
+        if payload and agent.config.name == "s0" and request.op in ("deal", "contribute"):
+            sizes.append(round(len(payload) / PARAMETERS))
+        return answer(agent, request, payload)
+
+    async def work(sessions, plan):
+        for place in (0, 1):
+            start = partial(Rounds, sessions, plan, enrolment.folder)
+            rounds = start(Progress(silos=SEVEN, analysis=place), dict, lambda _: None)
+            rounds.begin()
+            while rounds.driver.fit is None:
+                await rounds.train(round := rounds.next())
+                await rounds.aggregate(round)
+                if resumes and round.number == 3:
+                    (rounds := start(rounds.progress, dict, lambda _: None)).begin()
+        return rounds.driver.fit.model["weights"]
+
+    monkeypatch.setattr(Vanishing, "answer", measured)
+    text = 'name = "s"\ntable = "patients"\n[model]\nkind = "custom"\npackage = "drift:Drift"\n'
+    text += f"[training]\nbits = 8\nrounds = {len(SWINGS)}\n{training}"
+    changes = (n * change(n, i).astype(float) for n in ROWS.values() for i in range(len(SWINGS)))
+    by_hand = sum(changes) / sum(ROWS.values())
+    assert run_with(enrolment, text, work, {}) == pytest.approx(by_hand, abs=1e-4)
+    assert sizes[-len(SWINGS) :] == [4, 1, 1, 5 if resumes else 1, 1, 1]

@@ -1,0 +1,125 @@
+"""`bits`: updates as small whole numbers, in both directions, with error feedback.
+
+What rounding leaves out of one update is added to the next, as in Karimireddy et al., "Error
+Feedback Fixes SignSGD" (ICML 2019). The first round finds the scales and the last sends all that is
+still owed, so both are at full precision.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...core.arrays import Array, Arrays
+from ...core.errors import NOT_FINITE, CosiloError
+
+UNITS = "units"  # in a state: what one is worth in each block of the silos' next uploads
+OWED = "owed"  # in a silo's `local`
+_DIGITS, _WORTH = "increment.digits", "increment.worth"
+_LARGE = 100_000  # parameters, from which 16 bits are the default
+_FEWEST_LEVELS = 3, 255  # on each side of zero, of a silo's share: if asked for, and by default
+_BLOCKS, _SHORTEST, _AT_ONCE = 256, 4096, 1 << 15
+_TINY = 1e-30
+
+
+def _length(size: int) -> int:
+    return max(_SHORTEST, -(-size // _BLOCKS))
+
+
+def _parts(size: int) -> Iterator[tuple[int, slice]]:
+    """Each block's number, with pieces of it that stay in the processor's cache."""
+    for block, first in enumerate(range(0, size, length := _length(size))):
+        end = min(first + length, size)
+        yield from ((block, slice(i, min(i + _AT_ONCE, end))) for i in range(first, end, _AT_ONCE))
+
+
+def _peaks(values: Array) -> Array:
+    starts = np.arange(0, len(values), _length(len(values)))
+    return np.maximum(np.maximum.reduceat(values, starts), -np.minimum.reduceat(values, starts))
+
+
+def _rounded(values: Array, units: Array, most: int, bits: int) -> Array:
+    """Whole units, up to `most`. What they leave out stays in `values`."""
+    digits = np.empty(len(values), f"int{bits}")
+    for block, part in _parts(len(values)):
+        whole = np.rint(values[part] / units[block]).clip(-most, most)
+        digits[part] = whole
+        whole *= units[block]
+        values[part] -= whole
+    return digits
+
+
+def _added(base: Array | None, digits: Array, units: Array) -> Array:
+    """The same on every machine, since each step is one rounded operation."""
+    values = np.empty(len(digits), units.dtype)
+    for block, part in _parts(len(digits)):
+        np.multiply(digits[part], units[block], out=values[part])
+        if base is not None:
+            values[part] += base[part]
+    return values
+
+
+def has_increment(state: Arrays) -> bool:
+    """Whether a silo that has the state before it can do without its `weights`."""
+    return _DIGITS in state
+
+
+def incremented(before: Arrays, state: Arrays) -> Arrays:
+    digits, worth, weights = state[_DIGITS], state.get(_WORTH), before.get("weights")
+    if weights is None or worth is None or digits.shape != weights.shape:
+        raise CosiloError("The coordinator sent a change to a model that this silo does not have.")
+    return state | {"weights": _added(weights, digits, worth)}
+
+
+class Compression:
+    def __init__(self, bits: int | None, silos: int) -> None:
+        self._asked, self._silos = bits, silos
+        if bits and self._most(bits) < _FEWEST_LEVELS[0]:
+            raise CosiloError(
+                f"[training] bits = {bits} is too few for the sum of {silos} silos. Use 16."
+            )
+
+    def _most(self, bits: int) -> int:
+        return int(2 ** (bits - 1) - 1) // self._silos
+
+    def _bits(self, weights: Array) -> int | None:
+        is_large = weights.size >= _LARGE and self._most(16) >= _FEWEST_LEVELS[1]
+        bits = self._asked or (16 if is_large else 32)
+        return bits if bits < 32 else None
+
+    def upload(self, state: Arrays, change: Array, local: Arrays) -> Arrays:
+        """At a silo. It takes over the memory of `change`."""
+        if (bits := self._bits(change)) is None:
+            return {"change": change}
+        if OWED in local:
+            change += local.pop(OWED)
+        # A high power makes the sum follow the silo whose changes are largest.
+        given = {"change": change, "peaks": _peaks(change).astype(np.float64) ** 4}
+        if UNITS in state:
+            given["change"] = _rounded(change, state[UNITS], self._most(bits), bits)
+            local[OWED] = change
+        return given
+
+    def change(self, state: Arrays, total: Arrays) -> Array:
+        """At the coordinator, the sum of the silos' changes."""
+        return _added(None, total["change"], state[UNITS]) if UNITS in state else total["change"]
+
+    def broadcast(self, before: Arrays, after: Arrays, total: Arrays, left: int) -> Arrays:
+        """The next state, with so many rounds `left`. It takes over the memory of its weights."""
+        old, owed = before["weights"], after["weights"]
+        if (bits := self._bits(old)) is None:
+            return after
+        after = {name: a for name, a in after.items() if name not in (UNITS, _DIGITS, _WORTH)}
+        if "_owed" in after:
+            owed += after.pop("_owed")
+        if not left:
+            return after
+        if left > 1:
+            # The more levels a silo has, the more of them are kept for changes that grow.
+            units = total["peaks"] ** (1 / 4) / (2 * self._most(bits) ** (3 / 4))
+            after[UNITS] = np.maximum(units, _TINY).astype(old.dtype)
+        owed -= old
+        most = 2 ** (bits - 1) - 1
+        if not np.isfinite(worth := np.maximum(_peaks(owed) / most, _TINY).astype(old.dtype)).all():
+            raise CosiloError(NOT_FINITE)
+        after |= {_DIGITS: _rounded(owed, worth, most, bits), _WORTH: worth, "_owed": owed}
+        return incremented(before, after)
