@@ -62,10 +62,16 @@ def check(study: str | Path, silos: str | Path | None = None) -> Readiness:
     return readiness(Home.default(), load_study(Path(study)), folder)
 
 
-def predict(model: str, rows: str | Path | pl.DataFrame | pd.DataFrame) -> pl.DataFrame:
-    """One row for each of a file or a frame. `model` is a study's name or a `models:/` URI."""
+def predict(
+    model: str, rows: str | Path | pl.DataFrame | pd.DataFrame, files: str | Path | None = None
+) -> pl.DataFrame:
+    """One row for each of a file or a frame. `model` is a study's name or a `models:/` URI.
+
+    Paths of images start from `files`: by default the file's folder, or the working one.
+    """
     import polars as pl
 
+    from .core.images import Folder
     from .flows.state.home import Home
     from .learning.predict import predict
     from .registry.models.lookup import load
@@ -74,5 +80,6 @@ def predict(model: str, rows: str | Path | pl.DataFrame | pd.DataFrame) -> pl.Da
 
     found, _ = load(Store(Home.default().path), model)
     if isinstance(rows, str | Path):
-        return predict_file(found, Path(rows))
-    return predict(found, rows if isinstance(rows, pl.DataFrame) else pl.from_pandas(rows))
+        return predict_file(found, Path(rows), files=Path(files) if files else None)
+    frame = rows if isinstance(rows, pl.DataFrame) else pl.from_pandas(rows)
+    return predict(found, frame, Folder(Path(files or "."), confined=False))

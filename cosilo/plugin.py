@@ -1,4 +1,4 @@
-"""What a package imports to define a method of its own. docs/architecture.md shows one."""
+"""What a package imports to define a method (docs/architecture.md) or a recipe (recipes.md)."""
 
 from .core.arrays import Arrays, nested, under
 from .core.errors import CosiloError
@@ -19,8 +19,10 @@ from .learning.method import (
     Total,
 )
 from .learning.method.rules import Group, Pooled
+from .learning.methods.neural.recipe import ArrayRecipe, Recipe, Round
 from .learning.methods.regression.submodel import Submodel, logistic
 
 __all__ = ["Abreast", "Arrays", "Column", "CosiloError", "Evaluation", "Fit", "Group", "Loop"]
 __all__ += ["Method", "Moments", "Options", "Outcome", "Pooled", "Predictor", "Rows", "Submodel"]
 __all__ += ["Sum", "Sums", "Total", "logistic", "nested", "under"]
+__all__ += ["ArrayRecipe", "Recipe", "Round"]

@@ -21,6 +21,9 @@ def load_study(file: Path) -> Study:
             raise CosiloError(f"{file}: model has both words and words_file. Remove one.")
         # Silos approve the words themselves, not the name of a file that they cannot see.
         model["words"] = read_text(file.parent / model.pop("words_file")).split()
+    if isinstance(model, dict) and isinstance(base := model.get("base"), str):
+        is_beside = base.startswith(".") or (base and (file.parent / base).is_dir())
+        model["base"] = str((file.parent / base).resolve()) if is_beside else base
     study = validate(Study, with_registered(given, str(file)), str(file))
     if len(study.model_dump_json()) > MAX_FILE_BYTES:
         raise CosiloError(f"{file}: a study may be at most {MAX_FILE_BYTES >> 20} MiB. Shorten it.")

@@ -5,9 +5,10 @@ from dataclasses import replace
 import polars as pl
 
 from ..core.errors import DataError
+from ..core.images import Folder
 from .cells.columns import ROW, UNIT, Column
 from .cells.faults import find_column, own_errors
-from .cells.reader import Cells, complete
+from .cells.reader import Cells, Notation, complete
 from .model import Model
 
 
@@ -24,19 +25,26 @@ def inputs(model: Model) -> list[Column]:
     return list(found.values())
 
 
-def predict(model: Model, raw: pl.DataFrame) -> pl.DataFrame:
-    """One row for each of `raw`, in order; null where a required feature is missing."""
+def predict(model: Model, raw: pl.DataFrame, files: Folder | None = None) -> pl.DataFrame:
+    """One row for each of `raw`, in order; null where a required feature is missing.
+
+    An image is its file's contents, or a path in `files`. A served model answers strangers, so by
+    default it reads only the folder that COSILO_FILES names, if any.
+    """
     found = {}
     for column in inputs(model):
         position = find_column(column.name, raw.columns, "The input")
         if position is not None:
-            found[column.name] = raw.to_series(position)
+            cells = raw.to_series(position)
+            is_content = column.image and cells.dtype == pl.Binary
+            found[column.name] = cells.bin.encode("base64") if is_content else cells
         elif not column.may_be_absent:
             raise DataError(
                 f"The input has no column {column.name!r}, which the model needs. Add it."
             )
     numeric = [column.name for column in inputs(model) if column.kind == "number"]
-    return predict_cells(model, Cells(found, raw.height, numeric))
+    notation = Notation(files=replace(files or Folder.of_environment(), inline=True))
+    return predict_cells(model, Cells(found, raw.height, numeric, notation))
 
 
 def predict_cells(model: Model, cells: Cells) -> pl.DataFrame:

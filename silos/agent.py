@@ -47,7 +47,9 @@ class Agent:
             reason, counts = str(error), not isinstance(error, OnHold)
         except (Exception, PanicException) as error:  # its text may quote a cell
             reason = f"It failed with {type(error).__name__}. Its operator can read faults.log."
-            self._keep_private(traceback.format_exc())
+            self._keep_private(trace := traceback.format_exc())
+            if self._admission.rehearsal and self.config.policy.packages:  # its user wrote both
+                reason = f"It failed in this rehearsal:\n{trace[-4900:]}"
         self._tell(f"Refused to {request.op}: {reason}")
         with suppress(OSError):
             about = self._admission.held_against(request) if counts else {}

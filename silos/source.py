@@ -37,7 +37,7 @@ class Budget(Settings):
     """`budget`: the privacy that all studies of a table's patients may spend together."""
 
     epsilon: float = Field(gt=0, description="The most epsilon, over all runs.")
-    delta: float = Field(gt=0, lt=1, description="The delta at which that is measured.")
+    delta: float = Field(ge=1e-15, lt=1, description="The delta at which that is measured.")
 
 
 class Scale(Settings):
@@ -63,10 +63,14 @@ class Source(Settings):
 
     path: str | None = Field(
         None,
-        description="A CSV, TSV, Excel or Parquet file, or a Parquet folder, relative to the "
-        "silo's file.",
+        description="A CSV, TSV, Excel or Parquet file, a Parquet folder, or a folder of images "
+        "with a subfolder for each class; relative to the silo's file.",
     )
     test_path: str | None = Field(None, description="Held-out rows, in the same form.")
+    files: str | None = Field(
+        None,
+        description="The folder of the images that its cells name. Nothing outside it is read.",
+    )
     database: str | None = Field(
         None,
         description="In place of `path`: `postgresql://user@host:port/name`, or an SQLite file.",

@@ -14,7 +14,9 @@ StudyName = Annotated[str, typer.Argument(metavar="STUDY", help="The study's nam
 RunName = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's id, its start, or a study's name.")
 ]
-RowsFile = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, Parquet or Excel.")]
+RowsFile = Annotated[
+    Path, typer.Argument(metavar="FILE", help="CSV, Parquet, Excel, or a folder of images.")
+]
 Silos = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Rehearse on this machine, with the silo files in DIR."),

@@ -223,13 +223,16 @@ def log(silo: SiloFile, as_json: Json = False) -> None:
 def predict(silo: SiloFile, study: StudyName, file: RowsFile, out: Out = None) -> None:
     """Predict each row of a file, with the model that this silo received."""
     from ..silos.run.models import received
+    from ..silos.tables.read import files_of
     from ..silos.tables.rows import predict_file
     from .output import check_out, write_predictions
 
     check_out(out, file)
     config = _config(silo)
     found = received(config, study)
-    write_predictions(predict_file(found.model, file, config.tables.get(found.study.table)), out)
+    source = config.tables.get(found.study.table)
+    files = files_of(config.folder, source.files) if source and source.files else None
+    write_predictions(predict_file(found.model, file, source, files), out)
 
 
 @app.command()

@@ -82,6 +82,10 @@ def _copy_example(example: str, folder: Path) -> None:
         if (folder / entry.name).exists():
             raise CosiloError(f"{folder / entry.name} already exists. Choose a new folder.")
     shutil.copytree(EXAMPLES / example, folder, dirs_exist_ok=True, ignore=_LEFTOVERS)
+    if '= "image"' in (folder / "study.toml").read_text():
+        from ..made_up.shapes import draw_shapes
+
+        draw_shapes(folder / "silos")
     say(f"Wrote the example {example!r}. Next:")
     say(f"  cd {folder}\n  cosilo run study.toml --silos silos")
 
@@ -121,10 +125,14 @@ def predict(
     model: Annotated[str, typer.Argument(help="A study's name, or a models:/ URI.")],
     file: RowsFile,
     out: Out = None,
+    files: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where its paths of images start. Default: beside FILE."),
+    ] = None,
 ) -> None:
     """Predict each row of a file, with the champion or else the latest model."""
     check_out(out, file)
-    write_predictions(cosilo.predict(model, file), out)
+    write_predictions(cosilo.predict(model, file, files), out)
 
 
 @app.command()

@@ -10,6 +10,7 @@ from scipy.stats import poisson
 
 from ..learning.cells.columns import Column, Condition, Feature
 from ..learning.method import Method
+from .shapes import DISCS
 
 _CELLS = 4000  # of a column with many values
 _RANGE = 0.0, 5.0  # of a number of which nothing is known; small, as a fit may not standardise it
@@ -127,6 +128,8 @@ def domain(name: str, methods: Sequence[Method]) -> pl.Series:
     column = min(readings, key=lambda c: (_KINDS.index(c.kind), c.minimum is None), default=unread)
     if column.kind == "number":
         cells = _numbers(column, methods, filters)
+    elif column.image:
+        cells = pl.Series(DISCS)
     elif column.kind == "level":
         cells = pl.Series(_levels(column, methods, filters))
     else:

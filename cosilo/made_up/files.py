@@ -8,16 +8,16 @@ from ..learning.method import Agreement, Method
 from ..learning.method.study import Study
 from ..learning.plan import Plan
 from ..silos.config import Policy
+from .shapes import draw_discs
 from .table import made_up_table
 
 _SILOS, _CLIENTS = 4, 20  # the latter where whole silos are protected
+_IMAGES = "made-up-images"
 _MARK = "made_up"  # a column in every table
 
 
-def _silo_file(name: str, study: Study, assays: list[str], policy: dict[str, object]) -> str:
-    table = {"path": f"{name}.made-up.csv", "decimal": "."} | (
-        {"private": assays} if assays else {}
-    )
+def _silo_file(name: str, study: Study, more: dict[str, object], policy: dict[str, object]) -> str:
+    table = {"path": f"{name}.made-up.csv", "decimal": "."} | more
     lines = [
         f"# MADE UP by `cosilo init --from`, to rehearse {study.name}. No row is a real patient's.",
         f'name = "{name}"',
@@ -57,7 +57,11 @@ def write_silos(study: Study, folder: Path) -> tuple[int, int]:
         table = table.with_columns(**{_MARK: True})
     folder.mkdir(parents=True, exist_ok=True)
     policy = _policy(methods, len(names))
+    more: dict[str, object] = {"private": assays} if assays else {}
+    if any(column.image for method in methods for column in method.columns()):
+        more["files"] = _IMAGES
+        draw_discs(folder / _IMAGES)
     for i, name in enumerate(names):
         table.gather_every(len(names), i).write_csv(folder / f"{name}.made-up.csv")
-        (folder / f"{name}.toml").write_text(_silo_file(name, study, assays, policy), "utf-8")
+        (folder / f"{name}.toml").write_text(_silo_file(name, study, more, policy), "utf-8")
     return len(names), table.height

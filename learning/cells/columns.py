@@ -50,8 +50,10 @@ Negative = Annotated[
 class Feature(Settings):
     """One entry of `[features]`: `"number"`, a list of levels, or a table of these keys."""
 
-    type: Literal["number", "text"] = Field(
-        "number", description="What the column holds, when it has no levels."
+    type: Literal["number", "text", "image"] = Field(
+        "number",
+        description="What the column holds, when it has no levels. An image is a path under the "
+        "table's `files`.",
     )
     levels: tuple[Level, ...] = Field(
         (), max_length=MAX_LEVELS, description="The categories. The first is the reference."
@@ -81,12 +83,21 @@ class Feature(Settings):
     def knot_count(self) -> int:
         return self.knots if isinstance(self.knots, int) else len(self.knots)
 
+    def column(self, name: str, required: bool = True) -> "Column":
+        if self.levels:
+            return Column(name, "level", self.levels, self.merge, required=required)
+        if self.type == "image":
+            return Column(name, "text", required=required, image=True)
+        return Column(name, self.type, required=required)
+
     @model_validator(mode="before")
     @classmethod
     def _short_forms(cls, given: Any) -> Any:
         if isinstance(given, str):
-            if given not in ("number", "text"):
-                raise ValueError(f'{given!r} is no type; write "number" or a list of levels')
+            if given not in ("number", "text", "image"):
+                raise ValueError(
+                    f'{given!r} is no type; write "number", "text", "image" or a list of levels'
+                )
             return {"type": given}
         if isinstance(given, list | tuple):
             if not given:
@@ -106,6 +117,8 @@ class Feature(Settings):
             raise ValueError("a level is listed twice; list each once")
         if strangers := self.merge.keys() - set(self.levels):
             raise ValueError(f"merge names {min(strangers)!r}; add it to the levels")
+        if self.levels and self.type == "image":
+            raise ValueError("an image has no levels; remove them or the type")
         if self.levels and (self.knots or self.grid):
             raise ValueError("knots and grid are for numbers; remove them or the levels")
         if isinstance(self.knots, int) and not 3 <= self.knots <= 7:
@@ -163,7 +176,7 @@ class Column:
     number  Float64
     binary  Float64, 0 or 1; also read from yes/no, true/false, or `positive` and `negative`
     level   Int32, the position in `levels`
-    text    String
+    text    String; of an `image`, the address at which its file was found
     """
 
     name: str
@@ -179,6 +192,7 @@ class Column:
     outcome: bool = False  # not needed to predict
     auxiliary: bool = False  # nor is this, which only weighs the rows
     verbatim: bool = False  # text as it was typed: a space at its end, or "NA", means something
+    image: bool = False
     may_be_absent: bool = False  # a table without the column reads as all missing
     fit_within: Limits | None = None  # unlike `minimum`, it does not hold for predictions
 
@@ -216,5 +230,8 @@ def binary_outcome(name: str, positive: str | None, negative: tuple[str, ...]) -
 
 def without_text(features: list[Column]) -> list[Column]:
     for name in (column.name for column in features if column.kind == "text"):
-        raise CosiloError(f"Feature {name!r} must be a number or list its levels.")
+        raise CosiloError(
+            f"Feature {name!r} must be a number or list its levels. Images and text are for the "
+            "kinds image, text and recipe."
+        )
     return features

@@ -8,6 +8,7 @@ from typing import TypeVar
 import polars as pl
 
 from ...core.errors import DataError
+from ...core.images import Folder
 from . import dates
 from .columns import Column
 from .faults import (
@@ -28,6 +29,7 @@ from .faults import (
     Reading,
     refuse,
 )
+from .images import read_images
 from .levels import AMBIGUOUS, UNKNOWN, Levels, answer, truth
 from .numerals import MarkEvidence, read_numerals, tidy, unmistakable
 from .spelling import MISSING, MISSING_FOLDED, SPACES, Spellings, as_text, fold, key, loose_key
@@ -46,6 +48,7 @@ class Notation:
     recode: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     scale: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # times, plus
     date_order: str | None = None
+    files: Folder = field(default_factory=Folder)
 
 
 @dataclass
@@ -139,6 +142,8 @@ class Cells:
 
     def _typed(self, column: Column) -> Reading:
         name = column.name
+        if column.image:
+            return read_images(self.text(name), self.notation.files)
         if column.kind == "text":
             return Reading(as_text(self.raw[name]) if column.verbatim else self.text(name))
         if column.kind == "number":

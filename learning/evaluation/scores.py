@@ -140,13 +140,19 @@ def curves_of(sums: Arrays) -> Outcome:
     return Outcome(plots=plots)
 
 
+def _is_error(metric: str) -> bool:
+    """A recipe's own metric says so by the end of its name."""
+    name = metric.removesuffix("_silo_mean")
+    return name in _LOWER_IS_BETTER or name.endswith(("_loss", "_error"))
+
+
 def gain(metric: str, new: float, old: float) -> float:
     """By how much `new` is the better score."""
-    return old - new if metric.removesuffix("_silo_mean") in _LOWER_IS_BETTER else new - old
+    return old - new if _is_error(metric) else new - old
 
 
 def limits(metric: str) -> tuple[float, float]:
     """The least and the most that a metric can be."""
-    if metric.removesuffix("_silo_mean") in _LOWER_IS_BETTER:
+    if _is_error(metric):
         return 0, np.inf
     return (0, 1) if metric.startswith(_SHARES) else (-np.inf, 1 if metric == "r2" else np.inf)

@@ -40,8 +40,14 @@ class Design:
     terms, such as `age:sex=female`.
     """
 
-    def __init__(self, method: Method, interactions: Sequence[Sequence[str]] = ()) -> None:
-        self.columns, self.features = without_text(method.features()), method.analysis.features
+    def __init__(
+        self,
+        method: Method,
+        interactions: Sequence[Sequence[str]] = (),
+        columns: list[Column] | None = None,
+    ) -> None:
+        self.columns = without_text(method.features() if columns is None else columns)
+        self.features = method.analysis.features
         self._method = method
         if method.analysis.privacy and self.unplaced():
             raise CosiloError("With [privacy], knots are not placed from the rows. List them.")

@@ -18,6 +18,7 @@ from . import study
 from .agreement import ALONE, Agreement
 from .kinds import method_class
 from .outcome import Fit, Outcome
+from .packages import installed
 from .rows import Rows
 from .rules import Counts, Rule
 from .sums import Sum, Sums
@@ -80,13 +81,7 @@ class Method(ABC, Generic[Own]):
         """`[features]`, less any that also serve as an outcome."""
         taken = {column.name for method in self.with_parts() for column in method.outcomes()}
         return [
-            Column(
-                name,
-                "level" if feature.levels else feature.type,
-                feature.levels,
-                feature.merge,
-                required=(feature.missing or self.default_missing) == "drop",
-            )
+            feature.column(name, (feature.missing or self.default_missing) == "drop")
             for name, feature in self.analysis.features.items()
             if name not in taken
         ]
@@ -121,7 +116,7 @@ class Method(ABC, Generic[Own]):
 
     def versions(self) -> dict[str, str]:
         """At a silo: libraries whose version must be the same in all silos."""
-        return {}
+        return {code: installed(code)} if (code := self.analysis.model.code()) else {}
 
     @abstractmethod
     def sums(self) -> list[Sum]:

@@ -18,6 +18,9 @@ KINDS = {
     "trees": "trees.trees:Trees",
     "mlp": "neural.mlp:Mlp",
     "torch": "neural.pytorch:Torch",
+    "recipe": "neural.packaged:Packaged",
+    "image": "neural.image:Image",
+    "text": "neural.text:Text",
     "multitask": "multitask.multitask:Multitask",
     "next_word": "next_word.next_word:NextWord",
     "custom": "custom:Custom",
@@ -31,6 +34,10 @@ PRIVATE_KINDS = {
     "describe": "descriptive.private:PrivateDescribe",
     "trees": "trees.private:PrivateTrees",
     "mlp": "neural.private:PrivateMlp",
+    "torch": "neural.private_recipes:PrivateTorch",
+    "recipe": "neural.private_recipes:PrivatePackaged",
+    "image": "neural.private_recipes:PrivateImage",
+    "text": "neural.private_recipes:PrivateText",
     "next_word": "next_word.private:PrivateNextWord",
 }
 

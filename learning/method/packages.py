@@ -1,19 +1,44 @@
 """Code from a package that each silo's operator installs and allows. A study only names it."""
 
+import copy
+import sys
 from importlib import import_module
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import field_validator
+from pydantic import AfterValidator, JsonValue, field_validator
+from pydantic_core import to_json
 
 from ...core.errors import CosiloError
+from ...core.package_version import package_version
 from .study import Options
 
 _EVERYWHERE = "at the coordinator, at every silo, and wherever the model predicts"
+_IMPORTED: dict[str, str] = {}  # the version of each package that this process runs
+
+
+def _finite(settings: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if to_json(settings, inf_nan_mode="null") != to_json(settings, inf_nan_mode="constants"):
+        raise ValueError("inf and nan cannot be sent to the silos; write a finite number")
+    return settings
+
+
+PackageSettings = Annotated[dict[str, JsonValue], AfterValidator(_finite)]
+
+
+def installed(package: str) -> str:
+    """Its version and a digest of its source, found without running any of it."""
+    version = package_version(package)
+    if package in sys.modules and _IMPORTED.get(package, version) != version:
+        raise CosiloError(
+            f"Package {package!r} has changed since this process imported it. Its operator must "
+            "restart it, such as `cosilo silo serve`."
+        )
+    return version
 
 
 class PackageOptions(Options):
     package: str
-    settings: dict[str, str | int | float | bool]
+    settings: PackageSettings
 
     @field_validator("package")
     @classmethod
@@ -26,9 +51,15 @@ class PackageOptions(Options):
     def code(self) -> str:
         return self.package.partition(":")[0].partition(".")[0]
 
+    def arguments(self) -> dict[str, Any]:
+        """A copy of the settings, so that no package can change the study."""
+        return copy.deepcopy(self.settings)
+
     def load(self) -> Any:
         """Only once a silo's policy has been asked, since importing runs the package."""
         module, name = self.package.split(":")
+        if self.code() not in sys.modules:
+            _IMPORTED[self.code()] = package_version(self.code())
         try:
             found = getattr(import_module(module), name, None)
         except ImportError as error:

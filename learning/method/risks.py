@@ -21,6 +21,10 @@ _PACKAGE = (
     "It runs a package's own code on your rows. cosilo cannot tell what that code sums, nor "
     "whether any noise that it adds is enough, so it can reveal any patient's values."
 )
+_PRIVATE_PACKAGE = (
+    "It runs a package's own code on your rows. cosilo samples, clips and adds the noise, but the "
+    "guarantee needs that code to keep nothing from one example to the next, and to send nothing."
+)
 _STATED_START = (
     "Gradient steps from coefficients that the analyst states can be aimed at single patients, "
     "whose values the coordinator can then read."
@@ -41,6 +45,7 @@ _OF_KIND = {
     "trees": "Trees are grown from histograms, and a bin often holds one patient, whose outcome "
     "and rough values the coordinator can then read.",
     "torch": f"{_NETWORK} The network is a package's own code.",
+    "recipe": f"{_NETWORK} {_PACKAGE}",
     "custom": _PACKAGE,
 }
 
@@ -61,6 +66,8 @@ def hides_its_folds(analysis: AnalysisSettings) -> bool:
 
 def _risk_of(kind: str, private: bool) -> str | None:
     """Goes by the kind alone, so that no package is imported to answer."""
+    if private and kind in ("torch", "recipe"):
+        return _PRIVATE_PACKAGE
     if kind != "custom" and (private or method_class(kind).is_linear):
         return None
     return f"{_OF_KIND.get(kind, _NETWORK)} {_UNTESTED}"

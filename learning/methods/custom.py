@@ -7,21 +7,21 @@ from pydantic import Field
 from ...core.errors import CosiloError
 from ...core.settings import validate
 from ..method import Agreement, AnalysisSettings, Method, Options
-from ..method.packages import PackageOptions
+from ..method.packages import PackageOptions, PackageSettings
 
 
 class CustomOptions(PackageOptions):
     package: str = Field(
         description="A subclass of `Method`, as `module:Class`.", examples=["weighted:Weighted"]
     )
-    settings: dict[str, str | int | float | bool] = Field(
+    settings: PackageSettings = Field(
         {},
         description="Its own settings.",
         examples=[{"treatment": "treated", "observed": "seen", "target": "y"}],
     )
 
     def read_as(self, kind: type[Options]) -> Options:
-        given = self.settings | {"kind": self.kind}
+        given = self.arguments() | {"kind": self.kind}
         return self if isinstance(self, kind) else validate(kind, given, "model.settings")
 
 

@@ -45,9 +45,16 @@ class Supervised(Predictor[Target]):
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        options = self.options
+        self.read_target()
+        if not self.features():
+            raise CosiloError(f"Kind {self.options.kind!r} needs a feature; add one to [features].")
+
+    def read_target(self) -> None:
+        options, analysis = self.options, self.analysis
         self.target, self.positive = options.target, options.positive
         listed = analysis.features.get(self.target)
+        if listed and listed.type == "image":
+            raise CosiloError('A target that is an image needs kind = "recipe", and its own loss.')
         levels = listed.levels if listed else ()
         self.merge = listed.merge if listed else {}
         self.classes = options.classes or levels
@@ -62,8 +69,6 @@ class Supervised(Predictor[Target]):
             self.classes = tuple(str(code) for code in range(MAX_CLASSES))
         self.default_metric = {"binary": "auroc", "regression": "rmse"}.get(self.task, "loss")
         self.metric_names = scores.METRICS[self.task]
-        if not self.features():
-            raise CosiloError(f"Kind {options.kind!r} needs a feature; add one to [features].")
 
     def _check_target(self) -> None:
         classes, positive = self.classes, self.positive
@@ -90,14 +95,20 @@ class Supervised(Predictor[Target]):
             return [binary_outcome(self.target, self.positive, self.options.negative)]
         return [Column(self.target, "number", outcome=True)]
 
+    def tabular(self) -> list[Column]:
+        """The features that become terms."""
+        return self.features()
+
     def rules(self) -> list[Rule]:
-        return [LeftOutIfRare(self.features())]
+        return [LeftOutIfRare(self.tabular())]
+
+    def with_rare_features(self) -> Arrays:
+        rare = {"usable": self.counts.usable, "merged": self.counts.merged}
+        return self.start | rare | {"rows": np.array(self.counts.rows)}
 
     def counted(self) -> Arrays:
         """The warm start's model, if any, with what the counts say of features and classes."""
-        start, counts = self.start, self.counts
-        rare = {"usable": counts.usable, "merged": counts.merged}
-        state = start | rare | {"rows": np.array(counts.rows)}
+        start, counts, state = self.start, self.counts, self.with_rare_features()
         if self.task == "regression":
             return state
         found = np.flatnonzero([counts.cells[self.target, cell] for cell in self.classes or (0, 1)])
@@ -190,7 +201,7 @@ class Supervised(Predictor[Target]):
         return scores.regression_sums(outputs[:, 0] * scale, labels * scale)
 
     def left_out(self) -> Outcome:
-        features, few = self.features(), f"fewer than {self.agreed.min_cell} rows (min_cell)"
+        features, few = self.tabular(), f"fewer than {self.agreed.min_cell} rows (min_cell)"
         gone = [
             c.name for c, usable in zip(features, self.counts.usable, strict=True) if not usable
         ]

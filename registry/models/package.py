@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from ... import core, learning, privacy
+from ...core.images import blank_picture
 from ...learning.cells.columns import Column
 from ...learning.model import FORMAT, Model
 from ...learning.predict import inputs, predict
@@ -43,7 +44,8 @@ def _located(name: str) -> str:
 
 
 def _is_ours(model: Model) -> bool:
-    return type(model.method).__module__.startswith(f"{learning.__name__}.")
+    is_built_in = type(model.method).__module__.startswith(f"{learning.__name__}.")
+    return is_built_in and model.analysis.model.kind != "recipe"
 
 
 def _requirements(model: Model) -> list[str]:
@@ -57,6 +59,8 @@ def _requirements(model: Model) -> list[str]:
 def _example(column: Column) -> float | str:
     if column.kind == "level":
         return column.levels[0]
+    if column.image:
+        return blank_picture()
     return "some text " if column.kind == "text" else 1.0
 
 

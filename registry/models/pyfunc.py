@@ -1,5 +1,6 @@
 """A packaged model's entry point. MLflow copies this file into the model, and runs it there."""
 
+import base64
 import sys
 import uuid
 from importlib import import_module
@@ -14,10 +15,14 @@ from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
 
 
+def _text(cell: Any) -> str:
+    return base64.b64encode(cell).decode() if isinstance(cell, bytes) else str(cell)
+
+
 def _raw(name: str, cells: Any) -> pl.Series:
     if cells.dtype.kind in "biuf":
         return pl.Series(name, cells, nan_to_null=True)
-    return pl.Series(name, [None if pd.isna(cell) else str(cell) for cell in cells], pl.String)
+    return pl.Series(name, [None if pd.isna(cell) else _text(cell) for cell in cells], pl.String)
 
 
 def _imported(source: Path) -> str:

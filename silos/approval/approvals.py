@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from ...core.errors import CosiloError
+from ...core.package_version import package_version
 from ...core.record import Record
 from ...core.settings import suggestion, validate
+from ...learning.method.packages import installed
 from ...learning.method.risks import risks, risks_to_accept
 from ...learning.method.study import Study
 from ...privacy.identity import Violation, digest, fingerprint
@@ -29,12 +32,13 @@ class Proposed(Record):
 
 
 class Decision(Record):
-    format: int = 2
+    format: int = 3
     approved: bool
     expires: float | None = None
     runs: int | None = None  # the most that may start from `since` on
     since: float
     accepted: list[str] = []  # the keys of the risks that the operator was shown and accepted
+    packages: dict[str, str] = {}  # the version of each allowed package, when it was approved
 
 
 def proposal_id(proposal: Proposal) -> str:
@@ -159,11 +163,18 @@ class Approvals:
         decision, rule = self.decision(id), self.config.policy.auto_approve
         if _risks_of(proposal.study).difference(decision.accepted if decision else ()):
             return "waiting" if (status := status_of(decision)) == "approved" else status
+        if status_of(decision) == "approved" and self.changed_packages(decision, study):
+            return "waiting"
         if decision is None and rule and (study.privacy or not rule.needs_privacy):
             others = {n: key for n, key in proposal.members.items() if n != self.config.name}
             if all(rule.members.get(name) == fingerprint(key) for name, key in others.items()):
                 return "approved"
         return status_of(decision)
+
+    def changed_packages(self, decision: Decision | None, study: Study) -> list[str]:
+        """Those of the study that are not installed in the version that was approved."""
+        used = {code for part in study.parts().values() if (code := part.model.code())}
+        return sorted(n for n in used if decision and decision.packages.get(n) != installed(n))
 
     def all(self) -> list[Candidate]:
         """The most recently proposed last."""
@@ -225,7 +236,9 @@ class Approvals:
         decision = Decision(
             approved=True, expires=now + days * DAY, runs=runs, since=now, accepted=accepted
         )
-        terms = {"days": days, "runs": runs, "accepted_risks": accepted}
+        decision.packages = {name: package_version(name) for name in self.config.policy.packages}
+        terms: dict[str, Any] = {"days": days, "runs": runs, "accepted_risks": accepted}
+        terms |= {"packages": decision.packages} if decision.packages else {}
         self.audit.append("approved", binding=True, study=entry.study.name, id=entry.id, **terms)
         decision.write(self._file(entry.id))
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from ...core.errors import CosiloError
 from ...learning.cells.columns import Condition, Feature
 from ...learning.method import AnalysisSettings
+from ...learning.method.packages import installed
 from ...learning.method.protocol import StudyProtocol
 from ...learning.method.risks import approval_command, risks_to_accept
 from ...learning.method.study import Study
@@ -44,6 +45,8 @@ def _status(config: SiloConfig, entry: Candidate, record: Standing | None) -> li
         status += f", for {decision.runs} run(s)" if decision.runs else ""
     elif status == "waiting":
         again = " again, as your approval did not accept the risk" * bool(decision)
+        if changed := Approvals(config).changed_packages(decision, study):
+            again = f" again, as you approved another version of {names(changed)}"
         return [f"waiting for you{again}:", how]
     return [status]
 
@@ -88,6 +91,8 @@ def _analyses(study: Study, plan: Plan | None) -> Facts:
             for required, fate in ((True, "left out"), (False, "kept")):
                 if found := [column.name for column in columns if column.required == required]:
                     lines.append(f"a row is {fate} if it lacks any of: {names(found)}")
+            if code := analysis.model.code():
+                lines.append(f"runs the package {named(code)}, {installed(code)}")
             leaves = ["masked, and read only as sums:"] + [
                 f"{sum.reveals} (up to {sum.times}x, over {plan.fewest(sum)} or more silos)"
                 for sum in plan.sums_of(name)

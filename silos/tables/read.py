@@ -1,11 +1,14 @@
 """From a file or query to cells under the study's names, with the site's notation."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from ...core.errors import DataError
+from ...core.images import Folder
 from ...learning.cells.reader import Cells, Notation
 from ..source import Format, format_of
+from .class_folders import holds_images, read_class_folders
 from .delimited import read_delimited
 from .layout import no_header
 from .request import Raw, TableRequest
@@ -55,6 +58,8 @@ def read_file(file: Path, request: TableRequest) -> Raw:
     try:
         if not file.is_dir():
             _check_name(file)
+        if file.is_dir() and holds_images(file):
+            return read_class_folders(file, request)
         if file.is_dir() or format_of(file) == "parquet":
             from .parquet import read_parquet
 
@@ -79,7 +84,21 @@ def read_table(folder: Path, request: TableRequest) -> list[Raw]:
 
         tables = read_queries(folder, request)
     paths = [folder / Path(path).expanduser() for path in (source.path, source.test_path) if path]
-    return tables + [read_file(path, request) for path in paths]
+    tables += [read_file(path, request) for path in paths]
+    if source.files is None:
+        return tables
+    if any(raw.files for raw in tables):
+        raise DataError("A folder of images is its own `files`. Remove that from the silo's file.")
+    if not (files := files_of(folder, source.files)).is_dir():
+        raise DataError(
+            "The table's folder of files is not there. Correct `files` in the silo's file.",
+            f"{files} is no folder.",
+        )
+    return [replace(raw, files=files) for raw in tables]
+
+
+def files_of(folder: Path, files: str | Path) -> Path:
+    return (folder / Path(files).expanduser()).resolve()
 
 
 def cells_of(raw: Raw, request: TableRequest, numeric: Collection[str]) -> Cells:
@@ -101,6 +120,7 @@ def cells_of(raw: Raw, request: TableRequest, numeric: Collection[str]) -> Cells
             if at in scaled
         },
         source.date_order,
+        Folder(raw.files, confined=not request.to_predict),
     )
     return Cells(
         raw.columns, raw.height, numeric, notation, raw.place, request.labels, request.on_fault

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import polars as pl
 
@@ -22,6 +23,7 @@ class Raw:
     height: int
     place: Callable[[int], str]  # a row's file and line, for the operator
     likely_decimal: str = "."
+    files: Path | None = None  # the real path of the folder of its images
 
 
 def joined(parts: list[pl.Series]) -> pl.Series:

@@ -145,8 +145,10 @@ def inspect_table(config: SiloConfig, table: str) -> tuple[list[str], int]:
     return [name for name in names if name], sum(raw.height for raw in tables)
 
 
-def predict_file(model: Model, file: Path, source: Source | None = None) -> pl.DataFrame:
-    """`source` says how the site writes its tables."""
+def predict_file(
+    model: Model, file: Path, source: Source | None = None, files: Path | None = None
+) -> pl.DataFrame:
+    """`source` says how the site writes its tables. Images are in `files`, or beside the file."""
     columns = inputs(model)
     request = TableRequest(
         # Leaving out a footer is right for the table's own file, and loses rows of any other.
@@ -157,8 +159,12 @@ def predict_file(model: Model, file: Path, source: Source | None = None) -> pl.D
         to_predict=True,
     )
     with own_errors():
-        cells = cells_of(read_file(file, request), request, request.numbers)
-    return predict_cells(model, cells)
+        raw = read_file(file, request)
+        found = replace(raw, files=raw.files or (files or file.parent).resolve())
+        cells = cells_of(found, request, request.numbers)
+    predicted = predict_cells(model, cells)
+    # A folder's files have no order that its user knows.
+    return pl.DataFrame(raw.columns).hstack(predicted) if raw.files else predicted
 
 
 def _own_layout(source: Source | None, file: Path) -> dict[str, None]:

@@ -24,10 +24,18 @@ def test_links_between_pages_lead_somewhere():
 @pytest.mark.parametrize(
     "file", sorted(ROOT.glob("cosilo/examples/*/study.toml")), ids=lambda f: f.parent.name
 )
-def test_each_example_is_a_valid_study_with_silos(file):
+def test_each_example_is_a_valid_study_with_silos(file, monkeypatch):
+    if 'kind = "recipe"' in file.read_text():  # reading the study imports its package
+        pytest.importorskip("torch")
+        monkeypatch.syspath_prepend(next(file.parent.glob("*/pyproject.toml")).parent)
     assert len(silos_in(file.parent / "silos", load_study(file))) >= 3
 
 
 def test_the_method_in_the_manual_is_the_one_that_is_tested():
     method = (ROOT / "docs" / "weighted.py").read_text()
     assert method in (ROOT / "docs" / "architecture.md").read_text()
+
+
+@pytest.mark.parametrize("file", ["docs/softmax.py", "cosilo/examples/recipe/smallcnn/smallcnn.py"])
+def test_the_code_in_the_manual_is_the_code_that_runs(file):
+    assert (ROOT / file).read_text() in (ROOT / "docs" / "recipes.md").read_text()

@@ -32,8 +32,12 @@ FEATURES = {"age": "number", "arm": ["a", "b", "c"]}
 SIZES = {"north": 150, "south": 90, "west": 60, "empty": 0}
 AGREED = Agreement(len(SIZES), len(SIZES))
 TEXTS = ["CCO.CCN ", "CCN.CC.CCO ", "CCC.CO ", "CCCl.CBr "]  # molecules, and words too
-PLAIN = [pytest.param(kind, False, id=kind) for kind in KINDS]
-ALL = PLAIN + [pytest.param(kind, True, id=f"private-{kind}") for kind in PRIVATE_KINDS]
+# These need files and a base, or a PyTorch recipe. They run on the engine of `torch`, and have
+# their own tests in methods/neural.
+WITH_FILES = ("image", "text")
+PLAIN = [pytest.param(kind, False, id=kind) for kind in KINDS if kind not in WITH_FILES]
+PRIVATE = [kind for kind in PRIVATE_KINDS if kind not in (*WITH_FILES, "recipe")]
+ALL = PLAIN + [pytest.param(kind, True, id=f"private-{kind}") for kind in PRIVATE]
 
 
 def first_valid(given, *choices):
@@ -107,6 +111,8 @@ async def masked_fit(hub, study, run):
 def test_through_the_masks_and_resumed_after_every_sum(kind, private, enrolment, monkeypatch):
     study, method = study_of(kind, private)
     monkeypatch.setattr(noise, "standard_normal", np.zeros)  # so that runs can be compared
+    if private and kind == "torch":
+        pytest.skip("its samples and dropout are the operating system's, so no two runs agree")
     monkeypatch.setattr(keys, "row_key", lambda config: bytes(32))
     package, silos = study.model.code(), []
     policy = f"[policy]\nmin_rows = 0\nmax_epsilon = 500\npackages = {[package] if package else []}"

@@ -5,6 +5,7 @@ import shlex
 import polars as pl
 import pytest
 from consortium import Archives
+from imaging import loaded
 from typer.testing import CliRunner
 
 from cosilo.cli import app
@@ -93,3 +94,11 @@ def test_a_filter_that_no_level_meets_is_an_error_and_nothing_is_written(tmp_pat
     with pytest.raises(CosiloError, match="No value of 'sex'"):
         write_silos(load_study(study_in(tmp_path, text)), tmp_path / "silos")
     assert not (tmp_path / "silos").exists()
+
+
+def test_a_column_of_images_gets_files(tmp_path):
+    text = '[features]\nscan = "image"\n[model]\nkind = "image"\ntarget = "y"'
+    (tmp_path / "study.toml").write_text(f'name = "s"\ntable = "patients"\n{text}')
+    write_silos(load_study(tmp_path / "study.toml"), tmp_path / "silos")
+    (rows,) = loaded([SiloConfig.load(tmp_path / "silos/made_up_1.toml")], text)[1]
+    assert rows.train["scan"].n_unique() == 10

@@ -1,12 +1,23 @@
 import math
+from dataclasses import replace
 
 import opendp.prelude as dp
 import pytest
-from dp_accounting import GaussianDpEvent
+from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
+from dp_accounting.rdp import RdpAccountant
 from scipy import integrate, stats
 
-from cosilo.privacy.accounting import Release, calibrated, cost, epsilon, patient_cost
+from cosilo.privacy.accounting import (
+    Release,
+    _log_moment,
+    calibrated,
+    cost,
+    epsilon,
+    epsilon_at,
+    patient_cost,
+    sampled,
+)
 
 PLAN = [Release(30.0), Release(20.0, 4), Release(28.0, 40), Release(25.0, 2)]
 
@@ -60,3 +71,23 @@ def test_no_release_costs_nothing():
 @pytest.mark.parametrize("delta", [1e-15, 1e-6, 0.1])
 def test_a_plan_keeps_within_any_limit_that_a_study_may_state(stated, delta):
     assert epsilon([calibrated(stated, delta, 1, 1, "train")], delta) <= stated
+
+
+@pytest.mark.parametrize(("stated", "steps", "rate"), [(3, 500, 0.04), (8, 20, 0.2)])
+def test_a_sampled_cost_holds_in_part_in_any_total_and_at_any_delta(stated, steps, rate):
+    step = sampled(stated, 1e-5, 1, steps, rate)
+    event = PoissonSampledDpEvent(rate, GaussianDpEvent(step.noise_multiplier))
+    orders = [2.5, *range(2, 40)]
+
+    def true(times, delta, accountant=None):
+        return (accountant or RdpAccountant(orders)).compose(event, times).get_epsilon(delta)
+
+    exact = true(steps, 1e-5, PLDAccountant(value_discretization_interval=1e-2))
+    assert exact < epsilon([replace(step, count=steps)], 1e-5) <= stated
+    assert stated < 1.5 * exact or steps < 100  # with few steps, sampling earns little
+    low = RdpAccountant([2.5]).compose(event).rdp[0]
+    assert _log_moment(step.noise_multiplier, rate, 2.5) == pytest.approx(1.5 * low, 1e-6)
+    assert true(1, 1e-5) < 1.02 * epsilon([step], 1e-5)
+    for runs, delta in [(1, 1e-15), (7, 1e-9)]:
+        total = runs * cost([replace(step, count=steps)])
+        assert true(runs * steps, delta) < 1.02 * epsilon_at(total, delta)

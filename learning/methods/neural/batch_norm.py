@@ -26,15 +26,16 @@ Change = Callable[[Any, Any], Any]  # of a layer's input, whose channels are on 
 
 
 class SharedNorms:
-    """A module's BatchNorm layers, less any that it keeps frozen. `forward` runs the module.
+    """A module's BatchNorm `layers`, less any that it keeps frozen. `forward` runs the module.
 
     Layers that keep no running statistics are given some.
     """
 
-    def __init__(self, module: Any, forward: Callable[[Array], Any], inputs: int) -> None:
+    def __init__(
+        self, module: Any, forward: Callable[[Array], Any], inputs: int, layers: dict[str, Any]
+    ) -> None:
         module.train()
-        kind, parts = torch.nn.modules.batchnorm._BatchNorm, module.named_modules()
-        self.layers = {n: part for n, part in parts if isinstance(part, kind) and part.training}
+        self.layers = {name: layer for name, layer in layers.items() if layer.training}
         self._module, self._forward, self._inputs = module, forward, inputs
         self._given = [name for name, layer in self.layers.items() if layer.running_mean is None]
         for layer in map(self.layers.__getitem__, self._given):
@@ -46,7 +47,7 @@ class SharedNorms:
 
     def keep_to(self, buffers: Collection[str]) -> None:
         """A stored model that has no statistics for a layer predicts without them."""
-        for name in self._given:
+        for name in self.layers.keys() & self._given:
             if f"{name}.running_mean" not in buffers:
                 layer = self.layers.pop(name)
                 layer.running_mean = layer.running_var = None

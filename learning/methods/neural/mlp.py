@@ -3,9 +3,11 @@
 from typing import Annotated
 
 import numpy as np
+import polars as pl
 from pydantic import Field
 
 from ....core.errors import CosiloError
+from ...features.scaling import scaling_key
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Rows
 from ...training.supervised import TargetOptions
 from ...training.trainer import Problem, shortened
@@ -43,6 +45,18 @@ class Mlp(Neural[MlpOptions]):
         weights = network.initial(np.random.default_rng(self.training.seed))
         network.layers(weights)[-1][-1] = self.base_rates(state)
         return {"weights": weights}
+
+    def examples(self, state: Arrays, rows: Rows) -> tuple[Array, Array]:
+        """The inputs and labels of a silo's training rows."""
+        key, train = scaling_key(self, state), rows.train
+        return rows.remember(key, lambda: (self.inputs(state, train), self.labels(state, train)))
+
+    def outputs(self, model: Arrays, frame: pl.DataFrame) -> Array:
+        return self.forward(model, self.inputs(model, frame))
+
+    def training_score(self, model: Arrays, rows: Rows) -> Arrays:
+        inputs, labels = self.examples(model, rows)
+        return self.score_outputs(model, self.forward(model, inputs), labels)
 
     def forward(self, model: Arrays, inputs: Array) -> Array:
         network = self.network(model)

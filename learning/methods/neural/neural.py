@@ -1,6 +1,6 @@
-"""What `mlp` and `torch` share: standardised terms in, a strategy's rounds, and scores out."""
+"""What `mlp` and recipes share: standardised terms in, a strategy's rounds, and scores out."""
 
-from abc import abstractmethod
+from typing import ClassVar
 
 import numpy as np
 import polars as pl
@@ -8,8 +8,8 @@ import polars as pl
 from ...evaluation.cuts import around
 from ...evaluation.exact import Evaluation
 from ...features.design import Design
-from ...features.scaling import SCALING, Scaling, scaling_key
-from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Rows, Sum, Sums
+from ...features.scaling import SCALING, Scaling
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Sum, Sums
 from ...training.learner import Defaults, Learner
 from ...training.strategies import strategy_for
 from ...training.supervised import Supervised, Target
@@ -23,20 +23,31 @@ class Neural(Supervised[Target], Learner[Target]):
     defaults = Defaults("fedadam", rounds=50, batch_size=32, server_learning_rate=0.01)
     default_missing = "impute"
     feature_keys = ("knots",)
-    model_arrays = (*SCALING, "weights", "classes", "usable", "merged", "buffer", "fixed", "layout")
+    model_arrays: ClassVar[tuple[str, ...]] = (*SCALING, "weights", "classes", "usable", "merged")
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
-        self.design = Design(self)
+        self.design = Design(self, columns=self.tabular())
 
     def sums(self) -> list[Sum]:
         target = self.target if self.task == "regression" else None
         self.scaling = Scaling(self.design, target, exact=False)
         self.rounds, self.evaluation = strategy_for(self), Evaluation(self)
-        return [*self.scaling.sums, self.rounds.sum, *self.evaluation.sums]
+        scaling = self.scaling.sums if self.has_numbers else []
+        return [*scaling, self.rounds.sum, *self.evaluation.sums]
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether there is anything to standardise."""
+        return bool(self.design.names) or self.task == "regression"
+
+    def prepared(self) -> Sums[Arrays]:
+        """All that the rounds need but the first weights."""
+        model = self.counted()
+        return (yield from self.scaling.run(model)) if self.has_numbers else model
 
     def run(self) -> Sums[Fit]:
-        model = yield from self.scaling.run(self.counted())
+        model = yield from self.prepared()
         cuts = around(self.base_rates(model).item()) if self.task == "binary" else {}
         model = yield from self.rounds(model | cuts)
         return (yield from self.evaluation.run(model, self.left_out()))
@@ -49,18 +60,3 @@ class Neural(Supervised[Target], Learner[Target]):
             terms = self.design.matrix(state, frame.slice(start, CHUNK))
             inputs[start : start + CHUNK] = terms / np.hypot(1, terms / _REACH)
         return inputs
-
-    def examples(self, state: Arrays, rows: Rows) -> tuple[Array, Array]:
-        """The inputs and labels of a silo's training rows."""
-        key, train = scaling_key(self, state), rows.train
-        return rows.remember(key, lambda: (self.inputs(state, train), self.labels(state, train)))
-
-    @abstractmethod
-    def forward(self, model: Arrays, inputs: Array) -> Array: ...
-
-    def outputs(self, model: Arrays, frame: pl.DataFrame) -> Array:
-        return self.forward(model, self.inputs(model, frame))
-
-    def training_score(self, model: Arrays, rows: Rows) -> Arrays:
-        inputs, labels = self.examples(model, rows)
-        return self.score_outputs(model, self.forward(model, inputs), labels)

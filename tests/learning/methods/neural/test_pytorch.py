@@ -1,4 +1,4 @@
-"""Every test that needs PyTorch."""
+"""Kind `torch`: a function as the smallest recipe."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from cosilo.core.errors import CosiloError
+from cosilo.learning.methods.neural.examples import Examples
 from cosilo.learning.model import Model
 
 torch = pytest.importorskip("torch")
@@ -116,13 +117,14 @@ def test_batchnorm_learns_from_silos_with_two_classes_each(settings):
 
 def test_a_stored_model_without_running_statistics_still_uses_the_batchs():
     method = method_of(study("networks:normed", "settings.track = false"))
-    network = method.network({})
+    network = method.network({}).network
     network.norms.keep_to(())
     stored, inputs = network.arrays(), X[:20].astype(np.float32)
     module = sys.modules["networks"].normed(2, 1, track=False)
     torch.nn.utils.vector_to_parameters(torch.tensor(stored["weights"]), module.parameters())
     expected = module.eval()(torch.tensor(inputs)).detach().numpy()
-    assert method.forward(stored, inputs) == pytest.approx(expected, abs=1e-5)
+    rows = Examples([inputs, np.zeros(20)], 20)
+    assert method.evaluate(stored, rows, False).outputs == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_network_starts_at_the_base_rate():
