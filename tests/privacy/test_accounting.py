@@ -85,8 +85,8 @@ def test_a_sampled_cost_holds_in_part_in_any_total_and_at_any_delta(stated, step
     exact = true(steps, 1e-5, PLDAccountant(value_discretization_interval=1e-2))
     assert exact < epsilon([replace(step, count=steps)], 1e-5) <= stated
     assert stated < 1.5 * exact or steps < 100  # with few steps, sampling earns little
-    low = RdpAccountant([2.5]).compose(event).rdp[0]
-    assert _log_moment(step.noise_multiplier, rate, 2.5) == pytest.approx(1.5 * low, 1e-6)
+    low = RdpAccountant([3]).compose(event).rdp[0]
+    assert _log_moment(step.noise_multiplier, rate, 3) == pytest.approx(2 * low, 1e-6)
     assert true(1, 1e-5) < 1.02 * epsilon([step], 1e-5)
     for runs, delta in [(1, 1e-15), (7, 1e-9)]:
         total = runs * cost([replace(step, count=steps)])
