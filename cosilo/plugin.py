@@ -19,10 +19,10 @@ from .learning.method import (
     Total,
 )
 from .learning.method.rules import Group, Pooled
-from .learning.methods.neural.recipe import ArrayRecipe, Recipe, Round
+from .learning.methods.neural.recipe import ArrayRecipe, LocalRound, Recipe
 from .learning.methods.regression.submodel import Submodel, logistic
 
 __all__ = ["Abreast", "Arrays", "Column", "CosiloError", "Evaluation", "Fit", "Group", "Loop"]
 __all__ += ["Method", "Moments", "Options", "Outcome", "Pooled", "Predictor", "Rows", "Submodel"]
 __all__ += ["Sum", "Sums", "Total", "logistic", "nested", "under"]
-__all__ += ["ArrayRecipe", "Recipe", "Round"]
+__all__ += ["ArrayRecipe", "LocalRound", "Recipe"]

@@ -9,8 +9,8 @@ import numpy as np
 from ....core.arrays import Array, Arrays, nested, under
 from ....core.errors import CosiloError
 from ...training.trainer import LocalSteps, Update
-from .examples import Examples
-from .recipe import ArrayRecipe, Round
+from .examples import SiloExamples
+from .recipe import ArrayRecipe, LocalRound
 from .runner import (
     KEPT,
     Blueprint,
@@ -59,8 +59,10 @@ class ArrayRunner(Runner):
     def load(self, state: Arrays) -> None:
         self.weights = self._named(state)
 
-    def train(self, state: Arrays, round: Round, steps: LocalSteps, more: Corrections) -> Update:
-        examples = cast(Examples, round.examples)
+    def train(
+        self, state: Arrays, round: LocalRound, steps: LocalSteps, more: Corrections
+    ) -> Update:
+        examples = cast(SiloExamples, round.examples)
         round = replace(round, batches=map(examples.batch, shuffled(steps, len(examples))))
         weights = self._named(state)
         if examples:
@@ -71,7 +73,7 @@ class ArrayRunner(Runner):
         return Update(self._flat(weights) - state["weights"], len(examples), 1, local=kept)
 
     def each_batch(
-        self, model: Arrays, examples: Examples, size: int, read: Callable[[Any, Any], None]
+        self, model: Arrays, examples: SiloExamples, size: int, read: Callable[[Any, Any], None]
     ) -> None:
         weights = self._named(model)
         for *inputs, targets in map(examples.batch, examples.in_order(size)):

@@ -54,7 +54,7 @@ class BlankMasks:
         return np.zeros((1, *shape), np.float32)
 
 
-class Examples(Sequence[Example]):
+class SiloExamples(Sequence[Example]):
     def __init__(self, columns: list[Any], size: int) -> None:
         self.columns, self._size = columns, size
 

@@ -15,7 +15,7 @@ from ...cells.columns import Column
 from ...method import Agreement, AnalysisSettings, Array, Arrays
 from ...method.packages import PackageOptions, PackageSettings
 from ...training.supervised import TargetOptions
-from .examples import BlankMasks, Examples
+from .examples import BlankMasks, SiloExamples
 from .recipe import ArrayRecipe, BaseRecipe, Recipe
 from .recipe_learner import Pass, RecipeLearner
 
@@ -126,7 +126,7 @@ class CustomTask(Packaged):
         images = (self.column(frame[c.name], c) for c in self.media if c.image)
         return BlankMasks(next(images, None)) if column.image else pl.Series([""] * frame.height)
 
-    def evaluate(self, model: Arrays, examples: Examples, scored: bool) -> Pass:
+    def evaluate(self, model: Arrays, examples: SiloExamples, scored: bool) -> Pass:
         runner, sums, losses = self.runner(model), self.own_metrics.zeros(), np.zeros(2)
         size = self.batch_size()
 

@@ -14,7 +14,7 @@ import torch
 from torch.func import functional_call, grad, vmap
 
 from ....core.arrays import Array, Arrays, under
-from .examples import Examples
+from .examples import SiloExamples
 from .recipe import Example
 from .torch_batches import Prepared, on_device
 from .torch_network import as_array, seeded
@@ -26,7 +26,7 @@ _MOST_EXAMPLES = 128
 
 
 class Singly:
-    def __init__(self, runner: TorchRunner, state: Arrays, examples: Examples) -> None:
+    def __init__(self, runner: TorchRunner, state: Arrays, examples: SiloExamples) -> None:
         self.runner, self.recipe, self.network = runner, runner.recipe, runner.network
         self.state, self.examples = state, examples
 

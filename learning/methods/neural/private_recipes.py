@@ -14,7 +14,7 @@ from ...noisy.predictor import PrivatePredictor
 from ...noisy.scaling import NoisyCount, Spread
 from ...noisy.sums import NoisySum
 from ...training.supervised import Target
-from .examples import Examples
+from .examples import SiloExamples
 from .image import Image, ImageOptions
 from .packaged import CustomTask, Packaged, RecipeOptions
 from .pretrained import Tune
@@ -72,7 +72,7 @@ class PrivateRecipe(PrivatePredictor[Target], RecipeLearner[Target]):
     def inputs(self, state: Arrays, frame: pl.DataFrame) -> Array:
         return finite(super().inputs(state, self.bounds.applied(frame, self.design.columns)))
 
-    def evaluate(self, model: Arrays, examples: Examples, scored: bool) -> Pass:
+    def evaluate(self, model: Arrays, examples: SiloExamples, scored: bool) -> Pass:
         outputs = singly(self, model, examples).values(lambda found, _: found, self.width(model))
         if not scored and np.isnan(outputs).any():  # whoever predicts may see the error
             return super().evaluate(model, examples, scored)

@@ -19,7 +19,7 @@ Metric = Callable[[Any, Any], Any]
 
 
 @dataclass
-class Round:
+class LocalRound:
     """One silo's part in one round."""
 
     number: int  # from 0
@@ -67,7 +67,7 @@ class ArrayRecipe(BaseRecipe, ABC):
         """The first weights."""
 
     @abstractmethod
-    def train(self, weights: Arrays, round: Round) -> Arrays:
+    def train(self, weights: Arrays, round: LocalRound) -> Arrays:
         """The weights after a silo's round. Those that it is given are its to change."""
 
     @abstractmethod
@@ -128,7 +128,7 @@ class Recipe(BaseRecipe, ABC):
         return (1 + math.cos(math.pi * progress)) / 2
 
     def train(self, network: Any, round: Any) -> None:
-        """One silo's round. `round` is a `Round`, with more that docs/recipes.md lists."""
+        """One silo's round. docs/recipes.md lists all that `round` has."""
         optimiser = self.optimiser(network, round.learning_rate)
         for *inputs, targets in round.batches:
             with round.autocast():

@@ -20,10 +20,10 @@ from ...training.learner import Defaults
 from ...training.supervised import Target
 from ...training.trainer import LocalSteps, Trainer, Update
 from .array_runner import ArrayRunner
-from .examples import Examples, ImageCache, Images
+from .examples import ImageCache, Images, SiloExamples
 from .neural import CHUNK, Neural
 from .own_metrics import OwnMetrics
-from .recipe import ArrayRecipe, BaseRecipe, Recipe, Round
+from .recipe import ArrayRecipe, BaseRecipe, LocalRound, Recipe
 from .runner import KEPT, Blueprint, Corrections, Runner, check_outputs
 
 _PASSES_KEPT = 4  # the final scores go over the same rows several times
@@ -155,16 +155,16 @@ class RecipeLearner(Neural[Target]):
     def column(self, cells: pl.Series, column: Column) -> Any:
         return Images(cells, self._images, column.outcome) if column.image else cells
 
-    def examples_of(self, state: Arrays, frame: pl.DataFrame) -> Examples:
+    def examples_of(self, state: Arrays, frame: pl.DataFrame) -> SiloExamples:
         columns = [self.column(frame[column.name], column) for column in self.media]
         columns += [self.inputs(state, frame)] if self.design.names else []
-        return Examples([*columns, self.targets(state, frame)], frame.height)
+        return SiloExamples([*columns, self.targets(state, frame)], frame.height)
 
-    def training_examples(self, state: Arrays, rows: Rows) -> Examples:
+    def training_examples(self, state: Arrays, rows: Rows) -> SiloExamples:
         return rows.remember(scaling_key(self, state), lambda: self.examples_of(state, rows.train))
 
     def trainer(self, state: Arrays, rows: Rows) -> Trainer:
-        return _LocalRound(self, state, rows)
+        return _RecipeTrainer(self, state, rows)
 
     def batch_size(self) -> int:
         """For scoring."""
@@ -173,7 +173,7 @@ class RecipeLearner(Neural[Target]):
             min(_LARGEST_BATCH if size == "all" else size, _LARGEST_BATCH) if self.media else CHUNK
         )
 
-    def evaluate(self, model: Arrays, examples: Examples, scored: bool) -> Pass:
+    def evaluate(self, model: Arrays, examples: SiloExamples, scored: bool) -> Pass:
         runner, width, sums = self.runner(model), self.width(model), self.own_metrics.zeros()
         found = [np.zeros((0, width))]
 
@@ -247,7 +247,7 @@ def _label_shift(labels: Array, base_rates: Array) -> Array:
 
 
 @dataclass
-class _LocalRound(Trainer):
+class _RecipeTrainer(Trainer):
     method: RecipeLearner[Any]
     state: Arrays
     rows: Rows
@@ -263,7 +263,9 @@ class _LocalRound(Trainer):
         more = Corrections(method.training.mu * (method.strategy == "fedprox"), drift, logits)
         rounds = method.training.rounds or method.defaults.rounds
         local = {name: array.copy() for name, array in under("recipe", rows.local).items()}
-        round = Round(rows.step, rounds, steps.rate, examples, (), steps.rng.spawn(1)[0], local)
+        round = LocalRound(
+            rows.step, rounds, steps.rate, examples, (), steps.rng.spawn(1)[0], local
+        )
         update = method.runner(state).train(state, round, steps, more)
         own = nested("recipe", {name: np.array(array) for name, array in local.items()})
         return update._replace(local=update.local | own)

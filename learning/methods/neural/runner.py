@@ -13,8 +13,8 @@ from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
 from ...training.trainer import LocalSteps, Update
-from .examples import Examples
-from .recipe import Round
+from .examples import SiloExamples
+from .recipe import LocalRound
 
 KEPT = "local.kept"  # where a silo's own copy of a model has the weights that stay there
 
@@ -83,12 +83,14 @@ class Runner(ABC):
     def load(self, state: Arrays) -> None: ...
 
     @abstractmethod
-    def train(self, state: Arrays, round: Round, steps: LocalSteps, more: Corrections) -> Update:
+    def train(
+        self, state: Arrays, round: LocalRound, steps: LocalSteps, more: Corrections
+    ) -> Update:
         """`round` has no batches yet."""
 
     @abstractmethod
     def each_batch(
-        self, model: Arrays, examples: Examples, size: int, read: Callable[[Any, Any], None]
+        self, model: Arrays, examples: SiloExamples, size: int, read: Callable[[Any, Any], None]
     ) -> None:
         """Calls `read` with the outputs and targets of the examples, in order."""
 

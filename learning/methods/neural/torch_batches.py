@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ....core.arrays import Array
-from .examples import Examples
+from .examples import SiloExamples
 from .recipe import Example, Recipe
 from .torch_network import Network
 
@@ -21,7 +21,7 @@ def _tensors(parts: Example) -> Example:
 
 @dataclass(frozen=True)
 class Prepared(Sequence[Example]):
-    examples: Examples
+    examples: SiloExamples
     recipe: Recipe
     training: bool
 
@@ -66,7 +66,7 @@ def _whole(batch: Any) -> Any:
 
 
 @dataclass
-class Batches:
+class DeviceBatches:
     dataset: Sequence[Example]
     rows: Sequence[Array]
     recipe: Recipe

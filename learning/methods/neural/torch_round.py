@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .recipe import Recipe, Round
+from .recipe import LocalRound, Recipe
 from .runner import Corrections
-from .torch_batches import Batches
+from .torch_batches import DeviceBatches
 from .torch_network import Network
 
 
@@ -31,8 +31,8 @@ def as_scored(outputs: Any, recipe: Recipe) -> Any:
     return outputs.squeeze(1) if recipe.task != "custom" and outputs.shape[1:] == (1,) else outputs
 
 
-class TorchRound(Round):
-    def __init__(self, round: Round, batches: Batches, more: Corrections) -> None:
+class TorchRound(LocalRound):
+    def __init__(self, round: LocalRound, batches: DeviceBatches, more: Corrections) -> None:
         super().__init__(**vars(round))
         self.examples, self.batches = batches.dataset, batches
         self._recipe, self._network = recipe, network = batches.recipe, batches.network

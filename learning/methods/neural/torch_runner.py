@@ -8,10 +8,10 @@ import torch
 from ....core.arrays import Array, Arrays
 from ....core.errors import CosiloError
 from ...training.trainer import LocalSteps, Update
-from .examples import Examples
-from .recipe import Recipe, Round
+from .examples import SiloExamples
+from .recipe import LocalRound, Recipe
 from .runner import Blueprint, Corrections, Runner, shuffled
-from .torch_batches import Batches, Prepared
+from .torch_batches import DeviceBatches, Prepared
 from .torch_network import Network, as_array, seeded
 from .torch_round import TorchRound, as_scored
 
@@ -40,14 +40,16 @@ class TorchRunner(Runner):
         """PyTorch counts the changes to each tensor."""
         return [p._version for n, p in self.module.named_parameters() if n in self.network.frozen]
 
-    def train(self, state: Arrays, round: Round, steps: LocalSteps, more: Corrections) -> Update:
+    def train(
+        self, state: Arrays, round: LocalRound, steps: LocalSteps, more: Corrections
+    ) -> Update:
         recipe, network, size = self.recipe, self.network, len(round.examples)
         with seeded(int(round.rng.integers(2**63)), network.device):
             network.load(state)
             network.norms.anchor()
-            dataset: Any = Prepared(cast(Examples, round.examples), recipe, True)
+            dataset: Any = Prepared(cast(SiloExamples, round.examples), recipe, True)
             dataset = recipe.dataset(dataset) if size else dataset
-            batches = Batches(dataset, list(shuffled(steps, len(dataset))), recipe, network)
+            batches = DeviceBatches(dataset, list(shuffled(steps, len(dataset))), recipe, network)
             own, frozen = TorchRound(round, batches, more), self._frozen_versions()
             if batches:
                 recipe.train(self.module.train(), own)
@@ -66,10 +68,10 @@ class TorchRunner(Runner):
             return Update(change, size, own.steps, network.buffers(state), network.kept())
 
     def each_batch(
-        self, model: Arrays, examples: Examples, size: int, read: Callable[[Any, Any], None]
+        self, model: Arrays, examples: SiloExamples, size: int, read: Callable[[Any, Any], None]
     ) -> None:
         dataset, rows = Prepared(examples, self.recipe, False), list(examples.in_order(size))
         with seeded(0, self.network.device), torch.no_grad():
             self.load(model)
-            for *inputs, targets in Batches(dataset, rows, self.recipe, self.network):
+            for *inputs, targets in DeviceBatches(dataset, rows, self.recipe, self.network):
                 read(as_scored(self.module(*inputs), self.recipe), targets)

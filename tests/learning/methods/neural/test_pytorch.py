@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from cosilo.core.errors import CosiloError
-from cosilo.learning.methods.neural.examples import Examples
+from cosilo.learning.methods.neural.examples import SiloExamples
 from cosilo.learning.model import Model
 
 torch = pytest.importorskip("torch")
@@ -123,7 +123,7 @@ def test_a_stored_model_without_running_statistics_still_uses_the_batchs():
     module = sys.modules["networks"].normed(2, 1, track=False)
     torch.nn.utils.vector_to_parameters(torch.tensor(stored["weights"]), module.parameters())
     expected = module.eval()(torch.tensor(inputs)).detach().numpy()
-    rows = Examples([inputs, np.zeros(20)], 20)
+    rows = SiloExamples([inputs, np.zeros(20)], 20)
     assert method.evaluate(stored, rows, False).outputs == pytest.approx(expected, abs=1e-5)
 
 
