@@ -32,10 +32,15 @@ class FollowUpOptions(Options):
         exclude_if=operator.not_,
         description="The values of `event` that mean other events, after which it cannot happen.",
     )
+    entry: str | None = Field(
+        None,
+        exclude_if=lambda entry: entry is None,
+        description="The column with the time after which a row is at risk.",
+    )
 
     def columns(self) -> list[Column]:
+        """The time, the event, and any entry."""
+        time = Column(self.time, "number", minimum=0, outcome=True)
         event = binary_outcome(self.event, self.positive, self.negative)
-        return [
-            Column(self.time, "number", minimum=0, outcome=True),
-            replace(event, competing=self.competing),
-        ]
+        entries = [] if self.entry is None else [replace(time, name=self.entry)]
+        return [replace(time, after=self.entry), replace(event, competing=self.competing), *entries]

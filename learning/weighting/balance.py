@@ -57,7 +57,7 @@ class Balance:
 
     def _contrasts(self, shown: Arrays, frame: pl.DataFrame, weights: Array) -> tuple[Array, Array]:
         """The rows' factors in a difference of the arms' means, before and after weighting."""
-        before, after = ([-1, 1] / shown[f"{WEIGHTING}.sizes"]) @ self.arms(frame)
+        before, after = ([-1, 1] / np.maximum(shown[f"{WEIGHTING}.sizes"], 1e-9)) @ self.arms(frame)
         return before, after * weights
 
     def tested(

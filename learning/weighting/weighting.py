@@ -15,7 +15,7 @@ import polars as pl
 from ...core.arrays import under
 from ...core.errors import CosiloError
 from ...core.settings import suggestion
-from ..cells.columns import UNIT, Column, Limits, exactly
+from ..cells.columns import MISSING_LEVEL, UNIT, Column, Limits, exactly
 from ..evaluation.scores import sigmoid
 from ..features.design import Design
 from ..method import AnalysisSettings, Array, Arrays, Method, Sum, Sums
@@ -71,8 +71,8 @@ class Weighting:
     def arm_rows(self) -> dict[str, pl.Expr]:
         if self.treatment is None:
             return {"overall": pl.repeat(True, pl.len())}
-        name = self.treatment
-        return {f"{name}={arm}": exactly(name) == code for code, arm in enumerate(self.arms)}
+        name, codes = self.treatment, exactly(self.treatment).fill_null(len(self.arms) - 1)
+        return {f"{name}={arm}": codes == code for code, arm in enumerate(self.arms)}
 
     def _chances(self, shown: Arrays, frame: pl.DataFrame) -> tuple[Array, Array, Array, Array]:
         """The terms, the treatment, and the chance of having it and of not."""
@@ -129,6 +129,7 @@ def weighting_for(method: Method, treatment: str | None) -> Weighting | None:
     assert isinstance(options, WeightOptions)
     feature = analysis.features.get(treatment or "")
     arms = feature.levels if feature and feature.levels else ("0", "1")
+    arms += (MISSING_LEVEL,) * bool(feature and feature.missing == "level")
     roles = [treatment, *(getattr(options, key, None) for key in ("target", "time", "event"))]
     if options.weights and options.propensity:
         raise CosiloError("weights and propensity both say how to weigh the rows. Remove one.")
@@ -139,7 +140,7 @@ def weighting_for(method: Method, treatment: str | None) -> Weighting | None:
         return Weighting(column, None, None, treatment, arms)
     if (propensity := options.propensity) is None:
         return None
-    if treatment is None or len(arms) != 2 or (feature and feature.missing == "level"):
+    if treatment is None or len(arms) != 2:
         raise CosiloError(
             "propensity is the chance of one of two treatments. Set treatment in [model] to a "
             "feature that has two levels, and is known for each row."

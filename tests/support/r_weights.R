@@ -16,12 +16,14 @@ kept <- function(trim) pmin(fitted(propensity), 1 - fitted(propensity)) >= trim
 # Estimates, and each patient's influence on them. With a propensity, that includes their influence
 # through its coefficients, by numerical derivatives of the whole weighted fit.
 influences <- function(fit, estimand, trim = 0, by = seq_len(nrow(d))) {
-  at <- function(gamma) if (estimand == "column") d$w else weights_at(gamma, estimand) * kept(trim)
+  at <- function(gamma) {
+    switch(estimand, column = d$w, none = d$w * 0 + 1, weights_at(gamma, estimand) * kept(trim))
+  }
   of <- function(gamma) {w <- at(gamma); e <- d[w > 0, ]; e$w <- w[w > 0]; suppressWarnings(fit(e))}
   found <- of(coef(propensity))
   own <- matrix(0, nrow(d), length(found$estimate))
   own[at(coef(propensity)) > 0, ] <- found$influence
-  if (estimand != "column") {
+  if (!estimand %in% c("column", "none")) {
     slopes <- sapply(seq_len(ncol(z)), function(j) {
       h <- 1e-3 * sqrt(vcov(propensity)[j, j]) * (seq_len(ncol(z)) == j)
       (of(coef(propensity) + h)$estimate - of(coef(propensity) - h)$estimate) / (2 * h[j])
@@ -92,6 +94,41 @@ proportional <- function(e) {
   scores <- rowsum(residuals(m, "score", weighted = TRUE), s$row)
   list(estimate = sum(scores[, 2]),
        influence = scores[, 2] - scores[, 1] * information[1, 2] / information[1, 1])
+}
+# Each arm's curve at `times`: the log of survival, or the incidence of the first cause.
+curves <- function(f, times) function(e) {
+  e$id <- seq_len(nrow(e)); environment(f) <- environment()
+  found <- list(estimate = NULL, influence = NULL)
+  for (group in 0:1) {
+    m <- survfit(f, e, weights = w, id = id, subset = treated == group, influence = TRUE)
+    k <- findInterval(times, m$time); own <- matrix(0, nrow(e), length(times))
+    if (is.null(m$pstate)) {
+      estimate <- log(m$surv[k])
+      own[e$treated == group, ] <- t(t(m$influence.surv[, k]) / m$surv[k])
+      stopifnot(all.equal(sqrt(colSums(own^2)), m$std.err[k] / m$surv[k]))
+    } else {
+      estimate <- m$pstate[k, 2]
+      own[e$treated == group, ] <- m$influence.pstate[, k + 1, 2] * e$w[e$treated == group]
+      stopifnot(all.equal(sqrt(colSums(own^2)), m$std.err[k, 2]))
+    }
+    found <- list(estimate = c(found$estimate, estimate), influence = cbind(found$influence, own))
+  }
+  found
+}
+log_rank <- function(f) function(e) {
+  environment(f) <- environment()
+  m <- coxph(f, e, weights = w, ties = "breslow", iter.max = 0)
+  scores <- as.matrix(residuals(m, "score", weighted = TRUE))
+  list(estimate = colSums(scores), influence = scores)
+}
+greenwood <- function(times) {
+  m <- summary(survfit(Surv(entry, time, event) ~ treated, d), times)
+  list(log(m$surv), m$std.err / m$surv)
+}
+medians <- function(w) {
+  m <- survfit(Surv(entry, time, event) ~ treated, d, weights = w, id = seq_len(nrow(d)),
+               subset = w > 0, robust = TRUE, conf.type = "log-log")
+  list(c(t(sapply(quantile(m, 0.5), c))))
 }
 balance <- function(w) {
   x <- z[, -1]; t <- d$treated == 1

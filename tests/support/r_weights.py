@@ -42,6 +42,70 @@ def proportional(outcome):
     return [np.array([outcome.tables["ph_test"][0]["chi2"]])]
 
 
+def on_curves(outcome):
+    """Log survival or else the first cause's incidence, with errors from the log-log bands."""
+    rows = outcome.tables.get("cumulative_incidence", outcome.tables["kaplan_meier"])
+    rows = [[*row.values()][-3:-1] for row in rows if row.get("cause", "1") == "1"]
+    values, lows = np.transpose(rows)
+    errors = np.log(np.log(lows) / np.log(values)) * -np.log(values) / 1.959963984540054
+    competing = "cumulative_incidence" in outcome.tables
+    return [values, errors * values] if competing else [np.log(values), errors]
+
+
+def log_rank(outcome):
+    return [np.array([outcome.metrics["train_log_rank_chi2"]])]
+
+
+def curve_cases(times):
+    """Like `CASES`."""
+
+    def survival(*keys, event='"event"'):
+        features = LEVELS if "propensity" in "".join(keys) else "features.treated = [0, 1]\n"
+        keys = f'time = "time", event = {event}, by = "treated", grid = {times}', *keys
+        return f'{features}model = {{ kind = "survival", {", ".join(keys)} }}'
+
+    def errors(outcome, weights):
+        at = ", ".join(map(str, times))
+        return f"errors(curves(Surv({outcome}) ~ 1, c({at})), {weights}, corrected = FALSE)"
+
+    late, causes = 'entry = "entry"', '"cause", competing = [2]'
+    trimmed = propensity("att", ", trim = 0.05"), '"att", 0.05, d$patient'
+    return {
+        "survival, column": (survival(COLUMN), on_curves, errors("time, event", '"column"')),
+        "survival": (survival(propensity()), on_curves, errors("time, event", '"ate"')),
+        "survival, entry, trimmed, clustered": (
+            survival(trimmed[0], late),
+            on_curves,
+            errors("entry, time, event", trimmed[1]),
+        ),
+        "incidence": (
+            survival(propensity(), event=causes),
+            on_curves,
+            errors("time, factor(cause)", '"ate"'),
+        ),
+        "log-rank": (
+            survival(propensity()),
+            log_rank,
+            'chi2(log_rank(Surv(time, event) ~ treated), "ate")',
+        ),
+        "log-rank, cause, column, entry": (
+            survival(COLUMN, late, event=causes),
+            log_rank,
+            'chi2(log_rank(Surv(entry, time, cause == 1) ~ treated), "column")',
+        ),
+        "survival, entry, no weights": (
+            survival(late),
+            on_curves,
+            f"greenwood(c({', '.join(map(str, times))}))",
+        ),
+        "incidence, entry, no weights": (
+            survival(late, event=causes),
+            on_curves,
+            errors("entry, time, factor(cause)", '"none"'),
+        ),
+    }
+
+
 ADJUSTED = ', adjust = ["age"]'
 LATE = "Surv(entry, time, event) ~ treated + age + strata(site)"
 # By name: the study, what is read from its outcome, and the same in R. Those that are "clustered"
@@ -108,7 +172,11 @@ CASES = {
         'chi2(proportional, "ate")',
     ),
 }
-BALANCE = {"balance": 'balance(weights_at(coef(propensity), "ate"))'}
+CURVES = curve_cases([6, 12, 24])
+OTHERS = {
+    "balance": 'balance(weights_at(coef(propensity), "ate"))',
+    "medians": "medians(d$w)",
+}
 
 
 def observed():
@@ -147,6 +215,6 @@ def gap(found, expected):
 
 
 if __name__ == "__main__":
-    found = in_r(observed(), {name: case[2] for name, case in CASES.items()} | BALANCE)
+    found = in_r(observed(), {name: case[2] for name, case in (CASES | CURVES).items()} | OTHERS)
     lines = (f" {json.dumps(name)}: {json.dumps(values)}" for name, values in found.items())
     FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...method import Array
-from .product_limit import log_log_band
+from .product_limit import log_log_band, share
 
 
 class Incidence(NamedTuple):
@@ -19,12 +19,9 @@ class Incidence(NamedTuple):
     ci_high: Array
 
 
-def aalen_johansen(own: Array, events: Array, at_risk: Array) -> Incidence:
-    """`own` are those of the `events` that are of this cause. The 95% band is log-log."""
+def _variance(own: Array, events: Array, at_risk: Array, free: Array) -> Array:
     at_risk = np.maximum(at_risk, 1).astype(np.float64)
-    free = np.append(1, np.cumprod(1 - events / at_risk)[:-1])  # of any event, just before
     rises = free * own / at_risk
-    incidence = np.minimum(np.cumsum(rises), 1)
     greenwood = events / at_risk / np.maximum(at_risk - events, 1)
 
     def since(weights: Array) -> Array:
@@ -34,7 +31,16 @@ def aalen_johansen(own: Array, events: Array, at_risk: Array) -> Incidence:
     # The same sum for squared rises grows by (a + r)^2 - a^2 with each rise r.
     squares = np.cumsum(rises * (2 * since(greenwood) - rises * (greenwood.cumsum() - greenwood)))
     binomial = np.cumsum(rises * free * (at_risk - own) / at_risk**2)
-    variance = np.maximum(squares + binomial - 2 * since(rises / at_risk), 0)
+    return np.asarray(np.maximum(squares + binomial - 2 * since(rises / at_risk), 0))
+
+
+def aalen_johansen(
+    own: Array, events: Array, at_risk: Array, variance: Array | None = None
+) -> Incidence:
+    """`own` are those of the `events` that are of this cause. The 95% band is log-log."""
+    free = np.append(1, np.cumprod(1 - share(events, at_risk))[:-1])  # of any event, just before
+    incidence = np.minimum(np.cumsum(free * share(own, at_risk)), 1)
+    variance = _variance(own, events, at_risk, free) if variance is None else variance
     return Incidence(
         incidence, *log_log_band(incidence, variance / np.maximum(incidence, 1e-99) ** 2)
     )

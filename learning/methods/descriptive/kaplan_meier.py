@@ -7,10 +7,10 @@ events compete, the curves are of freedom from all, and each cause has its cumul
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from ....core.errors import CosiloError
 from ....core.settings import listed
@@ -20,15 +20,19 @@ from ...features.follow_up import FollowUpOptions
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Method, Outcome, Sum, Sums
 from ...method.outcome import SUPPRESSED, Cell, Curves, Line, Plot, Table
 from ...method.rules import Censored, Group, Pooled, Reported, Rule
+from ...weighting.options import WeightOptions
+from ...weighting.weighing import Weighing
+from ...weighting.weighting import Weighable, weighting_for
 from .aalen_johansen import Incidence, aalen_johansen
 from .groups import Groups
 from .jackknife import Jackknife, Variances
-from .life_table import LifeTable, Tabulation, patients
+from .life_table import LifeTable, Risks, Tabulation, patients
 from .log_rank import log_rank
 from .product_limit import ProductLimit, product_limit
 from .published_steps import Showable, showable
 from .round_times import nearest, spaced
 from .shared_steps import SharedSteps, Times
+from .weighted_table import Heft, WeightedTable
 
 _MEDIANS = ("median", "median_low", "median_high")
 _COMPETING = (
@@ -53,6 +57,19 @@ _HIDDEN = (
     "The events of {groups} are suppressed, since they would give a count of fewer than {least} "
     "(min_cell) censored patients."
 )
+_THIN = (
+    "For {groups}, an event came while very few rows had entered, which can move the whole curve. "
+    "To start it later, derive an entry such as GREATEST(entry, 60)."
+)
+_WEIGHTED = (
+    "Estimates, medians and any test are weighted, with robust variances. The numbers at risk and "
+    "the events count the rows that have any weight."
+)
+
+
+class _Estimates(NamedTuple):
+    survival: ProductLimit
+    incidences: list[Incidence]  # of each cause
 
 
 class _Curve(NamedTuple):
@@ -63,14 +80,25 @@ class _Curve(NamedTuple):
     causes: list[tuple[Table, Line]]  # the cumulative incidence of each
 
 
-class SurvivalOptions(FollowUpOptions):
-    by: str | None = Field(None, description="A feature with levels: one curve for each.")
+class SurvivalOptions(FollowUpOptions, WeightOptions):
+    by: str | None = Field(
+        None, description="A feature with levels: one curve for each. `treatment` means the same."
+    )
     grid: tuple[float, ...] = Field(
         (),
         max_length=2000,
         description="The times at which the curves are reported. No estimate depends on them. "
         "Default: round times over all of follow-up, closer where a curve is steep.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _treatment_is_by(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or "treatment" not in given:
+            return given
+        if given.get("by", given["treatment"]) != given["treatment"]:
+            raise ValueError("by and treatment both name the groups; keep one")
+        return {"by" if key == "treatment" else key: value for key, value in given.items()}
 
     @field_validator("grid")
     @classmethod
@@ -80,15 +108,17 @@ class SurvivalOptions(FollowUpOptions):
         return grid
 
 
-class Survival(Method[SurvivalOptions]):
+class Survival(Weighable, Method[SurvivalOptions]):
     is_linear = True
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
         options = self.options
-        if len({options.time, options.event, options.by}) < 3:
+        roles = [options.time, options.event, *filter(None, (options.by, options.entry))]
+        if len({*roles}) < len(roles):
             raise CosiloError("[model] names one column for two roles. Give each its own column.")
         self.groups = Groups(analysis, options.by)
+        self.weighting = weighting_for(self, options.by)
         self.causes = [options.positive or "1", *options.competing] if options.competing else []
         listed_time = analysis.features.get(options.time)
         self.grid = np.array(options.grid or (listed_time.grid if listed_time else ()), np.float64)
@@ -116,36 +146,45 @@ class Survival(Method[SurvivalOptions]):
         return rules
 
     def sums(self) -> list[Sum]:
-        self.tabulation = Tabulation(self.options, self.groups)
+        self.tabulation = Tabulation(self.options, self.groups, self.weighting)
+        self.weighing = self.weighting and Weighing(self, self.weighting)
+        self.weighted_table = WeightedTable(self.tabulation)
         self.jackknife = Jackknife(self.tabulation)
         self.steps = SharedSteps(self.tabulation, len(self.causes))
-        return [*self.tabulation.sums, self.jackknife.sum, self.tabulation.search, *self.steps.sums]
+        sums = self.tabulation.sums
+        if self.weighing:
+            sums = [*self.weighing.sums, *sums, self.weighted_table.sum]
+        return [*sums, self.jackknife.sum, self.tabulation.search, *self.steps.sums]
 
     @property
     def _leading(self) -> Array:
         return self.grid if self.counts.times is None else np.array(self.counts.times, np.float64)
 
     def run(self) -> Sums[Outcome]:
-        clustered, variances = self.counts.clustered, None
+        clustered, variances, heft = self.counts.clustered, None, None
         if clustered and self.causes:
             raise CosiloError(
                 "Cumulative incidence needs one row a patient, and some have several. Keep each "
                 "patient's first event with a [where] filter, or remove competing."
             )
+        weighed = (yield from self.weighing.run()) if self.weighing else None
         table = yield from self.tabulation.run(
-            _median_intervals, self._leading, clustered=clustered
+            _median_intervals, self._leading, weighed.shown if weighed else {}, clustered=clustered
         )
-        if clustered:
-            variances = yield from self.jackknife.run(table)
-            wanted = partial(_median_intervals, variances=variances)
+        risks = table.risks()
+        if weighed:
+            risks, heft = yield from self.weighted_table.run(table, self._leading)
+        if clustered or weighed or (self.causes and table.delayed):
+            variances = yield from self.jackknife.run(table, risks, weighed)
+            wanted = partial(_median_intervals, risks=risks, variances=variances)
             table = yield from self.tabulation.narrowed(table, wanted)
-        used, estimates = np.flatnonzero(table.at_risk[:, 0]), _estimates(table, variances)
-        chosen = {g: self._times(table, g, estimates[g]) for g in used.tolist()}
+        used, estimates = np.flatnonzero(table.sizes), _estimates(table, risks, variances)
+        chosen = {g: self._times(table, g, estimates[g].survival, heft) for g in used.tolist()}
         if self.counts.waived is not None:
             chosen = yield from self.steps.run(table, chosen, self.counts.waived)
         curves = [self._curve(table, g, estimates[g], times) for g, times in chosen.items()]
         summary = [
-            {"group": self.groups.label([g])} | _summary(table, g, estimates[g])
+            {"group": self.groups.label([g])} | _summary(table, g, estimates[g].survival)
             for g in used.tolist()
         ]
         censored = table.layers[:, 0, used, -1]
@@ -166,21 +205,25 @@ class Survival(Method[SurvivalOptions]):
         causes += [(_HIDDEN, curves[place].line.label) for place in np.flatnonzero(hidden)]
         counts = self.counts
         outcome = Outcome(counts.rows, counts.dropped, {}, {}, tables, plots, self._notes(causes))
-        return outcome | self._tests(table, used, variances)
+        outcome |= self._tests(risks, used, variances if clustered or weighed else None)
+        return outcome | weighed.outcome if weighed else outcome
 
-    def _tests(self, table: LifeTable, used: Array, variances: Variances | None) -> Outcome:
+    def _tests(self, risks: Risks, used: Array, variances: Variances | None) -> Outcome:
         """One for each cause. The metrics are those of the event itself."""
-        robust = variances.test[np.ix_(used, used)] if variances else None
-        counted = np.diff(table.causes[0]) if self.causes else [table.events]
-        tests = [log_rank(events[used], table.at_risk[used], robust) for events in counted]
+        tests = []
+        for c, events in enumerate(risks.events[1:] if self.causes else risks.events):
+            robust = variances.tests[c][np.ix_(used, used)] if variances else None
+            tests.append(log_rank(events[used], risks.at_risk[used], robust))
         named = [{"cause": cause} for cause in self.causes] or [{}]
         rows: Table = [{**name, **test} for name, test in zip(named, tests, strict=True) if test]
         keys = ("chi2", "p_value") if tests[0] else ()
         metrics = {f"train_log_rank_{key}": float(tests[0][key] or 0) for key in keys}
         return Outcome(metrics=metrics, tables={"log_rank": rows} if rows else {})
 
-    def _times(self, table: LifeTable, group: int, estimate: ProductLimit) -> Times:
-        grid, safe = self.grid, showable(table, group, self._leading, self.agreed.min_cell)
+    def _times(
+        self, table: LifeTable, group: int, estimate: ProductLimit, heft: Heft | None
+    ) -> Times:
+        grid, safe = self.grid, showable(table, group, self._leading, self.agreed.min_cell, heft)
         at = partial(_values, table, group, table.before[1, group], estimate)
         drawn = Showable(*(spaced(times, at(times)["survival"]) for times in safe))
         drawn = Showable(
@@ -196,14 +239,14 @@ class Survival(Method[SurvivalOptions]):
         plotted = np.union1d(drawn[rounded], shown[bare])
         return Times(shown[bare], plotted, asked[bare][: len(grid)], bare, rounded)
 
-    def _curve(self, table: LifeTable, group: int, estimate: ProductLimit, times: Times) -> _Curve:
+    def _curve(self, table: LifeTable, group: int, estimates: _Estimates, times: Times) -> _Curve:
         label, grid = self.groups.label([group]), self.grid
         shown, plotted, asked, bare, rounded = times
-        at = partial(_values, table, group, table.before[1, group], estimate)
+        at = partial(_values, table, group, table.before[1, group], estimates.survival)
         rows = _rows({"group": label}, at(shown, bare))
         line, causes = _line(label, 1.0, at(plotted, rounded)), []
-        for cause, so_far in zip(self.causes, table.causes[0, :, group], strict=True):
-            incidence = aalen_johansen(np.diff(so_far), table.events[group], table.at_risk[group])
+        each = zip(self.causes, table.causes[0, :, group], estimates.incidences, strict=True)
+        for cause, so_far, incidence in each:
             of = partial(_values, table, group, so_far, incidence)
             name = f"{label}, " * bool(self.groups.by) + f"{self.options.event}={cause}"
             own = _rows({"group": label, "cause": cause}, of(shown, bare))
@@ -211,12 +254,14 @@ class Survival(Method[SurvivalOptions]):
         before, after = table.before[1, group][np.array(table.around(plotted))]
         followed = int((table.at_risk_at(group, grid) >= max(self.agreed.min_cell, 1)).sum())
         reached = table.before[1, group, table.around(shown)[1]].max(initial=0)
+        thin = (table.events[group] > 0) & (table.at_risk[group] < max(self.agreed.min_cell, 5))
         notes = {
             _MERGED: len(asked) < followed,
             _STOOD_IN: bool(len(grid) and rows and not len(asked)),
             _SHORT: followed < len(grid),
             _OUTLASTED: reached < table.before[1, group, -1],
             _BARE: bare,
+            _THIN: table.delayed and thin[: table.around(plotted)[1].max(initial=0)].any(),
         }
         is_staircase = bool((before[1:] == after[:-1]).all() and not before[:1].any())
         return _Curve(
@@ -231,23 +276,31 @@ class Survival(Method[SurvivalOptions]):
             for note in dict.fromkeys(note for note, _ in causes)
         ]
         notes += [_COMPETING] * bool(self.causes)
+        notes += [_WEIGHTED] * bool(self.weighting)
         if self.counts.clustered:
             notes.append("The bands and any test are robust, clustered by patient.")
-        others = self.analysis.features.keys() - {self.options.time, self.options.event}
+        others = self.analysis.features.keys() - {column.name for column in self.columns()}
         if self.groups.by is None and others:  # another analysis of the study reads them
             notes.append("There is one curve for all rows. For one a group, set by in [model].")
         return notes
 
 
-def _estimates(table: LifeTable, variances: Variances | None) -> list[ProductLimit]:
-    return [
-        product_limit(events, table.at_risk[g], variances.of_curve(table, g) if variances else None)
-        for g, events in enumerate(table.events)
-    ]
+def _estimates(table: LifeTable, risks: Risks, variances: Variances | None) -> list[_Estimates]:
+    found, risks = [], risks.within(table)
+    for g, at_risk in enumerate(risks.at_risk):
+        events, *causes = risks.events[:, g]
+        first, *others = variances.of_curves(table, g) if variances else [None] * len(risks.events)
+        each = zip(causes, others, strict=True)
+        incidences = [aalen_johansen(own, events, at_risk, variance) for own, variance in each]
+        found.append(_Estimates(product_limit(events, at_risk, first), incidences))
+    return found
 
 
-def _median_intervals(table: LifeTable, variances: Variances | None = None) -> list[int]:
-    medians = (estimate.medians() for estimate in _estimates(table, variances))
+def _median_intervals(
+    table: LifeTable, risks: Risks | None = None, variances: Variances | None = None
+) -> list[int]:
+    estimates = _estimates(table, risks or table.risks(), variances)
+    medians = (own.survival.medians() for own in estimates)
     return [interval for three in medians for interval in three if interval is not None]
 
 
@@ -296,5 +349,5 @@ def _without_repeats(values: Arrays) -> Array:
 
 def _summary(table: LifeTable, group: int, estimate: ProductLimit) -> dict[str, Cell]:
     medians = (None if i is None else table.start(i) for i in estimate.medians())
-    sizes = {"rows": int(table.at_risk[group, 0]), "events": int(table.events[group].sum())}
+    sizes = {"rows": int(table.sizes[group]), "events": int(table.events[group].sum())}
     return {**sizes, **dict(zip(_MEDIANS, medians, strict=True))}

@@ -8,17 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from ....core.arrays import within
-from ...cells.columns import UNIT
+from ...cells.columns import ROW, UNIT
 from ...features.follow_up import FollowUpOptions
 from ...features.ties import Clock, magnitudes
 from ...method import Array, Arrays, Rows, Sum, Sums
 from ...method.rules import MOST_TIMES
 from ...training.validation import GOLDEN
+from ...weighting.weighting import Weighting
 from .groups import Groups
 from .round_times import round_times
 
@@ -33,6 +35,30 @@ def patients(counts: Array) -> Array:
     return np.asarray(counts[min(len(counts) - 1, 1) :].max(axis=0))
 
 
+class Risks(NamedTuple):
+    """What the estimates are made of, by group and interval: counts of rows, or their weights."""
+
+    starts: Array  # the first tick of each interval
+    events: Array  # of any cause, and then of each that competes
+    at_risk: Array
+    counted: "Risks | None" = None  # if these are weights
+
+    def weighted(self, events: Array, at_risk: Array) -> "Risks":
+        """These counts under weights. Rounding must neither make events nor spare a last row."""
+        events = np.maximum(events, 0) * (self.events > 0)
+        at_risk = np.maximum(at_risk * (self.at_risk > self.events[0]), events[0])
+        return Risks(self.starts, events, at_risk, self)
+
+    def within(self, table: "LifeTable") -> "Risks":
+        """In every interval of a table that may be finer than the one they came from."""
+        whole = Risks(table.cuts[:-1], table.events_by_cause, table.at_risk)
+        if self.counted is None or not len(self.starts):
+            return whole
+        owners = np.maximum(self.starts.searchsorted(whole.starts, "right") - 1, 0)
+        each = self.events / np.maximum(self.counted.events, 1)
+        return whole.weighted(whole.events * each[..., owners], self.at_risk[:, owners])
+
+
 @dataclass(frozen=True)
 class LifeTable:
     """Interval i has the ticks from `cuts[i]` up to, but not including, `cuts[i + 1]`."""
@@ -40,9 +66,11 @@ class LifeTable:
     clock: Clock
     cuts: Array
     # By layer, outcome, group and cut: the rows with an earlier tick. The outcomes are censoring,
-    # any event and, if events compete, each cause. Where patients have several rows, each further
-    # layer has one row of each, by outcome and group.
+    # any event, each cause if events compete, and entry if it is delayed. Where patients have
+    # several rows, each further layer has one row of each, by outcome and group.
     layers: Array
+    delayed: bool
+    weighing: Arrays  # from which a silo has any weights
 
     @property
     def before(self) -> Array:
@@ -51,16 +79,38 @@ class LifeTable:
     @property
     def causes(self) -> Array:
         """Like `layers`, of the causes alone."""
-        return np.asarray(self.layers[:, 2:])
+        return np.asarray(self.layers[:, 2 : -1 if self.delayed else None])
+
+    @property
+    def waiting(self) -> Array:
+        """By layer, group and cut: the rows that enter at its tick or later."""
+        entered = self.layers[:, -1] * self.delayed
+        return np.asarray(entered[..., -1:] - entered)
+
+    @property
+    def sizes(self) -> Array:
+        """Each group's rows."""
+        return np.asarray(self.before[..., -1].sum(axis=0))
 
     @property
     def shown(self) -> Arrays:
         """What a silo needs to count as this table does."""
-        return {"power": np.array(self.clock.power), "clustered": np.array(len(self.layers) > 1)}
+        own = {"power": np.array(self.clock.power), "clustered": np.array(len(self.layers) > 1)}
+        return self.weighing | own
 
     @cached_property
     def events(self) -> Array:
         return np.asarray(np.diff(self.before[1]), np.int64)
+
+    @property
+    def events_by_cause(self) -> Array:
+        """As `Risks` has them."""
+        return np.concatenate([self.events[None], np.diff(self.causes[0])])
+
+    def risks(self) -> Risks:
+        """In the intervals that hold an event."""
+        held = self.events.any(axis=0)
+        return Risks(self.cuts[:-1][held], self.events_by_cause[..., held], self.at_risk[:, held])
 
     @cached_property
     def leaving(self) -> Array:
@@ -68,7 +118,9 @@ class LifeTable:
 
     @cached_property
     def at_risk(self) -> Array:
-        return np.cumsum(self.leaving[:, ::-1], axis=1)[:, ::-1]
+        """A row that enters and has its event within one interval is at risk for it."""
+        staying = np.cumsum(self.leaving[:, ::-1], axis=1)[:, ::-1]
+        return np.asarray(np.maximum(staying - self.waiting[0, :, :-1], self.events))
 
     def interval(self, times: Array) -> Array:
         """The interval of each time. One that is later than all gets the number after the last."""
@@ -92,15 +144,16 @@ class LifeTable:
         layers = np.concatenate([self.layers, layers], axis=-1)[..., order]
         held = np.diff(layers[0].sum(axis=(0, 1))) > 0
         needed = np.concatenate([[True], held[:-1] | held[1:], [True]])
-        return LifeTable(self.clock, cuts[needed], layers[..., needed])
+        return replace(self, cuts=cuts[needed], layers=layers[..., needed])
 
     def mixture(self) -> Array:
         """How far the unknown order within each interval could move an estimate, relatively."""
-        mixed = self.events.any(axis=0) & (self.leaving.sum(axis=0) > 1) & (np.diff(self.cuts) > 1)
-        at_risk, censored = np.maximum(self.at_risk, 1), self.leaving - self.events
+        moving = self.leaving - np.diff(self.waiting[0])
+        mixed = self.events.any(axis=0) & (moving.sum(axis=0) > 1) & (np.diff(self.cuts) > 1)
+        at_risk, censored = np.maximum(self.at_risk, 1), moving - self.events
         # A curve's error is greatest where few are at risk, and the test's where many leave.
         curves = mixed * (np.sqrt(self.events * censored) / at_risk).sum(axis=0)
-        test = mixed * (self.leaving / np.sqrt(at_risk)).sum(axis=0)
+        test = mixed * (moving / np.sqrt(at_risk)).sum(axis=0)
         return np.asarray(curves / (curves.sum() or 1) + test / (test.sum() or 1))
 
     def splitting(self, weights: Array, most: int) -> Array:
@@ -121,19 +174,24 @@ Wanted = Callable[[LifeTable], list[int]]
 class Tabulation:
     """The sums from which a life table is made. Their number and size are bounded."""
 
-    def __init__(self, options: FollowUpOptions, groups: Groups) -> None:
-        self._options, self.groups = options, groups
+    def __init__(
+        self, options: FollowUpOptions, groups: Groups, weighting: Weighting | None
+    ) -> None:
+        self._options, self.groups, self.weighting = options, groups, weighting
         causes = range(1, len(options.competing) + 2) if options.competing else ()
-        self._outcomes = [
+        self.outcomes = [
             *(pl.col("event") == e for e in (0, 1)),
             *(pl.col("cause") == c for c in causes),
         ]
+        self.delayed = options.entry is not None
+        self._counted = [(outcome, "tick") for outcome in self.outcomes]
+        self._counted += [(pl.col("tick") >= 0, "entry")] * self.delayed
         self._most = max(2 * _FIRST_CUTS, 2**17 // max(len(groups), 2))  # cuts in one sum
         self.finest = self._most * (_SPLITS + _SEARCHES + 3)  # the cuts of a whole table
         self._scale = Sum(self._magnitudes, "the number of times in each power of ten", name="grid")
         reveals = (
-            f"each group's events and censorings before each of up to {self._most:,} times, "
-            "which can be close enough to part one patient from the next"
+            f"each group's {'entries, ' * self.delayed}events and censorings before each of up to "
+            f"{self._most:,} times, which can be close enough to part one patient from the next"
         )
         self._count = Sum(self._at_cuts, reveals, name="events", times=_SPLITS + _SEARCHES + 1)
         self._report = Sum(self._at_times, "the same at round times", name="events")
@@ -144,14 +202,22 @@ class Tabulation:
         return {"rows": magnitudes(rows.train[self._options.time].to_numpy())}
 
     def ticked(self, shown: Arrays, rows: Rows) -> pl.DataFrame:
-        """Each row's `UNIT`, `group`, `event` (of any cause), `cause` and `tick`."""
-        frame, clock = rows.train, Clock(int(shown["power"]))
-        return frame.select(UNIT).with_columns(
+        """Of each row that has a `weight`: its `place` among all, `ROW`, `UNIT`, `group`, `event`
+        (of any cause), `cause`, `tick`, and the tick of its `entry`."""
+        frame, clock, entry = rows.train, Clock(int(shown["power"])), self._options.entry
+        ticks = clock.ticks(frame[self._options.time].to_numpy())
+        entries = clock.ticks(frame[entry].to_numpy()) if entry else ticks * 0 - 1
+        weights = self.weighting.weights(shown, frame) if self.weighting else np.ones(len(ticks))
+        every = frame.select(ROW, UNIT).with_columns(
+            place=np.arange(len(ticks)),
             group=self.groups.codes(frame),
             event=(frame[self._options.event] > 0).cast(pl.Int64),
             cause=frame[self._options.event],
-            tick=clock.ticks(frame[self._options.time].to_numpy()),
+            tick=ticks,
+            entry=np.minimum(entries, np.maximum(ticks - 1, 0)),  # rounding must not empty a row
+            weight=weights,
         )
+        return every.filter(weights > 0)
 
     def _sorted_ticks(self, shown: Arrays, rows: Rows) -> list[Array]:
         layers = [frame := self.ticked(shown, rows)]
@@ -160,29 +226,31 @@ class Tabulation:
             for order in (ticks, -ticks, ticks.astype(np.uint64) * GOLDEN):
                 layers.append(frame[order.argsort()].unique([UNIT, "group", "event"], keep="first"))
         return [
-            layer.filter(outcome, group=group)["tick"].sort().to_numpy()
-            for layer, outcome, group in product(layers, self._outcomes, range(len(self.groups)))
+            layer.filter(outcome, group=group)[time].sort().to_numpy()
+            for layer, (outcome, time), group in product(
+                layers, self._counted, range(len(self.groups))
+            )
         ]
 
     def _before(self, cuts: Array, shown: Arrays, rows: Rows) -> Arrays:
         key = self, int(shown["power"]), bool(shown["clustered"])
         ticks = rows.remember(key, lambda: self._sorted_ticks(shown, rows))
         counts = np.array([np.searchsorted(each, cuts) for each in ticks], np.int32)
-        return {"before": counts.reshape(-1, len(self._outcomes), len(self.groups), len(cuts))}
+        return {"before": counts.reshape(-1, len(self._counted), len(self.groups), len(cuts))}
 
     def _at_cuts(self, shown: Arrays, rows: Rows) -> Arrays:
         within(shown["cuts"].size, self._most)
         return self._before(shown["cuts"], shown, rows)
 
-    def _around_times(self, clock: Clock, stated: Array) -> Array:
-        within(stated.size, MOST_TIMES)
-        ticks = clock.ticks(np.append(round_times(clock.power)[0], stated))
+    def around_times(self, shown: Arrays) -> Array:
+        """The ticks at and just after the round times, and those that are `stated`."""
+        within(shown["stated"].size, MOST_TIMES)
+        clock = Clock(int(shown["power"]))
+        ticks = clock.ticks(np.append(round_times(clock.power)[0], shown["stated"]))
         return np.union1d(ticks, ticks + 1)
 
     def _at_times(self, shown: Arrays, rows: Rows) -> Arrays:
-        return self._before(
-            self._around_times(Clock(int(shown["power"])), shown["stated"]), shown, rows
-        )
+        return self._before(self.around_times(shown), shown, rows)
 
     def _with(self, sum: Sum, table: LifeTable, cuts: Array) -> Sums[LifeTable]:
         return table.joined(cuts, (yield from sum(table.shown | {"cuts": cuts}))["before"])
@@ -198,21 +266,23 @@ class Tabulation:
             table = yield from self._with(sum, table, cuts)
         return table
 
-    def run(self, wanted: Wanted, stated: Array, *, clustered: bool) -> Sums[LifeTable]:
+    def run(
+        self, wanted: Wanted, stated: Array, weighing: Arrays, *, clustered: bool
+    ) -> Sums[LifeTable]:
         """The table, with the rows at each round or stated time parted from all others.
 
         The intervals that are `wanted` are narrowed to one tick, so that they give a time.
         """
         clock, end = Clock.spanning((yield from self._scale())["rows"])
         nobody = np.zeros(
-            (4 if clustered else 1, len(self._outcomes), len(self.groups), 1), np.int32
+            (4 if clustered else 1, len(self._counted), len(self.groups), 1), np.int32
         )
-        table = LifeTable(clock, np.zeros(1, np.int64), nobody)
+        table = LifeTable(clock, np.zeros(1, np.int64), nobody, self.delayed, weighing)
         first = np.arange(1, _FIRST_CUTS + 1) * end // _FIRST_CUTS
         table = yield from self._with(self._count, table, first)
         table = yield from self._split(self._count, table, wanted, _SPLITS)
-        total = yield from self._report(table.shown | {"stated": stated})
-        return table.joined(self._around_times(clock, stated), total["before"])
+        total = yield from self._report(shown := table.shown | {"stated": stated})
+        return table.joined(self.around_times(shown), total["before"])
 
     def narrowed(self, table: LifeTable, wanted: Wanted) -> Sums[LifeTable]:
         """By `search`, for intervals that were not known to be wanted during `run`."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from ...method import Array
 from ...method.outcome import Cell
+from .product_limit import share
 
 
 def log_rank(events: Array, at_risk: Array, robust: Array | None = None) -> dict[str, Cell]:
@@ -13,8 +14,8 @@ def log_rank(events: Array, at_risk: Array, robust: Array | None = None) -> dict
     """
     from scipy import special
 
-    deaths, rows = events.sum(axis=0), np.maximum(at_risk.sum(axis=0), 1).astype(np.float64)
-    shares = at_risk / rows
+    deaths, rows = events.sum(axis=0), at_risk.sum(axis=0).astype(np.float64)
+    shares = share(at_risk, rows)
     excess = (events - shares * deaths).sum(axis=1)[1:]
     weighted = shares * deaths * (rows - deaths) / np.maximum(rows - 1, 1)
     usual = np.diag(weighted.sum(axis=1)) - weighted @ shares.T

@@ -25,18 +25,23 @@ class ProductLimit(NamedTuple):
         return [int(below.argmax()) if below.any() else None for below in halved]
 
 
-def log_log_band(share: Array, variance: Array) -> tuple[Array, Array]:
-    """At 95%, from the `variance` of the log of a share. It is nil at 0 and at 1."""
+def share(part: Array | float, whole: Array) -> Array:
+    """Nothing of nothing."""
+    return np.asarray(part / np.where(whole > 0, whole, np.inf))
+
+
+def log_log_band(chance: Array, variance: Array) -> tuple[Array, Array]:
+    """At 95%, from the `variance` of the log of a chance. It is nil at 0 and at 1."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        spread = np.exp(_Z * np.nan_to_num(np.sqrt(variance) / -np.log(share), neginf=0))
-    return share**spread, share ** (1 / spread)
+        spread = np.exp(_Z * np.nan_to_num(np.sqrt(variance) / -np.log(chance), neginf=0))
+    return chance**spread, chance ** (1 / spread)
 
 
 def product_limit(events: Array, at_risk: Array, variance: Array | None = None) -> ProductLimit:
     """The 95% band is log-log, from the `variance` of log survival: by default, Greenwood's."""
-    at_risk = np.maximum(at_risk, 1)
-    survival = np.cumprod(1 - events / at_risk)
+    survival = np.cumprod(1 - share(events, at_risk))
     if variance is None:
+        at_risk = np.maximum(at_risk, 1)
         with np.errstate(divide="ignore"):
             variance = np.cumsum(events / at_risk / (at_risk - events))
     return ProductLimit(survival, *log_log_band(survival, variance))

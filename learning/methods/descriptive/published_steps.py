@@ -7,10 +7,11 @@ follow-up again and again: at that grid's times, and then at round ones, if both
 A reader has the group's rows and events and, at each time shown, the number at risk, the events
 since the last, and the estimate, and likewise for each of any competing causes. No count that
 follows from these may be of 1 to `min_cell` - 1 patients. Leaving a time out merges two steps, and
-changes no estimate.
+changes no estimate. Under weights, a step's effective number of patients is held to the same limit.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ import numpy as np
 from ...method import Array
 from .life_table import LifeTable, patients
 from .round_times import FINE, round_times
+from .weighted_table import Heft
 
 # The least length of a step in which nothing happens, beside the other part of what was split.
 # Shorter ones, or ones that end at a fine time, would close in on the next patient to leave.
@@ -44,6 +46,10 @@ class _Passed(NamedTuple):
     censored: Array
     censored_before_last_event: Array
     censored_before_next_event: Array
+    # Likewise, those that were still to enter.
+    waiting: Array
+    waiting_at_last_event: Array
+    waiting_at_next_event: Array
 
     def at(self, places: Array) -> "_Passed":
         return _Passed(*(counts[:, places] for counts in self))
@@ -56,7 +62,8 @@ def _passed(table: LifeTable, group: int, times: Array) -> _Passed:
     last = np.maximum(np.searchsorted(events[0], events[0, after]) - 1, 0)
     following = np.searchsorted(events[0], events[0, after], "right") - 1
     cuts = before, after, last, following
-    return _Passed(*(events[:, c] for c in cuts[:2]), *(censored[:, c] for c in cuts))
+    waiting = (table.waiting[:, group, c] for c in (before, last, following))
+    return _Passed(*(events[:, c] for c in cuts[:2]), *(censored[:, c] for c in cuts), *waiting)
 
 
 def _derivable(start: _Passed, end: _Passed, is_rest: Array) -> list[Array]:
@@ -73,9 +80,13 @@ def _derivable(start: _Passed, end: _Passed, is_rest: Array) -> list[Array]:
     # them. That parts the rows before, among and after those events.
     unbroken = end.censored_before_last_event[0] == start.censored_before_next_event[0]
     early = start.censored_before_next_event - start.censored_before
-    parts = early, early + first_events, lost - early, last_events, events - last_events
+    parts = [early, early + first_events, lost - early, last_events, events - last_events]
+    entries = start.waiting - start.waiting_at_next_event, start.waiting_at_next_event - end.waiting
+    parts += [
+        some * (end.waiting_at_last_event == start.waiting_at_next_event)[0] for some in entries
+    ]
     return [
-        *(events, end.censored - start.censored, lost, fewer_at_risk),
+        *(events, end.censored - start.censored, lost, fewer_at_risk, start.waiting - end.waiting),
         (lost + first_events) * is_rest,
         *(part * (unbroken & (events[0] > 0) & ~is_rest) for part in parts),
     ]
@@ -87,11 +98,12 @@ def _split(
     chosen: Array,
     counts: Callable[[Array, Array], list[Array]],
     min_cell: int,
+    uneven: Callable[[Array, Array], Array],
 ) -> Array:
     """Which times end a step, given those `chosen` already, of which are the first and the last.
 
     `counts(starts, ends)` tells of the steps between these places: first their events, and then
-    their censored rows or anything else. None may be small.
+    their censored rows or anything else. None may be small, and no step `uneven`.
     """
     chosen, free = chosen.copy(), np.flatnonzero(~chosen)
     while len(free):
@@ -104,6 +116,7 @@ def _split(
         narrow = (lengths < _EMPTY * lengths[::-1]) | (ranks[free] % _LEAD >= FINE)
         narrow &= ~sides[:, :2, 0].any(axis=1)
         narrow[1] &= end < len(times) - 1  # the rest of follow-up may be empty
+        narrow |= [uneven(start, free), uneven(free, end)]
         safe = np.flatnonzero(~small.any(axis=(0, 1)) & ~narrow.any(axis=0))
         safe = safe[np.lexsort((np.abs(lengths[0] - lengths[1])[safe], ranks[free[safe]]))]
         parted, best = np.unique(step[safe], return_index=True)
@@ -112,7 +125,9 @@ def _split(
     return chosen
 
 
-def showable(table: LifeTable, group: int, stated: Array, min_cell: int) -> Showable:
+def showable(
+    table: LifeTable, group: int, stated: Array, min_cell: int, heft: Heft | None
+) -> Showable:
     """The `stated` times are tried first."""
     rounds, own = round_times(table.clock.power)
     times = np.union1d(rounds, stated)
@@ -122,10 +137,12 @@ def showable(table: LifeTable, group: int, stated: Array, min_cell: int) -> Show
     if min_cell <= 1:
         return Showable(*[times[table.at_risk_at(group, times) > 0]] * 2)
     gone = table.layers[:, :2, group].sum(axis=1)
-    followed = patients(gone[:, -1:] - gone[:, table.interval(times)]) >= min_cell
+    at_risk = gone[:, -1:] - gone - table.waiting[:, group]
+    followed = patients(at_risk[:, table.interval(times)]) >= min_cell
     times, ranks = times[followed], np.pad(ranks[followed], 1)
     passed = _passed(table, group, times)
     causes = table.causes[:, :, group, np.concatenate([[0], table.around(times)[1], [-1]])]
+    ticks = np.concatenate([[0], table.clock.ticks(times) + 1, [np.iinfo(np.int64).max]])
     times = np.concatenate([[0], times, [times.max(initial=0)]])
     last = len(times) - 1
 
@@ -142,6 +159,13 @@ def showable(table: LifeTable, group: int, stated: Array, min_cell: int) -> Show
         whole = [then - passed.events[:, starts] for then in (passed.events[:, ends], before)]
         return [*whole, *by_cause(starts, ends)]
 
-    counted = _split(times, ranks, np.isin(np.arange(last + 1), (0, last)), all_counts, min_cell)
-    bare = _split(times, ranks, counted, events, min_cell)
+    def uneven(outcomes: slice, starts: Array, ends: Array) -> Array:
+        if heft is None:
+            return np.zeros(len(starts), bool)
+        sizes = heft.effective(group, ticks[starts], ticks[ends])[outcomes]
+        return np.asarray((sizes < min_cell - 1e-6).any(axis=0))
+
+    ends = np.isin(np.arange(last + 1), (0, last))
+    counted = _split(times, ranks, ends, all_counts, min_cell, partial(uneven, slice(None)))
+    bare = _split(times, ranks, counted, events, min_cell, partial(uneven, slice(1, None)))
     return Showable(times[counted][1:-1], times[bare][1:-1])

@@ -26,7 +26,7 @@ class Times(NamedTuple):
 
 
 class SharedSteps:
-    """Each group has a ladder of all its rows as they leave, and one of each cause's events."""
+    """Each group has a ladder of its rows as they leave or enter, and of each cause's events."""
 
     def __init__(self, tabulation: Tabulation, causes: int) -> None:
         self._tabulation, self._causes = tabulation, range(1, max(causes, 1) + 1)
@@ -34,10 +34,12 @@ class SharedSteps:
         self.sums = self._audit.sums
 
     def _ladders(self, shown: Arrays, rows: Rows) -> list[tuple[Array, Array]]:
-        frame = self._tabulation.ticked(shown, rows).with_columns(rows.train[ROW])
-        groups = (frame.filter(group=group) for group in shown["groups"].tolist())
-        each = (part for g in groups for part in (g, *(g.filter(cause=c) for c in self._causes)))
-        return [(part[ROW].to_numpy(), part["tick"].to_numpy()) for part in each]
+        frame = self._tabulation.ticked(shown, rows)
+        each = []
+        for own in (frame.filter(group=group) for group in shown["groups"].tolist()):
+            each += [(own, "tick")] + [(own, "entry")] * self._tabulation.delayed
+            each += [(own.filter(cause=cause), "tick") for cause in self._causes]
+        return [(part[ROW].to_numpy(), part[time].to_numpy()) for part, time in each]
 
     def run(
         self, table: LifeTable, chosen: Mapping[int, Times], waived: bool
@@ -47,7 +49,7 @@ class SharedSteps:
         for own, numbers in zip(chosen.values(), np.split(np.arange(ends[-1]), ends), strict=False):
             ticks = table.clock.ticks(own.plotted)
             counted = (np.isin(own.plotted, own.shown) & (not own.bare)) | (not own.rounded)
-            ladders.append(Edges(ticks[counted], numbers[counted]))
+            ladders += [Edges(ticks[counted], numbers[counted])] * (1 + table.delayed)
             ladders += [Edges(ticks + 1, numbers)] * len(self._causes)  # events at a time count
             wanted.append(np.isin(own.plotted, own.asked))
         shown = table.shown | {"groups": np.array(list(chosen))}

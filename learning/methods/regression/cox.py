@@ -9,7 +9,6 @@ and no event time leaves any of them.
 """
 
 import math
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -67,7 +66,7 @@ class Cox(Regression[CoxOptions]):
         return [rival]
 
     def outcomes(self) -> list[Column]:
-        (time, event), entry = self.options.columns(), self.options.entry
+        (time, event, *entries), entry = self.options.columns(), self.options.entry
         # Age at entry may be a term as well, and is then read as a feature.
         is_own = entry not in (time.name, event.name)
         feature = self.analysis.features.get(entry) if entry and is_own else None
@@ -75,8 +74,7 @@ class Cox(Regression[CoxOptions]):
             raise CosiloError(
                 f"entry: {entry!r} must be a number. Remove its levels in [features]."
             )
-        entries = [] if entry is None or feature else [replace(time, name=entry)]
-        return [replace(time, after=entry), event, *entries, *self.strata.columns]
+        return [time, event, *(() if feature else entries), *self.strata.columns]
 
     def _events(self) -> pl.Expr:
         codes = exactly(self.options.event)

@@ -14,11 +14,6 @@ class CoxOptions(RegressionOptions, FollowUpOptions):
     ties: Literal["efron", "breslow"] = Field(
         "efron", description="How events at the same time are handled."
     )
-    entry: str | None = Field(
-        None,
-        exclude_if=lambda entry: entry is None,
-        description="The column with the time after which a row is at risk.",
-    )
     strata: Several = Field(
         (),
         max_length=8,
