@@ -66,7 +66,7 @@ def _passed(table: LifeTable, group: int, times: Array) -> _Passed:
     return _Passed(*(events[:, c] for c in cuts[:2]), *(censored[:, c] for c in cuts), *waiting)
 
 
-def _derivable(start: _Passed, end: _Passed, is_rest: Array) -> list[Array]:
+def _derivable(start: _Passed, end: _Passed, is_rest: Array, censored: int) -> list[Array]:
     """A step's events, its censored rows, and what else can be had from its two ends.
 
     The rest of follow-up, after the last time shown, has no estimate at its end.
@@ -86,7 +86,9 @@ def _derivable(start: _Passed, end: _Passed, is_rest: Array) -> list[Array]:
         some * (end.waiting_at_last_event == start.waiting_at_next_event)[0] for some in entries
     ]
     return [
-        *(events, end.censored - start.censored, lost, fewer_at_risk, start.waiting - end.waiting),
+        *(events, end.censored - start.censored, lost, fewer_at_risk),
+        # Entries show only net of the censored rows, unless those are none or all that there are.
+        (start.waiting - end.waiting) * np.isin(lost[0], (0, censored)),
         (lost + first_events) * is_rest,
         *(part * (unbroken & (events[0] > 0) & ~is_rest) for part in parts),
     ]
@@ -150,7 +152,7 @@ def showable(
         return np.asarray(causes[..., ends] - causes[..., starts]).swapaxes(0, 1)
 
     def all_counts(starts: Array, ends: Array) -> list[Array]:
-        whole = _derivable(passed.at(starts), passed.at(ends), ends == last)
+        whole = _derivable(passed.at(starts), passed.at(ends), ends == last, passed.censored[0, -1])
         return [*whole, *by_cause(starts, ends)]
 
     def events(starts: Array, ends: Array) -> list[Array]:

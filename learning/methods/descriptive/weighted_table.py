@@ -9,6 +9,7 @@ from ....core.arrays import within
 from ...cells.columns import UNIT
 from ...method import Array, Arrays, Rows, Sum, Sums
 from .life_table import LifeTable, Risks, Tabulation
+from .product_limit import share
 
 
 class Heft(NamedTuple):
@@ -22,7 +23,7 @@ class Heft(NamedTuple):
         """By outcome, Kish's number of patients from some ticks up to others; infinite for none."""
         first, last = (self.ticks.searchsorted(ticks) for ticks in (starts, ends))
         weights, squares = (sums[:, group, last] - sums[:, group, first] for sums in self[1:])
-        return np.divide(weights**2, squares, np.full(squares.shape, np.inf), where=squares > 0)
+        return np.where(squares > 0, share(weights**2, squares), np.inf)
 
 
 def _before(frame: pl.DataFrame, column: str, values: str, cuts: Array) -> Array:

@@ -43,7 +43,7 @@ def test_a_correction_made_at_fewer_times_is_nearly_the_same(monkeypatch):
     assert 0 < gap(read(fit(text, sites(LATE))[2]), whole) < 0.002
 
 
-def test_untied_entries_as_in_lifelines_with_no_step_of_a_few():
+def test_untied_entries_as_in_lifelines():
     table, _ = curve(ONE('entry = "entry"'), LATE)
     times = table["time"].to_numpy()
     pooled = KaplanMeierFitter().fit(LATE.time, LATE.event, entry=LATE.entry)
@@ -53,7 +53,13 @@ def test_untied_entries_as_in_lifelines_with_no_step_of_a_few():
         n - (LATE.time < t).sum() for n, t in zip(entered, times, strict=True)
     ]
     assert len(times) > 10
-    assert not np.isin(np.diff([0, *entered, len(LATE)]), [1, 2, 3, 4]).any()
+
+
+def test_without_censoring_no_step_has_a_few_entries():
+    times = curve(ONE('entry = "entry"'), LATE.assign(event=1))[0]["time"]
+    assert len(times) > 10
+    steps = np.bincount(times.to_numpy().searchsorted(LATE.entry, "right"))
+    assert not np.isin(steps, [1, 2, 3, 4]).any()
 
 
 def test_an_event_among_very_few_who_have_entered_is_noted():
