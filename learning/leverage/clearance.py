@@ -78,6 +78,8 @@ class Clearance:
         self._audit = Audit(self._tested, agreed, exact)
         self.commit = Sum(_commit, "that all are ready", name="count", exact=exact, opening=True)
         weights = [sum for _, abreast in self._weights for sum in abreast.sums]
+        for sum in weights:
+            sum.optional = True
         self.sums = [
             *self._counts.sums,
             *self._knots.sums,

@@ -54,6 +54,7 @@ class Sum:
     exact: bool = True  # needs every silo, whatever the quorum
     sample: float | None = None  # the share of the silos that is asked each time
     opening: bool = False  # one of the opening counts, so a silo that misses it sits the run out
+    optional: bool = False  # in a clearance, it is no check, and so may be skipped
     release: Release | None = None  # its privacy cost, each time
     # A round's metrics, from its last total and what was shown for it, or a loop's new state.
     progress: Callable[[Arrays, Total], dict[str, float]] = lambda shown, total: {}

@@ -113,10 +113,14 @@ class Journal:
             raise CosiloError(f"One sum was tried {MAX_REPEATS} times. Check the network.")
         return True
 
-    def admit_next(self, position: Position) -> None:
-        """No sum of a clearance may be skipped. A pass may end early, and another begin."""
+    def admit_next(self, position: Position, skippable: int) -> None:
+        """No check of a clearance may be skipped. A pass may end early, and another begin.
+
+        So many of the sums just before this one are no checks.
+        """
         *same_pass, phase, step = position.order()
-        before = [(*same_pass, phase, step - 1)] if step else [(*same_pass, phase - 1)]
+        earlier = [(*same_pass, phase - 1 - skipped) for skipped in range(skippable + 1)]
+        before = [(*same_pass, phase, step - 1)] if step else earlier
         allowed = [*before, position.order()]
         if (phase or step) and not any(self._last[: len(last)] == last for last in allowed):
             raise Violation("The coordinator skipped one of the disclosure checks.")

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from functools import reduce
+from itertools import takewhile
 
 from blake3 import blake3
 
@@ -60,7 +61,8 @@ class SiloRun:
         ):
             raise Violation("The coordinator asked for a sum over other silos than were approved.")
         if self._is_clearing(attempt.position):
-            self.journal.admit_next(attempt.position)
+            skippable = takewhile(lambda s: s.optional, reversed(procedures[analysis].sums[:phase]))
+            self.journal.admit_next(attempt.position, len([*skippable]))
         elif self.plan.clearing and not self.journal.record.cleared:
             raise Violation("The coordinator skipped the disclosure checks.")
         return sum
