@@ -73,8 +73,8 @@ def rotterdam():
             logistic=d.recur,
             poisson=d.nodes,
             grade=d.grade - 2 + d.death,
-            time=d.age + np.ceil(days / 365.25),
-            entry=d.age,
+            time=d.age.clip(48) + np.ceil(days / 365.25),
+            entry=d.age.clip(48),
             event=d.recur,
             cause=np.where(d.recur, 1, 2 * d.death),
         )
@@ -106,7 +106,7 @@ def known_answer():
 if __name__ == "__main__":
     known_answer()
     gaps: dict[str, list[str]] = {}
-    for data, times in ((nhefs(), [720, 780, 840]), (rotterdam(), [50, 60, 70])):
+    for data, times in ((nhefs(), [720, 780, 840]), (rotterdam(), [52, 60, 70])):
         cases = CASES | curve_cases(times)
         answers = in_r(data, {name: case[2] for name, case in cases.items()})
         for name, (text, read, _) in cases.items():

@@ -4,7 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.formula.api as smf
-from consortium import Archives
+from consortium import Archives, Consortium
+from pooled import sites
 from r_weights import CASES, COLUMN, answer, gap, observed, propensity, study
 
 from cosilo.core.errors import CosiloError
@@ -31,6 +32,12 @@ def test_ordinary_analyses_lose_nobody_and_can_be_repeated(tmp_path):
     for name in ("linear, ate", "linear, att", "linear, ate", "cox, column, entry"):
         text, read, _ = CASES[name]
         assert gap(read(silos.run(text).outcome), answer(name)) < 1e-4
+
+
+def test_real_silos_answer_each_sum_in_its_turn(enrolment):
+    frames = {f"h{i}": pl.DataFrame(rows) for i, rows in enumerate(sites(DATA))}
+    text, read, _ = CASES["linear, ate"]
+    assert gap(read(Consortium(enrolment, frames).run(text).outcome), answer("linear, ate")) < 1e-4
 
 
 @pytest.mark.parametrize("weight", [1e9, 5000])
