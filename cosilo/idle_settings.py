@@ -85,6 +85,11 @@ def _check_training(study: Study, methods: list[Method]) -> None:
                 f"{prefix}training: all_rows has no effect, since tables and curves use every "
                 "row. Remove it."
             )
+        if getattr(method.options, "imputations", 20) != 20 and not getattr(method, "imputes", 0):
+            raise CosiloError(
+                f"{prefix}model: imputations has no effect without the exact fit, with no ridge, "
+                'and a feature that has missing = "impute". Remove it.'
+            )
         exact = isinstance(method, Regression) and method.exact and not study.privacy
         if exact and getattr(method.options, "initial", None):
             raise CosiloError(

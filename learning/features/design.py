@@ -56,11 +56,11 @@ class Design:
         by_name = {column.name: column for column in self.columns}
         self.interactions = [[by_name[name] for name in names] for names in interactions]
         self.names = [name for column in self.columns for name in self.names_of(column)]
-        for columns in self.interactions:
-            factors = [self.names_of(column) for column in columns]
+        for crossed in self.interactions:
+            factors = [self.names_of(column) for column in crossed]
             if math.prod(map(len, factors)) > MAX_INTERACTION_TERMS:
                 raise CosiloError(
-                    f"The interaction of {columns[0].name!r} and {columns[1].name!r} has more "
+                    f"The interaction of {crossed[0].name!r} and {crossed[1].name!r} has more "
                     f"than {MAX_INTERACTION_TERMS} terms. Merge levels, or leave it out."
                 )
             self.names += [":".join(names) for names in product(*factors)]
@@ -89,18 +89,21 @@ class Design:
     def knots(self, state: Arrays, name: str) -> Sequence[float]:
         return self.features[name].listed_knots or state[f"knots.{name}"].tolist()
 
-    def _terms_of(
-        self, state: Arrays, column: Column, cells: pl.Series, fill: float
-    ) -> Iterator[Array]:
-        feature = self.features[column.name]
-        values = (cells.fill_null(fill) if cells.has_nulls() else cells).to_numpy()
+    def known_terms(self, state: Arrays, column: Column, values: Array) -> Iterator[Array]:
+        """A feature's own, from its numbers or codes."""
         for code in range(1, len(column.levels)):
             yield values == code
         if not column.levels:
             yield values
-        if feature.knots:
+        if self.features[column.name].knots:
             yield from spline_terms(values, self.knots(state, column.name))
-        if feature.missing == "level":
+
+    def _terms_of(
+        self, state: Arrays, column: Column, cells: pl.Series, fill: float
+    ) -> Iterator[Array]:
+        values = (cells.fill_null(fill) if cells.has_nulls() else cells).to_numpy()
+        yield from self.known_terms(state, column, values)
+        if self.features[column.name].missing == "level":
             yield cells.is_null().to_numpy()
 
     def terms(self, state: Arrays, frame: pl.DataFrame) -> Iterator[Array]:

@@ -1,8 +1,10 @@
 """Pooled statistics that prepare features: what to impute, and each term's mean and spread."""
 
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
+import polars as pl
 
 from ...core.arrays import NO_ARRAYS, Array, Arrays
 from ..method import Rows, Sum, Sums
@@ -24,6 +26,17 @@ def target_scaling(center: float, deviation: float) -> Arrays:
     return {"target_center": np.array(center), "target_scale": np.array(deviation or 1.0)}
 
 
+@dataclass(frozen=True)
+class Completed(Rows):
+    """One imputation's. They are scaled as they were `recorded`, so that all have one scaling."""
+
+    recorded: pl.DataFrame = field(default_factory=pl.DataFrame)
+
+
+def _recorded(rows: Rows) -> pl.DataFrame:
+    return rows.recorded if isinstance(rows, Completed) else rows.train
+
+
 class Scaling:
     """`fill` is the mean of each imputed number, or the commonest level of a category."""
 
@@ -37,7 +50,7 @@ class Scaling:
         self.sums = [self.impute, self.moments.sum] if scaled else [self.impute]
 
     def _known(self, shown: Arrays, rows: Rows) -> Arrays:
-        frame, sums = coarsened(rows.train, self.design.columns, shown), {}
+        frame, sums = coarsened(_recorded(rows), self.design.columns, shown), {}
         for i, column in enumerate(self.design.imputed):
             known = frame[column.name].drop_nulls().to_numpy()
             if column.levels:
@@ -47,7 +60,7 @@ class Scaling:
         return sums
 
     def _terms(self, shown: Arrays, rows: Rows) -> Iterator[Array]:
-        yield from self.design.terms(shown, rows.train)
+        yield from self.design.terms(shown, _recorded(rows))
         if self.target is not None:
             yield rows.train[self.target].to_numpy()
 

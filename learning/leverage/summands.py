@@ -7,7 +7,7 @@ shows to the silos as `findings`.
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import combinations, compress, product
 from typing import NamedTuple
 
@@ -105,16 +105,33 @@ def _is_level(design: Design, column: Column, flags: set[str]) -> list[bool]:
 def _terms(
     design: Design, found: Arrays, flags: set[str], frame: pl.DataFrame, cohort: Array
 ) -> Iterator[Summand]:
-    """Whatever stands in for a missing value, its term is a sum of two of these."""
     each = partial(_is_level, design, flags=flags)
     are_levels = [flag for column in design.columns for flag in each(column)]
     are_levels += [all(f) for them in design.interactions for f in product(*map(each, them))]
-    terms = design.terms(found | {"fill": np.zeros(len(design.imputed))}, frame)
-    for name, is_level, values in zip(design.names, are_levels, terms, strict=True):
-        yield Summand(name, Role.LEVEL if is_level else Role.NUMBER, cohort, values)
-    for column in design.imputed:
-        missing = frame[column.name].is_null().to_numpy()
-        yield Summand(f"{column.name}={MISSING_LEVEL}", Role.EVENT, cohort, missing)
+    values = design.terms(found | {"fill": np.zeros(len(design.imputed))}, frame)
+    terms = {
+        name: Summand(name, Role.LEVEL if is_level else Role.NUMBER, cohort, own)
+        for name, is_level, own in zip(design.names, are_levels, values, strict=True)
+    }
+    yield from terms.values()
+    yield from _imputed(design, terms, frame, cohort)
+
+
+def _imputed(
+    design: Design, terms: dict[str, Summand], frame: pl.DataFrame, cohort: Array
+) -> Iterator[Summand]:
+    """Who lacks each feature, alone and times what it interacts with. Whatever stands in for a
+    missing value, a term is then a sum of the columns here and in `terms`."""
+    sides = {c.name: [terms[name] for name in design.names_of(c)] for c in design.columns}
+    for name in (column.name for column in design.imputed):
+        missing = frame[name].is_null().to_numpy()
+        sides[name].append(Summand(f"{name}={MISSING_LEVEL}", Role.EVENT, cohort, missing))
+    for columns in [[column] for column in design.imputed] + design.interactions:
+        for factors in product(*(sides[column.name] for column in columns)):
+            names, roles, _, values = zip(*factors, strict=True)
+            if Role.EVENT in roles:
+                role = Role.TARGET if Role.NUMBER in roles else Role.EVENT
+                yield Summand(":".join(names), role, cohort, reduce(np.multiply, values))
 
 
 def _model(

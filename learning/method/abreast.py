@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...core.arrays import Arrays
+from ...core.arrays import NO_ARRAYS, Arrays, under
 from ...core.errors import CosiloError
 from .rows import Rows
 from .sums import Call, Sum, Sums, Total, broadcast
@@ -34,20 +34,32 @@ def _measure(sums: Mapping[int, Sum], shown: Arrays, rows: Rows) -> Arrays:
     return _joined({part: sums[part].contribute(own[part], rows) for part in parts})
 
 
-class Abreast:
-    """Each numbered part has a like list of sums, and its nth joins the others' nth."""
+def _first_progress(first: Sum, shown: Arrays, total: Total) -> dict[str, float]:
+    own = Total(under("0", total), total.silos)
+    return first.progress(under("0", shown), own) if own else {}
 
-    def __init__(self, parts: Mapping[int, Sequence[Sum]]) -> None:
+
+class Abreast:
+    """Each numbered part has a like list of sums, and its nth joins the others' nth.
+
+    If they are `led`, rounds have the progress of part 0, for as long as it is among them.
+    """
+
+    def __init__(self, parts: Mapping[int, Sequence[Sum]], *, led: bool = False) -> None:
         self._places = {sum: place for sums in parts.values() for place, sum in enumerate(sums)}
         self.sums: list[Sum] = []
         for alike in zip(*parts.values(), strict=True):
             if any(sum.release or sum.times != alike[0].times for sum in alike):
                 raise CosiloError("Sums that run abreast must be alike, and without noise.")
             measure = partial(_measure, dict(zip(parts, alike, strict=True)))
-            self.sums.append(replace(alike[0], measure=measure, progress=Sum.progress))
+            progress = partial(_first_progress, alike[0]) if led else Sum.progress
+            self.sums.append(replace(alike[0], measure=measure, progress=progress))
 
-    def run(self, runs: Mapping[int, Sums[T]]) -> Sums[dict[int, T]]:
-        """The result of each part that is to run. One that is ahead waits for the others."""
+    def run(self, runs: Mapping[int, Sums[T]], common: Arrays = NO_ARRAYS) -> Sums[dict[int, T]]:
+        """The result of each part that is to run. One that is ahead waits for the others.
+
+        `common` is shown with every sum, for a caller that has wrapped their measures.
+        """
         calls: dict[int, Call] = {}
         results: dict[int, T] = {}
         answers: dict[int, Any] = dict.fromkeys(runs)
@@ -64,6 +76,6 @@ class Abreast:
             place = min(self._places[call.sum] for call in calls.values())
             due = [part for part, call in calls.items() if self._places[call.sum] == place]
             shown = _joined({part: broadcast(calls.pop(part).given) for part in due})
-            total = yield from self.sums[place](shown | {"parts": np.array(due)})
+            total = yield from self.sums[place](common | shown | {"parts": np.array(due)})
             own = _by_part(total)
             answers = {part: Total(own[part], total.silos) for part in due}

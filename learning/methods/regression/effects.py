@@ -10,6 +10,7 @@ from ...method import Array, Arrays, Outcome, Rows, Sum, Sums
 from ...method.outcome import ForestPlot, Table
 from ...weighting.weighting import Weighting
 from .heterogeneity import FEWEST_SILOS, heterogeneity, moments, own_estimates
+from .imputation.pooling import pooled_table
 from .inference import INTERVAL, Coefficients, in_words, wald
 from .joint_tests import joint_test
 from .likelihood import Likelihood
@@ -105,7 +106,7 @@ class Effects:
             crossed = [i for i, term in enumerate(found.terms) if set(term.features) == set(pair)]
             tables["tests"] = [joint_test(found, ":".join(pair), crossed)]
         if first.heterogeneity is not None:
-            tables["heterogeneity"] = first.heterogeneity
+            tables["heterogeneity"] = pooled_table([own.heterogeneity or [] for own in imputations])
         return tables
 
     def _between(

@@ -49,6 +49,11 @@ class RegressionOptions(WeightOptions):
         description="Features in whose levels the treatment's effect is given too, each with a "
         "test of interaction.",
     )
+    imputations: Literal[20, 50, 100] = Field(
+        20,
+        exclude_if=lambda count: count == 20,
+        description='How often the values of features with `missing = "impute"` are drawn.',
+    )
 
     # Approvals are of a study's JSON, in which `false` stands for a key that was left out.
     @field_serializer("robust", when_used="json")

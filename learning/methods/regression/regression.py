@@ -1,16 +1,16 @@
 """What all regressions share: which fits are made, and what is reported of them."""
 
-from functools import partial
-from typing import Self
+from dataclasses import replace
+from typing import NamedTuple, Self
 
-from ....core.arrays import under
 from ...evaluation.exact import Evaluation
+from ...features.design import Design
 from ...method import Array, Arrays, Fit, Outcome, Sum, Sums
 from ...method.abreast import Abreast
-from ...method.outcome import Table
-from ...method.sums import Total
-from .effects import Effects, effects_outcome
+from .effects import Effects, Measured, effects_outcome
 from .freedom import Freedom
+from .imputation.imputations import Imputations
+from .imputation.pooling import pooled_coefficients, pooled_fit
 from .inference import Coefficients, coefficient_outcome
 from .joint_tests import joint_tests
 from .objective import NullModel, Solved
@@ -19,11 +19,23 @@ from .specification import Regressed, Specification
 from .splines import spline_curves
 from .standardisation import Standardisation
 
+_STAND_INS = (
+    "The pooled mean or commonest level stands in for a missing value. Only the exact fit without "
+    "ridge imputes by chained equations."
+)
 
-def _first_progress(first: Sum, shown: Arrays, total: Total) -> dict[str, float]:
-    """Of sums that run abreast, for as long as the first part is among them."""
-    own = Total(under("0", total), total.silos)
-    return first.progress(under("0", shown), own) if own else {}
+
+class Estimated(NamedTuple):
+    solved: Solved
+    found: Coefficients
+    measured: Measured | None  # of any treatment
+
+
+class Fitted(NamedTuple):
+    """All that is had from one set of rows, such as one imputation's."""
+
+    models: list[Estimated]  # its own, and then each subgroup's
+    fit: Fit  # without what is reported of those
 
 
 class Regression(Specification[Regressed]):
@@ -48,49 +60,70 @@ class Regression(Specification[Regressed]):
 
     def fit_sums(self) -> list[Sum]:
         self._models = [self, *map(self._in_subgroups, self.options.subgroups)]
-        own, *others = sums = [model.solving_sums() for model in self._models]
-        if not others:
-            return own
-        self._abreast = Abreast(dict(enumerate(sums)))
-        for joined, first in zip(self._abreast.sums, own, strict=True):
-            joined.progress = partial(_first_progress, first)
-        return self._abreast.sums
+        sums = {place: model.solving_sums() for place, model in enumerate(self._models)}
+        self._abreast = Abreast(sums, led=True) if len(sums) > 1 else None
+        return self._abreast.sums if self._abreast else sums[0]
+
+    @property
+    def imputes(self) -> bool:
+        """Whether it is fitted to several imputations."""
+        return self.has_errors and any(Design(part).imputed for part in self.with_parts())
 
     def sums(self) -> list[Sum]:
         digits = 4 if self.has_errors else 3  # a ridge, or steps, move the model at will
         self.evaluation = Evaluation(self, exact=self.exact, personal=False, digits=digits)
-        return [*self.fit_sums(), *self.evaluation.sums]
+        if not self.imputes:
+            return [*self.fit_sums(), *self.evaluation.sums]
+        others = range(1, self.options.imputations)
+        self._copies = [self, *(type(self)(self.analysis, self.agreed) for _ in others)]
+        self._imputations = Imputations(self, [copy.fit_sums() for copy in self._copies])
+        return [*self._imputations.sums, *self.evaluation.sums]
 
-    def _estimated(self) -> Sums[tuple[Solved, Coefficients, dict[str, Table]]]:
-        """The fit, its coefficients, and the tables of any treatment."""
+    def _estimated(self) -> Sums[Estimated]:
         if self.treatment:
             self.treatment.check(self.counts)
         solved = yield from self.solving.run()
         found = self._coefficients(solved.model, solved.covariance, solved.freedom)
-        if not self.treatment:
-            return solved, found, {}
-        measured = yield from self.effects.run(solved, found)
-        return solved, found, self.effects.tables(found, [measured])
+        measured = (yield from self.effects.run(solved, found)) if self.treatment else None
+        return Estimated(solved, found, measured)
 
-    def fit(self) -> Sums[Fit]:
-        """The model and its coefficients, from `fit_sums`."""
+    def _fitted(self) -> Sums[Fitted]:
         for model in self._models:
             model.counts = self.counts
         runs = {place: model._estimated() for place, model in enumerate(self._models)}
-        fits = (yield from self._abreast.run(runs)) if len(runs) > 1 else {0: (yield from runs[0])}
-        self.solved, found, _ = fits[0]
-        outcome = self.described(self.solved.model, found)
+        fits = (yield from self._abreast.run(runs)) if self._abreast else {0: (yield from runs[0])}
+        self.solved = solved = fits[0].solved
+        fit = Fit(Outcome(notes=solved.notes), solved.model) | self.events(solved.opening["sums"])
+        fit |= solved.weighed.outcome if solved.weighed else Outcome()
+        return Fitted([*fits.values()], (yield from self.finished(fit, solved.null)))
+
+    def _reported(self, imputations: list[Fitted]) -> Fit:
+        fit = pooled_fit([own.fit for own in imputations])
+        by_model = [*zip(*(own.models for own in imputations), strict=True)]
+        found, *_ = pooled = [pooled_coefficients([e.found for e in own]) for own in by_model]
+        outcome = Outcome(notes=fit.outcome.notes) | self.described(fit.model, found)
         if found.covariance is not None:
             if self.treatment:
-                outcome |= effects_outcome(joint_tests(found), [fit[2] for fit in fits.values()])
+                effects = [
+                    model.effects.tables(coefficients, [e.measured for e in own if e.measured])
+                    for model, coefficients, own in zip(self._models, pooled, by_model, strict=True)
+                ]
+                outcome |= effects_outcome(joint_tests(found), effects)
             elif self.design.names:
                 outcome |= Outcome(tables={"tests": joint_tests(found)})
             outcome |= self.solving.covariance_table.outcome(found, self.solved.opening)
-        outcome = Outcome(notes=self.solved.notes) | outcome
-        if self.solved.weighed:
-            outcome |= self.solved.weighed.outcome
-        fit = Fit(outcome, self.solved.model) | self.events(self.solved.opening["sums"])
-        return (yield from self.finished(fit, self.solved.null))
+        return Fit(outcome | replace(fit.outcome, notes=[]), fit.model)
+
+    def fit(self) -> Sums[Fit]:
+        """The model and its coefficients, from `fit_sums`."""
+        fit = self._reported([(yield from self._fitted())])
+        return fit | Outcome(notes=[_STAND_INS] * bool(self.design.imputed))
+
+    def _imputed_fit(self) -> Sums[Fit]:
+        for copy in self._copies:
+            copy.counts, copy.start = self.counts, self.start
+        each = yield from self._imputations.run([copy._fitted() for copy in self._copies])
+        return self._reported(each) | self._imputations.outcome()
 
     def _coefficients(
         self, model: Arrays, covariance: Array | None = None, freedom: int | None = None
@@ -108,7 +141,7 @@ class Regression(Specification[Regressed]):
         return coefficient_outcome(found) | spline_curves(found, model)
 
     def run(self) -> Sums[Fit]:
-        fit = yield from self.fit()
+        fit = yield from (self._imputed_fit() if self.imputes else self.fit())
         return (yield from self.evaluation.run(fit.model, fit.outcome))
 
     def finished(self, fit: Fit, null: NullModel) -> Sums[Fit]:

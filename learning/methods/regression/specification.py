@@ -5,6 +5,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -84,6 +85,8 @@ class Specification(Weighable, Learner[Regressed]):
             raise CosiloError("Only robust errors are right under weights. Remove robust = false.")
         if analysis.validation:
             self.refuse_weights("[validation]")
+        if self.weighting and self.treatment and self.treatment.column in self.design.imputed:
+            raise CosiloError('Weights need the treatment of each row. Set its missing = "drop".')
         self.subgroup: str | None = None  # if it is fitted only for the effects in these levels
 
     def features(self) -> list[Column]:
@@ -132,7 +135,12 @@ class Specification(Weighable, Learner[Regressed]):
 
     def rules(self) -> list[Rule]:
         more = self.treatment.crossed() if self.treatment else []
-        return [Terms(self.columns(), [*self.design.interactions, *more], self.has_sites)]
+        # Imputed rows are no cell of an interaction. The leverage test sees to those that are few.
+        crossed = [
+            [replace(c, required=True) if c in self.design.imputed else c for c in columns]
+            for columns in (*self.design.interactions, *more)
+        ]
+        return [Terms(self.columns(), crossed, self.has_sites)]
 
     @abstractmethod
     def likelihood(self, model: Arrays, frame: pl.DataFrame) -> Likelihood: ...

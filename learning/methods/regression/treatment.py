@@ -22,16 +22,15 @@ def _levels(column: Column) -> tuple[str, ...]:
     return column.levels or ("0", "1")
 
 
-def _named(design: Design, key: str, name: str, missing: tuple[str, ...]) -> Column:
+def _named(design: Design, key: str, name: str) -> Column:
     columns = {column.name: column for column in design.columns}
     if name not in columns:
         raise CosiloError(f"{key}: {name!r} is not in [features]; {suggestion(name, columns)}")
     feature = design.features[name]
     if feature.knots or not 2 <= len(_levels(columns[name])) <= MOST_LEVELS:
         raise CosiloError(f"{key}: {name!r} needs 2 to {MOST_LEVELS} levels. List them.")
-    if (feature.missing or "drop") not in missing:
-        allowed = " or ".join(f'"{way}"' for way in missing)
-        raise CosiloError(f"{key}: {name!r} must be known for each row. Set missing = {allowed}.")
+    if key == "treatment" and feature.missing == "level":
+        raise CosiloError(f'{key}: {name!r} must be known for each row. Set missing = "drop".')
     return columns[name]
 
 
@@ -50,8 +49,8 @@ class Treatment:
             return None
         if len({treatment, *names}) <= len(names):
             raise CosiloError("subgroups: list each feature once, and leave the treatment out.")
-        subgroups = [_named(design, "subgroups", name, ("drop", "level")) for name in names]
-        return cls(design, _named(design, "treatment", treatment, ("drop",)), subgroups)
+        subgroups = [_named(design, "subgroups", name) for name in names]
+        return cls(design, _named(design, "treatment", treatment), subgroups)
 
     def check(self, counts: Counts) -> None:
         for column in (self.column, *self.subgroups):
@@ -92,7 +91,7 @@ class Treatment:
             return {None: pl.repeat(True, pl.len())}
         (column,) = (column for column in self.design.columns if column.name == feature)
         rows = {level: exactly(feature).eq_missing(i) for i, level in enumerate(_levels(column))}
-        if not column.required:
+        if self.design.features[feature].missing == "level":
             rows[MISSING_LEVEL] = exactly(feature).is_null()
         return {f"{feature}={level}": members for level, members in rows.items()}
 

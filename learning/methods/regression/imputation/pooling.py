@@ -1,0 +1,76 @@
+"""One result from those of all the imputations. A single one stays as it is."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean, mode
+from typing import cast
+
+import numpy as np
+
+from ....method import Fit, Outcome
+from ....method.outcome import Cell, Table
+from ..inference import Coefficients
+from ..joint_tests import chi2_test
+from ..rubin import between, pooled_chi2
+
+
+def pooled_coefficients(each: Sequence[Coefficients]) -> Coefficients:
+    if len(each) == 1:
+        return each[0]
+    values = np.array([own.values for own in each])
+    added, within = between(values), np.array([own.covariance for own in each]).mean(axis=0)
+    found = replace(each[0], values=values.mean(axis=0), covariance=within + added)
+    return replace(found, imputations=len(each), between=added)
+
+
+def _cell(cells: list[Cell]) -> Cell:
+    """The mean, unless any is suppressed or unknown."""
+    others = [cell for cell in cells if not isinstance(cell, int | float)]
+    if others or len(set(cells)) == 1:
+        return (others or cells)[0]
+    mean = fmean(cast(list[float], cells))
+    return round(mean) if isinstance(cells[0], int) else mean
+
+
+def _row(rows: Sequence[dict[str, Cell]]) -> dict[str, Cell]:
+    row = {key: _cell([own[key] for own in rows]) for key in rows[0]}
+    if "chi2" not in row or row["p_value"] is None or len(rows) == 1:
+        return row
+    df = cast(int, row["df"])
+    chi2, freedom = pooled_chi2(np.array([own["chi2"] for own in rows]), df)
+    return row | chi2_test(chi2, df, freedom)
+
+
+def pooled_table(tables: Sequence[Table]) -> Table:
+    """Tests are combined, and other numbers averaged."""
+    size = mode(map(len, tables))
+    return [*map(_row, zip(*(table for table in tables if len(table) == size), strict=True))]
+
+
+def _notes(each: Sequence[Outcome]) -> list[str]:
+    """Those that most have, whatever their numbers."""
+    kinds = [{re.sub(r"[\d,]", "", note): note for note in own.notes} for own in each]
+    times = Counter(kind for own in kinds for kind in own)
+    said = {kind: note for own in kinds for kind, note in own.items()}
+    return [note for kind, note in said.items() if 2 * times[kind] >= len(each)]
+
+
+def pooled_fit(fits: Sequence[Fit]) -> Fit:
+    """Their models have one scaling, and so can be averaged."""
+    if len(fits) == 1:
+        return fits[0]
+    each, model = [fit.outcome for fit in fits], dict(fits[0].model)
+    for name, first in model.items():
+        if first.dtype.kind == "f":
+            model[name] = np.asarray(first + np.mean([f.model[name] - first for f in fits], axis=0))
+    names = Counter(name for own in each for name in own.tables)
+    tables = {
+        name: pooled_table([own.tables[name] for own in each if name in own.tables])
+        for name, times in names.items()
+        if 2 * times > len(each)
+    }
+    metrics = {n: fmean(own.metrics[n] for own in each) for n in each[0].metrics if n != "theta"}
+    metrics |= {"theta": 1 / metrics["alpha"]} if metrics.get("alpha") else {}
+    return Fit(replace(each[0], metrics=metrics, tables=tables, notes=_notes(each)), model)
