@@ -63,7 +63,7 @@ class Feature(Settings):
     )
     missing: Literal["drop", "impute", "level"] | None = Field(
         None,
-        description="Drop the row, impute the pooled mean or commonest level, or make missing "
+        description="Drop the row, impute the value, or make missing "
         "a level of its own. The default depends on the kind of model.",
     )
     knots: tuple[float, ...] | int = Field(

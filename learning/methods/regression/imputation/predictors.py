@@ -2,8 +2,8 @@
 
 Imputing must not flatten what the model looks for. So where a feature is in an interaction, the
 other side's product with the outcome predicts it (Tilling and others, Journal of Clinical
-Epidemiology, 2016). And a spline's number is drawn in two steps, of which the first chooses the two
-knots that it lies between.
+Epidemiology, 2016). And a number with a spline or an interaction is drawn in two steps: first its
+band, such as between two knots, and then its value.
 """
 
 import math
@@ -19,6 +19,7 @@ from ....method import Array, Arrays, Method
 from ....method.rules import Terms
 from .outcome_terms import outcome_terms
 
+_CUTS = (-1.2, -0.4, 0.4, 1.2)  # between the bands of a number without knots, in deviations
 _FARTHEST = 30.0  # in deviations, which keeps the products of far values within the sums' range
 
 
@@ -82,10 +83,14 @@ class Layout:
         blocks |= {frozenset(map(Factor, names)): None for names in predictors.interactions}
         for column in compress(design.imputed, state["drawn"]):
             own, band = Factor(name := column.name), Factor(name, is_band=True)
-            if knots := design.features[name].knot_count:
-                self.levels[band], widths[band], blocks[frozenset([band])] = knots + 1, knots, {own}
-            self.levels[own] = len(column.levels) or 2 * bool(flags[name] and not knots)
-            for names in (names for names in predictors.interactions if name in names):
+            crossed = [names for names in predictors.interactions if name in names]
+            knots = design.features[name].knot_count
+            levels = len(column.levels) or 2 * bool(flags[name] and not knots)
+            if cuts := knots or len(_CUTS) * bool(crossed and not levels):
+                self.levels[band], widths[band] = cuts + 1, cuts
+                blocks[frozenset([band])], blocks[frozenset([band, _OUTCOME])] = {own}, {own}
+            self.levels[own] = levels
+            for names in crossed:
                 rest = frozenset(map(Factor, names)) - {own}
                 for block in (rest, rest | {_OUTCOME}):
                     if (served := blocks.setdefault(block, set())) is not None:
@@ -116,8 +121,11 @@ class Layout:
         values = frame[factor.name].cast(pl.Float64).to_numpy()
         if not factor.is_band:
             return values
-        knots = self._predictors.design.knots(self._state, factor.name)
-        return np.where(np.isnan(values), np.nan, np.searchsorted(knots, values))
+        design, (center, scale) = self._predictors.design, self.units(Factor(factor.name))
+        cuts: Sequence[float] = [center + scale * cut for cut in _CUTS]
+        if design.features[factor.name].knots:
+            cuts = design.knots(self._state, factor.name)
+        return np.where(np.isnan(values), np.nan, np.searchsorted(cuts, values))
 
     def _scaled(self, term: Array, place: int) -> Array:
         center, scale = self._state["center"][place - 1], self._state["scale"][place - 1]
@@ -144,8 +152,9 @@ class Layout:
         if factor.is_band:
             for code, place in enumerate(self._of(factor), 1):
                 x[rows, place] = values == code
-            return
-        terms = self._predictors.design.known_terms(self._state, self.columns[factor.name], values)
-        for place, term in zip(self._of(factor), terms, strict=True):
-            x[rows, place] = self._scaled(term, place)
+        else:
+            design, column = self._predictors.design, self.columns[factor.name]
+            terms = design.known_terms(self._state, column, values)
+            for place, term in zip(self._of(factor), terms, strict=True):
+                x[rows, place] = self._scaled(term, place)
         self._multiply(x, rows, [block for block in self._places if factor in block])

@@ -156,8 +156,8 @@ def test_a_spline_fits_as_scipys_natural_spline_does():
     assert predicted["prediction"].to_numpy() == pytest.approx(pooled("linear", basis).mu)
 
 
-def test_missing_values_are_dropped_imputed_or_made_a_level():
-    data = DATA.assign(age=DATA.age.mask(DATA.index < 30), dose=DATA.dose.mask(DATA.index % 9 == 0))
+def test_missing_values_are_dropped_or_made_a_level_and_a_few_take_the_mean():
+    data = DATA.assign(age=DATA.age.mask(DATA.index < 30), dose=DATA.dose.mask(DATA.index > 895))
     data["years"] = data.years.mask(data.index % 7 == 0)
     features = """features.age = "number"
         features.dose = { missing = "impute" }
