@@ -3,6 +3,7 @@
 It opens no database and starts no thread that a run needs, since neither survives a fork.
 """
 
+import gc
 import hmac
 import os
 import secrets
@@ -10,17 +11,33 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
 from ..flows import job
 from ..flows.prefect.api import PrefectServer
 from ..flows.state.home import Home
+from ..learning.method.kinds import KINDS, method_class
 from .child import follow_parent
 from .servers import LOOPBACK
 from .warm import Errand, Standby, setting
 
 _MOST_BYTES = 1 << 20
+_OFTEN_NEEDED = ("scipy.linalg", "scipy.special", "anyio._backends._asyncio")
+
+
+def _load_the_rest() -> None:
+    """What only some runs need, and a run that starts afresh would not wait for."""
+    from mlflow.utils.requirements_utils import warn_dependency_requirement_mismatches
+
+    for module in _OFTEN_NEEDED:
+        import_module(module)
+    for kind, path in KINDS.items():
+        if path.startswith(("regression", "descriptive")):
+            method_class(kind)
+    warn_dependency_requirement_mismatches(["mlflow"])  # which scans every package, once
+    gc.freeze()
 
 
 def _run(connection: socket.socket, errand: Errand) -> NoReturn:
@@ -46,6 +63,7 @@ def serve(home: Home, prefect: PrefectServer) -> None:
     Standby.file(home).unlink(missing_ok=True)
     loaded = setting()
     job.load(home, prefect)
+    _load_the_rest()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that a run that has ended leaves no zombie
     listener, secret = socket.create_server((LOOPBACK, 0)), secrets.token_hex(32)
     Standby(port=listener.getsockname()[1], secret=secret, setting=loaded).write(Standby.file(home))
