@@ -22,7 +22,7 @@ _STRIDES = sorted(
 _OF_PREDICTIONS = ("roc", "calibration", "decision_curve", "precision_recall")
 _CAPTIONS = {
     "roc": "ROC curve",
-    "calibration": "Calibration by tenths",
+    "calibration": "Calibration",
     "decision_curve": "Decision curve",
     "precision_recall": "Precision and recall",
     "kaplan_meier": "Survival (Kaplan-Meier)",

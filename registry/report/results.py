@@ -154,7 +154,7 @@ def plain(source: str, table: Table) -> PrintedTable:
     )
 
 
-def _scores(metrics: Mapping[str, float]) -> PrintedTable:
+def _scores(title: str, metrics: Mapping[str, float]) -> PrintedTable:
     table = {str(row["metric"]): row for row in metrics_table(metrics)}
     sides, rows = headings(list(table.values()))[1:], []
     for name, row in table.items():
@@ -162,7 +162,6 @@ def _scores(metrics: Mapping[str, float]) -> PrintedTable:
             low, high = (table.get(f"{name}_ci_{end}", {}) for end in ("low", "high"))
             cells = [with_interval(*(shown(r.get(s)) for r in (row, low, high))) for s in sides]
             rows.append(PrintedRow([words(name) + " (95% CI)" * bool(low), *cells]))
-    title = "Other estimates" if sides == ["value"] else "Performance"
     note = "Scores on the training rows flatter a model." * (sides == ["training"])
     note += " Sensitivity and specificity are at a risk of 0.5." * ("sensitivity" in table)
     return PrintedTable("metrics", title, ["Measure", *map(words, sides)], rows, note.strip())
@@ -193,8 +192,8 @@ def printed_tables(
     metrics = {name: value for name, value in metrics.items() if "_log_rank_" not in name}
     scores = {name: value for name, value in metrics.items() if predicting or split(name)[0]}
     if rest := {name: value for name, value in metrics.items() if name not in scores}:
-        main.append(_scores(rest))
-    others = ([_scores(scores)] if scores else []) + others
+        main.append(_scores("Other estimates", rest))
+    others = ([_scores("Performance", scores)] if scores else []) + others
 
     def is_detail(table: PrintedTable) -> bool:
         if table.source in ("coefficients", "effects"):

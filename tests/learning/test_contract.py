@@ -24,6 +24,9 @@ from cosilo.learning.model import Model
 from cosilo.learning.plan import Plan
 from cosilo.learning.predict import predict
 from cosilo.privacy import noise
+from cosilo.registry.report.methods import paragraphs
+from cosilo.registry.report.results import printed_tables
+from cosilo.registry.summary import AnalysisSummary
 from cosilo.silos.agent import Agent
 from cosilo.silos.records import keys
 from cosilo.silos.tables.rows import load_rows
@@ -127,6 +130,9 @@ def test_through_the_masks_and_resumed_after_every_sum(kind, private, enrolment,
     assert masked.outcome.metrics or masked.outcome.tables
     assert masked.outcome.metrics == pytest.approx(plain.outcome.metrics, rel=2e-3, abs=1e-6)
     assert masked.outcome.tables.keys() == plain.outcome.tables.keys()
+    got = AnalysisSummary(kind, 1, masked.outcome, [])
+    assert printed_tables(got.outcome.tables, got.outcome.metrics, method.analysis.features)
+    assert paragraphs({kind: (method.analysis, got)})[kind].endswith(".")
 
     save = Rounds._save
 
