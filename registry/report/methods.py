@@ -145,6 +145,7 @@ def _missing(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> It
     ]
     if drawn := _noted(outcome, _IMPUTED):
         yield from drawn
+        yield from (note for note in _noted(outcome, ("Fewer than",)) if "stands in" in note)
     elif imputed:
         yield f"Missing values of {_all(imputed)} were replaced by the mean or commonest level."
     if names := rules.get("level"):
@@ -195,6 +196,8 @@ def _extras(options: _Options, outcome: Outcome) -> Iterator[str]:
 
 def _scoring(asked: AnalysisSettings, outcome: Outcome) -> Iterator[str]:
     rows = {split(name)[0] for name in outcome.metrics}
+    if _noted(outcome, _IMPUTED) and rows & {"held_out", "cross_validated"}:
+        yield "To predict a row, the mean or commonest level stood in for a missing value."
     if "held_out" in rows:
         yield "Performance was measured on held-out rows."
     if asked.validation and (folds := asked.validation.folds) != "silo":

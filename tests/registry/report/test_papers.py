@@ -128,3 +128,18 @@ def test_the_observational_comparison_has_the_textbooks_answer_and_its_balance(p
     assert "for Weight gain, on Smoking. It was not adjusted for silo." in methods
     assert "weighted by their propensity" in methods and "Standard errors are robust" in methods
     assert "the model's own" not in methods
+
+
+def test_the_prediction_model_is_shown_by_its_cross_validated_scores(paper):
+    model = paper("prediction")
+    scores = model.outcomes["risk"].metrics
+    assert 0.8 < scores["cv_auroc"] < scores["train_auroc"]
+    assert ["Measure", "Training", "Cross-validated"] in model.rows
+    assert ["Age", "see its curve", "<0.001"] in model.rows
+    main, _, rest = model.page.partition("<details>")
+    for figure in ("ROC curve", "Calibration", "Decision curve"):
+        assert f"{figure}, cross-validated" in main
+    missing = model.pooled["sbp"].null_count()
+    assert f"With Systolic pressure imputed: {missing}" in main
+    assert "imputed 20 times" in rest and "cross-validated in 5 folds" in rest
+    assert "replaced by the mean" not in rest
