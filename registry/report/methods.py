@@ -80,6 +80,11 @@ def _described(options: _Options) -> Iterator[str]:
     yield "Missing values were counted, and not imputed."
 
 
+def _entry(options: _Options) -> Iterator[str]:
+    if options.get("entry"):
+        yield f"Rows were at risk only after {options['entry']}."
+
+
 def _curves(options: _Options, outcome: Outcome) -> Iterator[str]:
     by = f", for each level of {options['by']}" if options.get("by") else ""
     if competing := options.get("competing"):
@@ -90,6 +95,7 @@ def _curves(options: _Options, outcome: Outcome) -> Iterator[str]:
         )
     else:
         yield f"Kaplan-Meier curves were estimated for {_outcome(options)}{by}."
+    yield from _entry(options)
     if any(row.get("ci_low") is not None for row in outcome.tables.get("kaplan_meier", [])):
         yield "The 95% bands are pointwise, on the log-log scale."
     if "log_rank" in outcome.tables:
@@ -122,8 +128,7 @@ def _model(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iter
     if kind == "cox":
         strata, ties = _all(["silo", *options.get("strata", ())]), options["ties"].capitalize()
         yield f"It was stratified by {strata}, with {ties}'s method for ties."
-        if options.get("entry"):
-            yield f"Rows were at risk only after {options['entry']}."
+        yield from _entry(options)
         if competing := options.get("competing"):
             yield f"Hazards are cause-specific, with {_all(competing)} taken as censoring."
     elif site := options.get("site"):

@@ -16,6 +16,7 @@ from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...cells.columns import Column, exactly
 from ...disclosure.suppression import cover
+from ...features.design import Design
 from ...features.follow_up import FollowUpOptions
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Method, Outcome, Sum, Sums
 from ...method.outcome import SUPPRESSED, Cell, Curves, Line, Plot, Table
@@ -60,6 +61,10 @@ _HIDDEN = (
 _THIN = (
     "For {groups}, an event came while very few rows had entered, which can move the whole curve. "
     "To start it later, derive an entry such as GREATEST(entry, 60)."
+)
+_STAND_INS = (
+    "In the propensity model, the pooled mean or commonest level stands in for a missing value. "
+    'Curves are not multiply imputed. With missing = "level", being missing is balanced too.'
 )
 _WEIGHTED = (
     "Estimates, medians and any test are weighted, with robust variances. The numbers at risk and "
@@ -277,6 +282,7 @@ class Survival(Weighable, Method[SurvivalOptions]):
         ]
         notes += [_COMPETING] * bool(self.causes)
         notes += [_WEIGHTED] * bool(self.weighting)
+        notes += [_STAND_INS] * any(Design(part).imputed for part in self.parts)
         if self.counts.clustered:
             notes.append("The bands and any test are robust, clustered by patient.")
         others = self.analysis.features.keys() - {column.name for column in self.columns()}
