@@ -5,8 +5,9 @@ These names are the whole public API. Each loads what it needs when it is called
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .core.errors import CosiloError
 from .result import Analysis, Result
@@ -18,11 +19,21 @@ if TYPE_CHECKING:
     from .learning.method.study import Study
     from .services.readiness import Readiness
 
-__all__ = ["Analysis", "CosiloError", "Result", "check", "predict", "resume", "run"]
+__all__ = ["Analysis", "CosiloError", "Result", "check", "export", "predict", "resume", "run"]
 
 
-def run(study: str | Path, silos: str | Path | None = None, *, quiet: bool = False) -> Result:
-    """Run a study file: on the hub's silos, or on the silo files in the folder `silos`."""
+def run(
+    study: str | Path | Mapping[str, Any],
+    silos: str | Path | None = None,
+    *,
+    quiet: bool = False,
+    register: bool = True,
+) -> Result:
+    """Run a study: on the hub's silos, or on the silo files in the folder `silos`.
+
+    `study` is a file, or a dictionary of the same keys. Without `register`, the run and its scores
+    are kept, and its model is not.
+    """
     from .flows.state.home import Home
     from .services.launch import launch
     from .services.progress import progress
@@ -30,10 +41,11 @@ def run(study: str | Path, silos: str | Path | None = None, *, quiet: bool = Fal
     def load() -> Study:
         from .studies import load_study
 
-        return load_study(Path(study))
+        return load_study(study)
 
     with progress(quiet) as show:
-        return launch(Home.default(), load, None if silos is None else Path(silos), show)
+        folder = None if silos is None else Path(silos)
+        return launch(Home.default(), load, folder, show, registers=register)
 
 
 def resume(run: str, *, quiet: bool = False) -> Result:
@@ -52,14 +64,27 @@ def resume(run: str, *, quiet: bool = False) -> Result:
         return launch(home, lambda: study, silos, show, resume=found.id)
 
 
-def check(study: str | Path, silos: str | Path | None = None) -> Readiness:
+def check(study: str | Path | Mapping[str, Any], silos: str | Path | None = None) -> Readiness:
     """Who is ready for a study, and who would refuse it and why."""
     from .flows.state.home import Home
     from .services.readiness import readiness
     from .studies import load_study
 
     folder = None if silos is None else Path(silos)
-    return readiness(Home.default(), load_study(Path(study)), folder)
+    return readiness(Home.default(), load_study(study), folder)
+
+
+def export(model: str, file: str | Path) -> str:
+    """Write a model as `.onnx`, or a network's `state_dict` as `.safetensors`. Gives its URI."""
+    from .flows.state.home import Home
+    from .registry.export.files import format_of, write_model
+    from .registry.models.lookup import load
+    from .registry.store import Store
+
+    format_of(Path(file))  # before MLflow is loaded
+    found, uri = load(Store(Home.default().path), model)
+    write_model(found, uri, Path(file))
+    return uri
 
 
 def predict(

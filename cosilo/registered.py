@@ -1,6 +1,5 @@
 """Writing a registered model into the study that validates it, so that approval binds that one."""
 
-from copy import deepcopy
 from typing import Any
 
 from .core.errors import CosiloError
@@ -46,11 +45,9 @@ def _same(key: str, given: Any, own: Any) -> bool:
         return False
 
 
-def with_registered(given: dict[str, Any], source: str) -> dict[str, Any]:
-    """A study as it was written, with the version, digest and columns of each model it names."""
-    study, analyses = deepcopy(given), None
-    if isinstance(study.get("analyses"), dict):
-        analyses = [*study["analyses"].values()]
+def with_registered(study: dict[str, Any], source: str) -> dict[str, Any]:
+    """Adds, to a study as it was written, the version, digest and columns of each such model."""
+    analyses = [*study["analyses"].values()] if isinstance(study.get("analyses"), dict) else []
     for analysis in (each for each in analyses or [study] if isinstance(each, dict)):
         options = analysis.get("model")
         if not (isinstance(options, dict) and isinstance(options.get("registered"), str)):

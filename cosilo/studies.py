@@ -1,6 +1,9 @@
-"""Reading a study's file."""
+"""Reading a study."""
 
+from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 from .core.errors import CosiloError
 from .core.settings import validate
@@ -13,8 +16,10 @@ from .learning.plan import procedures_of
 from .registered import with_registered
 
 
-def load_study(file: Path) -> Study:
-    given = read_toml(file)
+def load_study(source: str | Path | Mapping[str, Any]) -> Study:
+    """From its file, or from a dictionary of the same keys."""
+    file = Path("The study" if isinstance(source, Mapping) else source)
+    given = deepcopy(dict(source)) if isinstance(source, Mapping) else read_toml(file)
     model = given.get("model")
     if isinstance(model, dict) and isinstance(model.get("words_file"), str):
         if "words" in model:
@@ -31,7 +36,7 @@ def load_study(file: Path) -> Study:
         agreed = Agreement(silos=3, quorum=3)
         methods = {n: method_for(a, agreed) for n, a in study.parts().items()}
         for method in methods.values():
-            procedures_of(method)
+            procedures_of(study, method)
         refuse_idle(study, list(methods.values()))
         study.check_protocol({name: method.columns() for name, method in methods.items()})
     except CosiloError as error:

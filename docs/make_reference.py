@@ -68,6 +68,7 @@ def page():
         section("`[where]`: one column, written as a table", Condition),
         section("`[training]`", study.Training),
         section("`[validation]`", study.Folds),
+        section("`[search]`", study.Grid),
         section("`[privacy]`", study.Privacy),
         section("`[schedule]`", study.Schedule),
         section("`[protocol]`", StudyProtocol),

@@ -129,6 +129,7 @@ class Job:
             name=study.name,
             study=order.study,
             silos_folder=order.silos_folder,
+            registers=order.registers,
             scheduled=order.flow_run is not None,
             flow_run=order.flow_run,
         )

@@ -9,6 +9,7 @@ from ..core.errors import CosiloError
 from ..privacy.accounting import Release
 from ..privacy.dropouts import least_threshold
 from .folds.cross_validation import CrossValidation, Validated
+from .folds.search import Search
 from .method import Agreement, Method, Predictor, Sum
 from .method.interface import method_for
 from .method.study import Study
@@ -60,8 +61,12 @@ def comparable(champion: Model, method: Method) -> bool:
     return outcomes(champion.method) == outcomes(method)
 
 
-def procedures_of(method: Method, members: Callable[[], list[str]] = list) -> list[Procedure]:
+def procedures_of(
+    study: Study, method: Method, members: Callable[[], list[str]] = list
+) -> list[Procedure]:
     """An analysis's, after the study's clearance. `members` gives the silos' names in a run."""
+    if study.search:
+        return Search(method, study.candidates(), members).procedures
     if method.analysis.validation is None:
         return [Procedure(method, cleared=True)]
     return [validation := CrossValidation(method, members), Validated(validation)]
@@ -84,7 +89,7 @@ class Plan:
             if isinstance(method, Validate) and (scored := champions.get(SCORED.format(name))):
                 method.take(scored.arrays)
         self.parents = {n: m.arrays for n in self.methods if (m := champions.get(PARENT.format(n)))}
-        parts = {name: procedures_of(m, self._members) for name, m in self.methods.items()}
+        parts = {name: procedures_of(study, m, self._members) for name, m in self.methods.items()}
         self.names = [name for name in parts for _ in parts[name]]  # of each procedure's analysis
         self.procedures = [procedure for own in parts.values() for procedure in own]
         self.clearing: Clearing | None = None
@@ -106,7 +111,8 @@ class Plan:
 
     def sums_of(self, name: str) -> list[Sum]:
         """The first analysis has those of the clearance too."""
-        return [sum for p in self.procedures if p.method is self.methods[name] for sum in p.sums]
+        own = (p for p, whose in zip(self.procedures, self.names, strict=True) if whose == name)
+        return [sum for procedure in own for sum in procedure.sums]
 
     def columns(self) -> list[str]:
         """Every column of the table that the study reads, filters included."""

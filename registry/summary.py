@@ -38,6 +38,10 @@ class RunSummary:
     gains: dict[str, dict[str, float]] = field(default_factory=dict)  # from silos that share them
     rehearsal: bool = False
 
+    @property
+    def searched(self) -> bool:
+        return "search" in json.loads(self.study)
+
 
 def part(summary: RunSummary, name: str) -> str:
     """An analysis's own name within its study; empty if the study has a single `[model]`."""

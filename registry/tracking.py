@@ -16,6 +16,7 @@ from ..core.errors import CosiloError
 from ..learning.method.study import Study
 from ..learning.model import Model
 from .batches import Batches, chunks
+from .candidates import log_candidates
 from .models.promotion import Comparison
 from .models.versions import register, spent
 from .report import plots
@@ -169,6 +170,7 @@ class Tracker:
             for name, model in models.items()
         }
         summary = replace(summary, analyses=summary.analyses | registered)
+        log_candidates(self.store, self.experiment_id, summary)
         files = files_of(summary, client.get_run(self.run_id).info.start_time)
         stored = {"format": FORMAT} | asdict(summary) | {"study": json.loads(summary.study)}
         files[SUMMARY] = json.dumps(stored)

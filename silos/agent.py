@@ -141,7 +141,7 @@ class Agent:
             return m.Done()
         study, model = study_of(record.proposal), Model.from_bytes(payload)
         parts = list(study.parts().items())[request.analysis : request.analysis + 1]
-        if not parts or parts[0][1] != model.analysis:
+        if not parts or model.analysis not in (parts[0][1], *(a for _, a in study.candidates())):
             raise Violation("The coordinator sent a model that is not the approved study's.")
         name = parts[0][0]
         model = models.keep(self.config, record, name, model, Locals(folder).load(request.kept))

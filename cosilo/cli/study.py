@@ -109,9 +109,14 @@ def check(study: StudyFile, silos: Silos = None, json: Json = False) -> None:
 
 
 @app.command()
-def run(study: StudyFile, silos: Silos = None, json: Json = False) -> None:
+def run(
+    study: StudyFile,
+    silos: Silos = None,
+    json: Json = False,
+    register: Annotated[bool, typer.Option(help="Without it, only the scores are kept.")] = True,
+) -> None:
     """Run a study, and register its model in MLflow."""
-    print_result(cosilo.run(study, silos), json)
+    print_result(cosilo.run(study, silos, register=register), json)
 
 
 @app.command()
@@ -133,6 +138,15 @@ def predict(
     """Predict each row of a file, with the champion or else the latest model."""
     check_out(out, file)
     write_predictions(cosilo.predict(model, file, files), out)
+
+
+@app.command()
+def export(
+    model: Annotated[str, typer.Argument(help="A study's name, or a models:/ URI.")],
+    file: Annotated[Path, typer.Argument(help="A name that ends in .onnx or .safetensors.")],
+) -> None:
+    """Write a model as ONNX, or a network's weights as a state_dict."""
+    say(f"Wrote {cosilo.export(model, file)} to {file}.")
 
 
 @app.command()

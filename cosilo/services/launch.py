@@ -37,6 +37,7 @@ def launch(
     flow_run: str | None = None,
     prefect: PrefectServer | None = None,
     workers: int | None = None,
+    registers: bool = True,
 ) -> Result:
     with ExitStack() as stack:
         # The run's process takes longest to load, so it starts first and waits for its order.
@@ -68,6 +69,7 @@ def launch(
             silos=[config.name for config in configs],
             resume=resume,
             flow_run=flow_run,
+            registers=registers,
         )
         write_atomically(file, order.model_dump_json().encode())
         stack.callback(job.kill)  # before the servers that it talks to

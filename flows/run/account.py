@@ -25,8 +25,9 @@ def summed_up(
 ) -> AnalysisSummary:
     """Of the analysis that `progress` has just ended."""
     method, last = plan.procedures[progress.analysis].method, progress.tallies[-1]
-    steps = zip(plan.procedures, progress.tallies, strict=False)
-    own = [(p.sums, made) for p, made in steps if p.method is method or p is plan.clearing]
+    steps = zip(plan.procedures, plan.names, progress.tallies, strict=False)
+    name = plan.names[progress.analysis]
+    own = [(p.sums, made) for p, whose, made in steps if whose == name or p is plan.clearing]
     missed = {
         silo: _absence(silo, [made for _, made in own]) if silo in progress.silos else "every round"
         for silo in members

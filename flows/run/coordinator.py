@@ -150,7 +150,7 @@ class Coordinator:
         if not rounds.driver.procedure.concludes:
             return
         name = self._sum_up(rounds, fit.outcome)
-        if isinstance(method, Predictor):
+        if isinstance(method, Predictor) and self.run.registers:
             self._models[name] = Model(method.analysis, fit.model)
             metric = method.compared_metric if fit.compared else method.metric
             rival = self.run.champions.get(name)

@@ -13,5 +13,6 @@ class Order(BaseModel):
     study: str  # JSON
     silos_folder: str | None = None
     silos: list[str] = []  # of a rehearsal, which are still starting
+    registers: bool = True  # its models
     resume: str | None = None  # a run's id
     flow_run: str | None = None  # one that Prefect has scheduled

@@ -22,6 +22,7 @@ class Run(Record):
     study: str  # JSON
     silos_folder: str | None  # of a rehearsal
     scheduled: bool = False
+    registers: bool = True  # its models
     started: float = Field(default_factory=time.time)
     status: Status = "running"
     reason: str = ""

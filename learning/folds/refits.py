@@ -69,8 +69,9 @@ class Refits:
         self._sizes = Sum(self._held, reveals, name=NAME, exact=self.exact or bool(members))
         for fold, fit in enumerate(self._fits):
             for sum in fit.sums:
-                prefix = "for each fold, from the others' rows" if not fold else "the same"
-                as_no_round(sum, prefix).measure = partial(self._without, fold, sum.measure)
+                as_no_round(sum, "without a fold").measure = partial(
+                    self._without, fold, sum.measure
+                )
         own, self._abreast = [sum for fit in self._fits for sum in fit.sums], None
         if is_exact_regression(method.analysis):
             self._abreast = Abreast({fold: fit.sums for fold, fit in enumerate(self._fits)})

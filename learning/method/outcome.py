@@ -7,6 +7,7 @@ from ...core.arrays import Arrays
 Cell = str | int | float | None
 Table = list[dict[str, Cell]]
 FLOW = "flow"  # the table of the rows behind a result, to which a method may add lines
+SEARCH = "search"  # the table of a search's candidates
 SUPPRESSED = "suppressed"  # in place of a small count
 
 

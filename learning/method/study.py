@@ -8,9 +8,11 @@ from zoneinfo import available_timezones
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, model_validator
 
-from ...core.settings import Name, Settings, suggestion
+from ...core.errors import CosiloError
+from ...core.settings import Name, Settings, suggestion, validate
 from ..cells.columns import MAX_LEVELS, Column, Condition, Feature, Level
 from ..cells.derived.derivation import Derivation, Expressions, names_in
+from .grid import Grid
 from .kinds import method_class
 from .protocol import StudyProtocol
 
@@ -18,6 +20,7 @@ MAX_SILOS = 1000
 MAX_FEATURES = 2000
 MAX_ROUNDS = 100_000
 MAX_FOLDS = 20
+_SEARCH_FOLDS = 3  # without [validation]
 # The keys in which studies under one protocol may differ. Its approval binds all the others, and
 # the members themselves in place of `silos`.
 _FREE = {
@@ -32,6 +35,7 @@ _FREE = {
     "analyses",
     "training",
     "validation",
+    "search",
     "schedule",
 }
 
@@ -275,6 +279,9 @@ class Study(Settings):
     validation: Folds | None = Field(
         None, exclude_if=operator.not_, description="Cross-validation of each model."
     )
+    search: Grid | None = Field(
+        None, exclude_if=operator.not_, description="Settings to try, by cross-validation."
+    )
     privacy: Privacy | None = Field(None, description="Differential privacy.")
     schedule: Schedule | None = Field(None, description="When to run unattended.")
     waive: str | None = Field(
@@ -294,6 +301,8 @@ class Study(Settings):
     def _consistent(self) -> Self:
         if (self.model is None) == (not self.analyses):
             raise ValueError("give either one [model] or several [analyses.NAME]")
+        if self.search and (self.analyses or self.privacy):
+            raise ValueError("search is for a single [model] without [privacy]; remove one of them")
         if self.silos is not None and len(set(self.silos)) < len(self.silos):
             raise ValueError("silos: a silo is listed twice; list each once")
         for name in self.inputs.keys() & self.features.keys():
@@ -339,6 +348,21 @@ class Study(Settings):
             for name, part in self._own_parts().items()
         }
 
+    def candidates(self) -> list[tuple[dict[str, Any], AnalysisSettings]]:
+        """For each combination of its search: the settings, and the analysis that has them."""
+        found, base = [], self.parts()[self.name] if self.search else None
+        for settings in self.search.combinations() if self.search else ():
+            assert base is not None
+            tables = {"model": base.model.stated(), "training": base.training.stated()}
+            for name, value in settings.items():
+                table, _, key = name.partition(".")
+                if key in tables[table]:
+                    raise CosiloError(f"{key} is in both [{table}] and [search]. Remove one.")
+                tables[table][key] = value
+            own = validate(AnalysisSettings, tables, "[search]")
+            found.append((settings, base.model_copy(update={k: getattr(own, k) for k in tables})))
+        return found
+
     def _derived(self) -> dict[str, Any]:
         """What each analysis needs to derive its columns, which include its protocol's."""
         derive = (self.protocol.derive if self.protocol else {}) | self.derive
@@ -359,6 +383,8 @@ class Study(Settings):
         if self.model is not None:
             shared = {key: getattr(self, key) for key in AnalysisSettings.model_fields}
             shared["features"] = self._features_of(self.model, None)
+            if self.search and not self.validation:
+                shared["validation"] = Folds(folds=_SEARCH_FOLDS)
             return {self.name: AnalysisSettings(**shared | derived)}
         privacy, waiting = self.privacy, Training(deadline=self.training.deadline)
         if privacy is not None:  # by basic composition, equal shares add up to the stated cost

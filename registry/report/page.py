@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...learning.method import AnalysisSettings
-from ...learning.method.outcome import Curves, Line, Outcome, Table
+from ...learning.method.outcome import SEARCH, Curves, Line, Outcome, Table
 from ...learning.method.risks import risks
 from ...learning.method.study import Study
 from ..summary import PLOTS, REPORT, TABLES, AnalysisSummary, RunSummary, part
@@ -118,6 +118,9 @@ def files_of(summary: RunSummary, started: int) -> dict[str, str]:
     """By their path in the run: the report, plots and tables. `started` is in milliseconds."""
     study = Study.model_validate_json(summary.study)
     asked = study.parts()
+    if study.search:
+        chosen = [row["chosen"] for row in summary.analyses[study.name].outcome.tables[SEARCH]]
+        asked[study.name] = study.candidates()[chosen.index("yes")][1]
     sections = [_section(part(summary, n), asked[n], got) for n, got in summary.analyses.items()]
     files = {name: text for section in sections for name, text in _files(section).items()}
     gains: Table = [{"silo": silo, **scores} for silo, scores in summary.gains.items()]

@@ -34,6 +34,7 @@ _TITLES = {
     "coefficients": "Coefficients and their errors",
     "effects": "Effects by every measure",
     "confusion": "Confusion matrix",
+    "search": "Candidates of the search",
     "weights": "Weights",
     "balance": "Balance: standardised mean differences",
 }

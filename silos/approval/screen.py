@@ -1,5 +1,6 @@
 """The whole of a proposed study in plain words, for the operator who decides on it."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from datetime import datetime
 
@@ -93,10 +94,12 @@ def _analyses(study: Study, plan: Plan | None) -> Facts:
                     lines.append(f"a row is {fate} if it lacks any of: {names(found)}")
             if code := analysis.model.code():
                 lines.append(f"runs the package {named(code)}, {installed(code)}")
+            times: Counter[tuple[str, int]] = Counter()  # folds and candidates repeat their sums
+            for sum in (sum for sum in plan.sums_of(name) if sum not in checks):
+                times[sum.reveals, plan.fewest(sum)] += sum.times
             leaves = ["masked, and read only as sums:"] + [
-                f"{sum.reveals} (up to {sum.times}x, over {plan.fewest(sum)} or more silos)"
-                for sum in plan.sums_of(name)
-                if sum not in checks
+                f"{reveals} (up to {most}x, over {fewest} or more silos)"
+                for (reveals, fewest), most in times.items()
             ]
         facts += [("Analysis", lines), ("What leaves", leaves)]
     checked = [

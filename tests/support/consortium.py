@@ -29,7 +29,8 @@ def study_of(text, name="s"):
 
 def by_analysis(plan, fits):
     """One fit, or a dictionary of them."""
-    fits = {name.partition(".")[2]: fit for name, fit in zip(plan.names, fits, strict=True)}
+    each = zip(plan.names, plan.procedures, fits, strict=True)
+    fits = {name.partition(".")[2]: fit for name, procedure, fit in each if procedure.concludes}
     return fits.get("", fits)
 
 

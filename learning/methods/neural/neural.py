@@ -15,7 +15,7 @@ from ...training.strategies import strategy_for
 from ...training.supervised import Supervised, Target
 
 CHUNK = 8192  # rows scored at once, which bounds memory
-_REACH = 5.0  # in standard deviations: no input lies further out
+REACH = 5.0  # in standard deviations: no input lies further out
 LONGEST_GRADIENT = 10.0  # of a batch
 
 
@@ -58,5 +58,5 @@ class Neural(Supervised[Target], Learner[Target]):
         inputs = np.empty((frame.height, len(self.design.names)), np.float32)
         for start in range(0, frame.height, CHUNK):
             terms = self.design.matrix(state, frame.slice(start, CHUNK))
-            inputs[start : start + CHUNK] = terms / np.hypot(1, terms / _REACH)
+            inputs[start : start + CHUNK] = terms / np.hypot(1, terms / REACH)
         return inputs

@@ -1,0 +1,1 @@
+"""A model as a file that other tools run: ONNX, or a named `state_dict`."""

@@ -1,0 +1,36 @@
+"""A network's weights under PyTorch's names, and how its inputs are made."""
+
+import json
+
+import numpy as np
+
+from ...core.arrays import Arrays
+from ...core.errors import CosiloError
+from ...learning.methods.neural.mlp import Mlp
+from ...learning.model import Model
+
+_SCALING = ("fill", "center", "scale", "target_center", "target_scale")
+
+
+def _sequential(method: Mlp, model: Arrays) -> Arrays:
+    """Of `nn.Sequential(Linear, ReLU, Linear, ...)`."""
+    named: Arrays = {}
+    for depth, layer in enumerate(method.network(model).layers(model["weights"])):
+        named |= {f"{2 * depth}.weight": layer[:-1].T, f"{2 * depth}.bias": layer[-1]}
+    return named
+
+
+def state_dict_of(model: Model) -> tuple[Arrays, dict[str, str]]:
+    """The tensors, and as JSON texts what belongs beside them."""
+    method, arrays = model.method, model.arrays
+    if not isinstance(method, Mlp):
+        raise CosiloError(
+            f"Kind {method.options.kind!r} has no state_dict. Export a regression or trees as ONNX."
+        )
+    named = _sequential(method, arrays)
+    about = {name: arrays[name].tolist() for name in _SCALING if name in arrays}
+    about["terms"] = method.design.names
+    if method.task == "multiclass":
+        about["classes"] = [method.classes[code] for code in method.codes(arrays)]
+    tensors = {name: np.array(array, order="C") for name, array in named.items()}
+    return tensors, {name: json.dumps(value) for name, value in about.items()}
