@@ -22,10 +22,10 @@ from ..method.rules import (
     Group,
     Informative,
     LeftOutIfRare,
+    OwnSummands,
     Pooled,
     Suppressed,
     Terms,
-    Weighed,
     coarsened,
 )
 from .codings import check_codings, codings
@@ -43,7 +43,7 @@ class Counting:
     # What it has found, besides the method's `counts`.
     two_valued: set[str]  # numbers that are all 0 or 1
     lines: Lines
-    weighed: Arrays  # from the census of a `Weighed` rule
+    census: Arrays  # what is found from that of an `OwnSummands` rule
 
     def __init__(self, method: Method, *, exact: bool) -> None:
         self.method, self.agreed = method, method.agreed
@@ -127,7 +127,7 @@ class Counting:
             classes = (cell.rows for (name, _), cell in cells.items() if name in outcomes)
             counts["test"] = head_counts(rows.test, [_EVERY, *classes])[1]
             counts["test_cells"] = head_counts(rows.test, groups)[1].clip(max=self.agreed.min_cell)
-        for rule in self._of(Weighed):
+        for rule in self._of(OwnSummands):
             counts["census"] = rule.census(rows.train)
         flow = self._flow.tally(replace(rows, train=train))
         return counts | {"flow": flow * shown["in_flow"]}
@@ -197,7 +197,7 @@ class Counting:
         shown = {"two_valued": two_valued, "usable": usable, "in_flow": in_flow, "tested": tested}
         total = yield from self.sums[1](shown)
         counts = self._counted(counts, shown, total)
-        self.weighed = next((rule.found(total["census"]) for rule in self._of(Weighed)), {})
+        self.census = next((rule.found(total["census"]) for rule in self._of(OwnSummands)), {})
         self.two_valued = {n for n, flag in zip(self.numbers, two_valued, strict=True) if flag}
         left_out = {
             c.name for c, kept in zip(self.optional, counts.usable, strict=True) if not kept

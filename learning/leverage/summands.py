@@ -21,7 +21,7 @@ from ..disclosure.crosstab import Tally, level_codes, levels_of
 from ..features.design import Design
 from ..features.follow_up import FollowUpOptions
 from ..method import Array, Arrays, Method, Predictor, Rows
-from ..method.rules import Tabulated, Terms, Weighed
+from ..method.rules import OwnSummands, Tabulated, Terms
 from ..training.learner import Learner
 from ..training.stopping import stops_early
 from ..training.validation import classes_of, set_aside, share_of
@@ -49,7 +49,7 @@ def findings(counting: Counting, tally: Tally | None) -> Arrays:
     if isinstance(method, Learner) and stops_early(method):
         found["validation"] = np.array(share_of(method))
     found |= {f"knots.{name}": np.array(knots) for name, knots in method.counts.knots.items()}
-    found |= nested("weighed", counting.weighed)
+    found |= nested("census", counting.census)
     if tally is None:
         return found
     means = tally.cleared & tally.measured[:, None]
@@ -309,8 +309,8 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
         yield from _pieces(
             method, rows, cohort, method.columns(), {c.name for c in hiding if not c.levels}
         )
-    elif weighed := next((rule for rule in method.rules() if isinstance(rule, Weighed)), None):
-        for name, role, values in weighed.columns(under("weighed", found), rows.train):
+    elif own := next((rule for rule in method.rules() if isinstance(rule, OwnSummands)), None):
+        for name, role, values in own.columns(under("census", found), rows.train):
             yield Summand(name, Role(role), cohort, values)
         yield from _pieces(method, rows, cohort, method.outcomes())
     else:

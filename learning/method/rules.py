@@ -95,7 +95,7 @@ class Censored:
 
 
 @dataclass(frozen=True)
-class Weighed:
+class OwnSummands:
     """Outcomes are summed only with columns that the method works out, and not with its features.
 
     Those may depend on what is `found` from the total of a `census`, which holds no outcome.
@@ -108,7 +108,7 @@ class Weighed:
 
 
 Cleared = LeftOutIfRare | Suppressed | Censored  # ways to go on beside a small cell
-Rule = Reported | Group | Pooled | Terms | Informative | Tabulated | Weighed | Cleared
+Rule = Reported | Group | Pooled | Terms | Informative | Tabulated | OwnSummands | Cleared
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,19 @@
 """A network's weights under PyTorch's names, and how its inputs are made."""
 
 import json
+from typing import Any, cast
 
 import numpy as np
 
 from ...core.arrays import Arrays
 from ...core.errors import CosiloError
+from ...learning.methods.neural.array_runner import ArrayRunner
 from ...learning.methods.neural.mlp import Mlp
+from ...learning.methods.neural.pretrained import Pretrained
+from ...learning.methods.neural.recipe_learner import RecipeLearner
 from ...learning.model import Model
 
-_SCALING = ("fill", "center", "scale", "target_center", "target_scale")
+_SCALING = ("fill", "center", "scale", "target_center", "target_scale", "shift", "side")
 
 
 def _sequential(method: Mlp, model: Arrays) -> Arrays:
@@ -20,14 +24,24 @@ def _sequential(method: Mlp, model: Arrays) -> Arrays:
     return named
 
 
+def _of_recipe(method: RecipeLearner[Any], model: Arrays) -> Arrays:
+    """Over a pretrained base, that is the adapter and the head."""
+    method.before_predicting(model)
+    if isinstance(runner := method.network(model), ArrayRunner):
+        return runner.weights
+    own = cast(Any, runner).network
+    base = own.frozen if isinstance(method, Pretrained) else ()
+    return {n: runner.array(t) for n, t in own.module.state_dict().items() if n not in base}
+
+
 def state_dict_of(model: Model) -> tuple[Arrays, dict[str, str]]:
     """The tensors, and as JSON texts what belongs beside them."""
     method, arrays = model.method, model.arrays
-    if not isinstance(method, Mlp):
+    if not isinstance(method, Mlp | RecipeLearner):
         raise CosiloError(
             f"Kind {method.options.kind!r} has no state_dict. Export a regression or trees as ONNX."
         )
-    named = _sequential(method, arrays)
+    named = _sequential(method, arrays) if isinstance(method, Mlp) else _of_recipe(method, arrays)
     about = {name: arrays[name].tolist() for name in _SCALING if name in arrays}
     about["terms"] = method.design.names
     if method.task == "multiclass":

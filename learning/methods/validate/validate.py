@@ -13,7 +13,7 @@ from ....core.settings import listed, suggestion, validate
 from ...cells.columns import Column
 from ...method import Agreement, AnalysisSettings, Array, Method, Outcome, Predictor, Sum, Sums
 from ...method.interface import method_for
-from ...method.rules import LeftOutIfRare, Rule, Weighed
+from ...method.rules import LeftOutIfRare, OwnSummands, Rule
 from ...method.study import Training
 from ...training.supervised import Supervised
 from .hazards import HazardScores
@@ -136,7 +136,11 @@ class Validate(Method[ValidateOptions]):
     def rules(self) -> list[Rule]:
         scoring = self._scoring
         rare = [rule for rule in self._scored.rules() if isinstance(rule, LeftOutIfRare)]
-        return [Weighed(scoring.census, scoring.found, scoring.weights), *rare, *scoring.rules()]
+        return [
+            OwnSummands(scoring.census, scoring.found, scoring.weights),
+            *rare,
+            *scoring.rules(),
+        ]
 
     def sums(self) -> list[Sum]:
         reveals = "how the model's predictions are spread, which the other members see too"

@@ -5,8 +5,9 @@ import json
 import numpy as np
 import polars as pl
 import pytest
-from federation import fit
+from federation import fit, typed
 from safetensors import safe_open
+from safetensors.numpy import load_file
 from scipy.special import expit
 
 from cosilo.core.errors import CosiloError
@@ -119,6 +120,20 @@ def test_a_state_dict_loads_into_plain_pytorch(tmp_path):
     z = (FRAMES[0].select("age", pl.col("sex") == "m").to_numpy() - center) / scale
     risks = network(torch.tensor(z / np.hypot(1, z / 5)).float()).sigmoid()[:, 0].detach()
     np.testing.assert_allclose(risks, predict(model, FRAMES[0])["prediction"], atol=1e-6)
+
+
+def test_a_packages_network_is_written_both_ways(tmp_path):
+    torch = pytest.importorskip("torch")
+    from risknet import build
+
+    model = fitted(PLAIN, "torch", f'package = "risknet:build"\n{GRADES}', "[training]\nrounds = 2")
+    assert_agree(in_onnx(model, tmp_path / "model.onnx"), predict(model, NEW))
+    write_model(model, "models:/m/1", file := tmp_path / "model.safetensors")
+    network, method = build(len(model.method.design.names), 3).eval(), model.method
+    network.load_state_dict({name: torch.tensor(a) for name, a in load_file(file).items()})
+    outputs = network(torch.tensor(method.inputs(model.arrays, typed(method, NEW)))).detach()
+    expected = predict(model, NEW).drop("prediction")
+    np.testing.assert_allclose(outputs.softmax(1), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(
