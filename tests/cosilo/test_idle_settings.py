@@ -37,6 +37,7 @@ def loaded(tmp_path, text):
         (SURVIVAL.replace(" }", ", grid = [3] }") + "features.t.grid = [1, 2]", "grid has no"),
         (BOTH.replace('"number"', "{ grid = [1, 2] }"), "grid has no effect"),
         (LINEAR + "features.y.knots = [1, 2, 3]", "knots has no effect on an outcome"),
+        (LINEAR.replace(" }", ", imputations = 50 }"), "imputations has no effect"),
         (LINEAR + 'features.y.missing = "impute"', "missing has no effect on an outcome"),
         (LINEAR + PRIVATE + "bounds.z = [0, 1]", "bounds of 'z' have no effect"),
         (LINEAR + "training.quorum = 3", "quorum has no effect"),

@@ -10,6 +10,7 @@ and no event time leaves any of them.
 
 import math
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -41,8 +42,14 @@ class Cox(Regression[CoxOptions]):
     stratified = True
 
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
+        options = cast(CoxOptions, analysis.model.read_as(CoxOptions))
+        crossed = (name for names in options.crossed([*analysis.features]) for name in names)
+        for name in {options.treatment, *options.subgroups, *crossed} & {*options.strata}:
+            raise CosiloError(
+                f"{name!r} is in strata, and so has no terms for an interaction, a treatment or "
+                "subgroups. Take it out of strata, or fit each stratum with a [where] of its own."
+            )
         super().__init__(analysis, agreed)
-        options = self.options
         if options.risk_at and not self.exact:
             raise CosiloError('risk_at needs the exact fit. Remove it, or set strategy = "newton".')
         if options.risk_at:

@@ -80,7 +80,9 @@ class Objective:
 
     def collinearity(self, hessian: Array) -> str | None:
         """What is wrong, if the Hessian at the start is flat in some direction."""
-        values, vectors = np.linalg.eigh(hessian)
+        # Beside a large penalty, the free intercept would seem flat.
+        sizes = np.sqrt(np.clip(np.diag(hessian), 1, 1 + self.penalty))
+        values, vectors = np.linalg.eigh(hessian / np.outer(sizes, sizes))
         flat = values <= _COLLINEAR * max(values[-1], self.curvature)
         if not flat.any():
             return None

@@ -16,8 +16,10 @@ from ....cells.columns import UNIT
 from ....method import Array, Arrays, Rows
 from ..likelihood import gram, upper
 from .predictors import Equation, Factor, Layout
+from .residuals import FEWEST_DONORS, local_residuals
 
-PAST = "past"  # by equation, cycle and imputation: coefficients, a deviation and a correlation
+PAST = "past"  # by equation, cycle and imputation: coefficients, and then the `EXTRAS`
+EXTRAS = 3  # the errors' deviation, its ratio to the residuals', and their likeness in a patient
 HESSIAN_UNIT = 2.0**-20  # Hessians only steer the steps, and go as whole numbers of this
 _SITE_PRECISION = 1.0  # of a silo's own intercept, which is zero where it has no known value
 _SITE_STEPS = 30
@@ -43,7 +45,9 @@ class Chains:
         self._missing = {factor: np.flatnonzero(np.isnan(own)) for factor, own in recorded.items()}
         self._targets = [self._target(each, recorded[each.factor]) for each in layout.equations]
         self._drawn: list[dict[Factor, Array]] = [{} for _ in range(count)]
-        self.past = [np.zeros((0, count, len(each.predictors) + 2)) for each in layout.equations]
+        self.past = [
+            np.zeros((0, count, len(each.predictors) + EXTRAS)) for each in layout.equations
+        ]
 
     def _target(self, equation: Equation, values: Array) -> tuple[Array, Array]:
         """What an equation predicts, and in which rows."""
@@ -85,7 +89,7 @@ class Chains:
 
     def _draw(self, chain: int, cycle: int, parameters: list[Array]) -> None:
         """Each feature in turn, given the latest values of the others."""
-        from scipy.special import log_ndtr
+        from scipy.special import expit, ndtr
 
         layout, weights = self._layout, self._weights(chain)
         rng = np.random.default_rng([chain, cycle + 1, *self._seed])
@@ -93,14 +97,17 @@ class Chains:
             rows = self._missing[factor]
             values = np.full(len(rows), layout.levels[factor] - 1.0)
             for place, equation in reversed([*equations]):
-                *coefficients, deviation, correlation = parameters[place]
-                eta = self._eta(place, np.array(coefficients), weights)[rows]
-                noise = self._noise(rng, rows, correlation)
-                if equation.level is None:
-                    center, scale = layout.units(factor)
-                    values = center + scale * (eta + deviation * noise)
-                else:
-                    values[log_ndtr(noise) < -np.logaddexp(0, -eta)] = equation.level
+                *coefficients, deviation, widening, correlation = parameters[place]
+                eta = self._eta(place, np.array(coefficients), weights)
+                noise, (y, used) = self._noise(rng, rows, correlation), self._targets[place]
+                if equation.level is not None:
+                    values[ndtr(noise) < expit(eta[rows])] = equation.level
+                    continue
+                errors, (center, scale) = deviation * noise, layout.units(factor)
+                if used.sum() >= FEWEST_DONORS:
+                    donors = eta[used], (y - eta)[used], weights[used]
+                    errors = widening * local_residuals(*donors, eta[rows], ndtr(noise))
+                values = center + scale * (eta[rows] + errors)
             self._drawn[chain][factor] = values
             layout.put(self._x, factor, rows, values)
 
@@ -132,7 +139,7 @@ class Chains:
         all_weights, x = self._weights(chain), self._x
         for place, equation in enumerate(self._layout.equations):
             (y, used), past, own = self._targets[place], self.past[place], equation.predictors
-            coefficients = past[-1, chain, :-2] if len(past) else np.zeros(len(own))
+            coefficients = past[-1, chain, :-EXTRAS] if len(past) else np.zeros(len(own))
             eta, weights = self._eta(place, coefficients, all_weights), all_weights * used
             slope, curvature = _derivatives(equation, eta, y)
             hessian, rows = gram(x, weights * curvature)[np.ix_(own, own)], weights.sum()

@@ -21,7 +21,7 @@ from ....features.scaling import Scaling
 from ....method import Array, Arrays, Rows, Sum, Sums
 from ..likelihood import symmetric
 from ..specification import Specification
-from .chains import HESSIAN_UNIT, PAST, Chains
+from .chains import EXTRAS, HESSIAN_UNIT, PAST, Chains
 from .predictors import Equation, Layout, Predictors
 
 _FEWEST_CYCLES, _MOST_CYCLES = 10, 30
@@ -46,7 +46,8 @@ def _stepped(equation: Equation, last: Array, total: Arrays) -> tuple[Array, flo
     alike = alike if is_linear else np.sin(np.pi / 2 * alike)  # of the normals behind 0 and 1
     mean = steps.mean(axis=0)
     moved = mean @ hessians.mean(axis=0) @ mean / (variance.mean() if is_linear else 1)
-    return np.column_stack([last + steps, np.sqrt(variance), alike]), float(moved / size)
+    extras = np.sqrt(variance), np.sqrt(variance * rows / squares), alike
+    return np.column_stack([last + steps, *extras]), float(moved / size)
 
 
 class ChainedEquations:
@@ -135,12 +136,12 @@ class ChainedEquations:
 
     def _cycled(self, equations: list[Equation], state: Arrays) -> Sums[Arrays]:
         """One feature's equations depend on no draw, and need only converge."""
-        past = [np.zeros((0, self._count, len(each.predictors) + 2)) for each in equations]
+        past = [np.zeros((0, self._count, len(each.predictors) + EXTRAS)) for each in equations]
         fewest, tolerance = (_FEWEST_CYCLES, 0.5) if self.drawn[1:] else (2, 0.02)
         for self.cycles in range(1, _MOST_CYCLES + 1):
             total, farthest = (yield from self._cycle(state)), 0.0
             for place, equation in enumerate(equations):
-                last = past[place][-1:, :, :-2].sum(axis=0)
+                last = past[place][-1:, :, :-EXTRAS].sum(axis=0)
                 parameters, moved = _stepped(equation, last, under(str(place), total))
                 past[place] = np.concatenate([past[place], parameters[None]])
                 farthest = max(farthest, moved)

@@ -272,3 +272,8 @@ def test_a_small_cell_of_an_interaction_is_refused():
 def test_settings_that_cannot_work_are_refused(kind, more, message):
     with pytest.raises(CosiloError, match=message):
         fit(study(kind, more), sites(DATA))
+
+
+def test_the_largest_ridge_leaves_the_intercept_alone():
+    outcome = fit(study("linear", "ridge = 1e12"), sites(DATA))[2]
+    assert column(outcome) == pytest.approx([DATA.linear.mean(), 0, 0, 0, 0], abs=1e-6)

@@ -214,6 +214,13 @@ def test_a_few_incomplete_rows_run_under_the_default_policy_and_a_lone_one_is_le
     assert any("values of age were imputed" in note for note in outcome.notes)
 
 
+def test_a_skewed_number_keeps_its_shape():
+    study, frames, _ = made("linear")
+    frames = [frame.with_columns(age=(pl.col("age") - 60).exp()) for frame in frames]
+    lacks, drawn = pl.concat(frames)["age"].is_null(), completed(study, frames)[2]
+    assert stats.skew(pl.concat(table.filter(lacks) for table in drawn)["age"]) > 1.5
+
+
 def test_the_hazard_is_lifelines():
     rng = np.random.default_rng(0)
     entry = rng.integers(0, 5, 200) + 0.5
@@ -221,6 +228,11 @@ def test_the_hazard_is_lifelines():
     curve = NelsonAalenFitter(nelson_aalen_smoothing=False).fit(time, event, entry=entry)
     ends, starts = (curve.cumulative_hazard_at_times(t).to_numpy() for t in (time, entry))
     assert nelson_aalen(entry, time, event) == pytest.approx(ends - starts)
+
+
+def test_an_interaction_with_a_stratum_is_refused_as_that():
+    with pytest.raises(CosiloError, match="'stage' is in strata"):
+        method_of(made("cox", [], more='strata = "stage"\ninteractions = ["age:stage"]')[0])
 
 
 def test_what_cannot_be_imputed_is_refused():
