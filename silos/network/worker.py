@@ -29,8 +29,11 @@ def _serve(file: Path, folder: Path) -> None:
 
 
 def main(folder: str, *files: str) -> None:
-    for file in files:
-        threading.Thread(target=_serve, args=(Path(file), Path(folder))).start()
+    threads = [threading.Thread(target=_serve, args=(Path(file), Path(folder))) for file in files]
+    for thread in threads:
+        thread.start()
+    for thread in threads:  # once the main thread has ended, no library can start a pool
+        thread.join()
 
 
 if __name__ == "__main__":
