@@ -2,7 +2,10 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from .errors import CosiloError
 
@@ -17,18 +20,33 @@ def private_folder(folder: Path) -> Path:
     return folder
 
 
-def write_atomically(file: Path, *content: bytes | memoryview) -> None:
+def private_opener(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[BinaryIO]:
+    """What is written takes the file's place once the block has ended."""
     descriptor, partial = tempfile.mkstemp(dir=private_folder(file.parent), prefix=".partial-")
-    with os.fdopen(descriptor, "wb") as stream:
-        stream.writelines(content)
-        stream.flush()
-        os.fsync(descriptor)
-    Path(partial).replace(file)
+    try:
+        with os.fdopen(descriptor, "wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(descriptor)
+        Path(partial).replace(file)
+    except BaseException:
+        Path(partial).unlink(missing_ok=True)
+        raise
     folder = os.open(file.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def write_atomically(file: Path, *content: bytes | memoryview) -> None:
+    with replacing(file) as stream:
+        stream.writelines(content)
 
 
 def require_owner(folder: Path) -> None:

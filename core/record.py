@@ -10,6 +10,10 @@ from .atomic import write_atomically
 from .errors import CosiloError
 
 
+class Unreadable(CosiloError):
+    """A stored file is damaged, or of a later format."""
+
+
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
     format: int = 1  # a subclass raises it when its meaning changes
@@ -22,17 +26,26 @@ class Record(BaseModel):
             return None
 
     @classmethod
-    def read_all(cls, folder: Path, pattern: str = "*.json") -> list[Self]:
-        return [record for file in sorted(folder.glob(pattern)) if (record := cls.read(file))]
+    def survey(cls, folder: Path, pattern: str = "*.json") -> tuple[list[Self], dict[Path, str]]:
+        """The records that can be read, and what is wrong with each other file."""
+        records: list[Self] = []
+        faults = {}
+        for file in sorted(folder.glob(pattern)):
+            try:
+                records += filter(None, [cls.read(file)])
+            except Unreadable as error:
+                faults[file] = str(error)
+        return records, faults
 
     @classmethod
     def parse(cls, content: bytes, file: Path) -> Self:
+        name = "/".join(file.parts[-3:])  # no more, since a silo's errors reach the coordinator
         try:
             if json.loads(content)["format"] > cls.model_fields["format"].default:
-                raise CosiloError(f"{file.name} was written by a newer cosilo; upgrade to open it.")
+                raise Unreadable(f"{name} was written by a newer cosilo; upgrade to open it.")
             return cls.model_validate_json(content)
         except (ValueError, KeyError, TypeError):
-            raise CosiloError(f"{file.name} is damaged; restore it from a backup.") from None
+            raise Unreadable(f"{name} is damaged; restore it from a backup.") from None
 
     def write(self, file: Path) -> None:
         write_atomically(file, self.model_dump_json(indent=1).encode())

@@ -1,13 +1,22 @@
 """The base of everything that users write in TOML, and its error messages."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 from pydantic_core import to_jsonable_python
 
 from .errors import CosiloError
+from .spelled_out import SPELLED_OUT
 
 MAX_NAME = 64
 
@@ -34,6 +43,16 @@ def check_name(name: str) -> str:
 Name = Annotated[str, AfterValidator(check_name)]
 
 
+def without_defaults(model: BaseModel, dumped: dict[str, Any], but: Collection[str]) -> Any:
+    """So that a key which nobody sets changes nothing for a release that does not know it."""
+    fields = type(model).model_fields
+    return {
+        key: value
+        for key, value in dumped.items()
+        if key in but or getattr(model, key) != fields[key].get_default(call_default_factory=True)
+    }
+
+
 class Settings(BaseModel):
     """A table of settings, which refuses unknown keys."""
 
@@ -52,6 +71,11 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key {key!r}; {suggestion(key, cls.model_fields)}")
         return given
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _as_approved(self, dump: SerializerFunctionWrapHandler) -> Any:
+        table = getattr(self, "kind", None) or type(self).__name__
+        return without_defaults(self, dump(self), but=SPELLED_OUT.get(table, ()))
 
     def stated(self) -> dict[str, Any]:
         """The keys that differ from their defaults, as a user writes them."""

@@ -18,20 +18,24 @@ import uvloop
 from filelock import Timeout
 
 from ..core.atomic import write_atomically
+from ..core.disk import cannot_write, disk_fault, in_words
 from ..core.errors import CosiloError
 from ..learning.method.study import Study
 from ..registry.store import LOADING, Store
 from ..registry.tracking import Tracker, warm_up
 from .hub.control import Control
-from .prefect.api import Prefect, PrefectServer
+from .prefect.api import ENDED, Prefect, PrefectServer
+from .prefect.client import load_prefect
+from .prefect.flow_run import FlowRun
+from .run.brake import Brake
 from .run.coordinator import Coordinator
 from .run.members import proposal_for
 from .run.order import Order
-from .run.reconcile import close, close_dead_runs
+from .run.reconcile import STATES, close, close_dead_runs
 from .run.rounds import Unanswerable
 from .state.events import Events, Finished, Note, Started, Stopped
 from .state.home import Home
-from .state.runs import KEPT_DAYS, Run, Status, find_run
+from .state.runs import KEPT_DAYS, Run, find_run
 
 # What a run would otherwise load only as it needs it.
 _LATER = (
@@ -43,25 +47,9 @@ _LATER = (
 )
 
 
-def _configure_prefect(home: Home, server: PrefectServer) -> None:
-    os.environ.update(
-        PREFECT_HOME=str(home.folder("prefect")),
-        PREFECT_API_URL=server.api_url,
-        PREFECT_LOGGING_LEVEL="WARNING",
-        PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW="ignore",
-        PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED="false",
-        PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
-        PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS="false",
-        PREFECT_SERVER_ANALYTICS_ENABLED="false",
-    )
-    if server.password:
-        os.environ["PREFECT_API_AUTH_STRING"] = server.password
-
-
 def load(home: Home, server: PrefectServer) -> None:
-    """Prefect reads its settings as it is imported."""
-    _configure_prefect(home, server)
     with LOADING:
+        load_prefect(home, server)
         for module in ("mlflow", "cosilo.flows.study_flow", *_LATER):
             import_module(module)
     warm_up()
@@ -73,9 +61,8 @@ class Job:
         self._order, self._events = order, events
         self._home, self._study = Home(Path(order.home)), Study.model_validate_json(order.study)
         self._store, self._prefect = Store(self._home.path), Prefect(order.prefect)
-        self._flow: asyncio.Task[object] | None = None
-        self._coordinator: Coordinator
-        self._cancelled = False
+        self._brake = Brake()
+        self._shown: FlowRun | None = None
 
     def main(self) -> None:
         load(self._home, self._order.prefect)  # which overlaps the start of Prefect's server
@@ -91,7 +78,7 @@ class Job:
                 text = f"Waiting for another run of {self._study.name} to end."
                 self._events.send(Note(text=text))
                 locks.enter_context(turn)
-            signal.signal(signal.SIGINT, self._cancel)
+            signal.signal(signal.SIGINT, lambda *_: self._brake.pull())
             run, tracker = self._open(locks)
             if tracker is not None:
                 self._events.keep_in(run.folder(self._home))
@@ -115,7 +102,13 @@ class Job:
                     f"Run {run.id} cannot be resumed: it was refused or skipped, its analysis "
                     f"failed, or it stopped over {KEPT_DAYS} days ago. Run the study afresh."
                 )
-            if run.flow_run:
+            by_button = order.flow_run is not None
+            state = run.flow_run and self._prefect.state(run.flow_run)
+            if run.flow_run and state and run.status == "paused":
+                order.flow_run = run.flow_run
+                if state in ("PAUSED", "SCHEDULED", "RUNNING") or not by_button:
+                    self._prefect.set_state(run.flow_run, "PENDING")
+            elif run.flow_run and state not in ENDED and not by_button:
                 self._prefect.close_run(run.flow_run, "CRASHED", "Resumed in another flow run.")
             run.status, run.reason, run.closed = "running", "", False
             run.save(home)
@@ -139,9 +132,9 @@ class Job:
 
     def _flow_run(self, run: Run) -> str:
         name = f"{run.name} {run.id[:8]}"
-        if scheduled := self._order.flow_run:
-            self._prefect.call("PATCH", f"/flow_runs/{scheduled}", {"name": name})
-            return scheduled
+        if given := self._order.flow_run:
+            self._prefect.call("PATCH", f"/flow_runs/{given}", {"name": name})
+            return given
         made = {
             "flow_id": self._prefect.flow_id(),
             "name": name,
@@ -159,84 +152,73 @@ class Job:
         self._prefect.call("POST", "/artifacts/", link | {"data": text, "description": text})
         self._events.send(Started(run_id=run.id))
 
-    def _cancel(self, *_: object) -> None:
-        """A cancellation waits for the flow to start, and comes too late once a model is stored."""
-        self._cancelled = True
-        if self._flow is not None and not self._coordinator.registering:
-            self._flow.get_loop().call_soon_threadsafe(self._flow.cancel)
-
-    async def _run_flow(self, run: Run, tracker: Tracker) -> None:
+    async def _run_flow(self, run: Run, tracker: Tracker, coordinator: Coordinator) -> None:
         from prefect.client.orchestration import get_client
         from prefect.flow_engine import run_flow_async
 
         from .study_flow import COORDINATOR, study_flow
 
-        run.flow_run = flow_run = self._flow_run(run)
+        run.flow_run = id = self._flow_run(run)
         run.save(self._home)
-        self._link(run, tracker, flow_run)
-        self._coordinator.prefect_url = self._order.prefect.run_url(flow_run)
-        COORDINATOR.set(self._coordinator)
-        async with get_client() as client:
-            found = await client.read_flow_run(UUID(flow_run))
-        self._flow = asyncio.create_task(run_flow_async(study_flow, found, {"study": run.name}))
-        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._cancel)
-        if self._cancelled:
-            self._cancel()
-        watcher = asyncio.create_task(self._watch(flow_run))
-        try:
-            await self._flow
-        finally:
-            watcher.cancel()
+        self._shown = FlowRun(self._prefect, id)
+        self._events.listener, self._brake.asked = self._shown.hear, self._shown.asked
+        self._link(run, tracker, id)
+        coordinator.prefect_url = self._order.prefect.run_url(id)
+        COORDINATOR.set(coordinator)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._brake.pull)
+        await self._brake.look()
+        if not self._brake.reason:
+            async with get_client() as client:
+                found = await client.read_flow_run(UUID(id))
+            await run_flow_async(study_flow, found, {"study": run.name})
 
-    def _ending(self, run: Run) -> tuple[Status, str]:
-        """Of a flow that has come to its end."""
-        if skipped := self._coordinator.skipped:
-            return "skipped", skipped
-        summary = self._coordinator.summary
-        write_atomically(
-            self._home.result(run.id), json.dumps(dataclasses.asdict(summary)).encode()
-        )
-        failed = ", ".join(name for name, analysis in summary.analyses.items() if analysis.failure)
-        return "finished", failed and f"Without a result: {failed}."
+    async def _settle(
+        self, run: Run, coordinator: Coordinator, error: BaseException | None
+    ) -> None:
+        """What the run did decides how it ended, whatever Prefect made of a button."""
+        if not self._brake.has_begun:
+            await self._brake.look()
+        if summary := coordinator.summary:
+            content = json.dumps(dataclasses.asdict(summary)).encode()
+            write_atomically(self._home.result(run.id), content)
+            failed = ", ".join(name for name, part in summary.analyses.items() if part.failure)
+            run.status, run.reason = "finished", failed and f"Without a result: {failed}."
+            run.resumable = False
+        elif coordinator.skipped:
+            run.status, run.reason, run.resumable = "skipped", coordinator.skipped, False
+        elif isinstance(error, Exception) and (self._brake.has_begun or not self._brake.reason):
+            run.stop("failed", _reason(error, self._home.path))
+            run.resumable = not isinstance(error, Unanswerable)
+        else:  # Prefect's own watch may have seen a pause first
+            run.stop(self._brake.reason or "paused")
 
     async def _coordinate(self, run: Run, tracker: Tracker) -> None:
+        from prefect.exceptions import PrefectSignal
+
+        home, store, error = self._home, self._store, None
         async with Control(Path(self._order.hub)) as control:
-            coordinator = Coordinator(self._home, run, control, self._store, tracker, self._events)
-            self._coordinator = coordinator
+            coordinator = Coordinator(home, run, control, store, tracker, self._events, self._brake)
             try:
-                await self._run_flow(run, tracker)
-                run.status, run.reason = self._ending(run)
-                run.resumable = False
-            except asyncio.CancelledError:
-                run.status = "cancelled"
-                run.reason = f"The run was cancelled. To carry on, run `cosilo resume {run.id}`."
-            except Exception as error:
-                run.status, run.reason = "failed", _reason(error)
-                run.resumable = not isinstance(error, Unanswerable)
-            run.save(self._home)
+                await self._run_flow(run, tracker, coordinator)
+            except (Exception, PrefectSignal) as raised:
+                error = raised
+            await self._settle(run, coordinator, error)
+            run.save(home)
             await coordinator.leave()
         with suppress(Exception):  # if a server is away, a later command closes the run there
             if run.status != "finished":
-                tracker.stop(run.reason, _IN_MLFLOW.get(run.status, "FAILED"))
+                tracker.stop(run.reason, STATES[run.status][1])
+            if self._shown:
+                done = f"Finished. {run.reason}".strip()
+                ending = Note(text=done) if run.status == "finished" else Stopped(reason=run.reason)
+                self._shown.hear(ending)
+                self._shown.send_log()
             await asyncio.to_thread(_drain_events)
             if run.flow_run and (self._order.prefect.temporary or run.status != "finished"):
                 self._prefect.wait_for_tasks(run.flow_run, coordinator.tasks)
-            close(self._home, run, self._prefect, self._store)
+            close(home, run, self._prefect, store)
         if run.status != "finished":
             raise CosiloError(run.reason)
-
-    async def _watch(self, flow_run: str) -> None:
-        """Cancel the flow when someone does so in Prefect's UI."""
-        while True:
-            await asyncio.sleep(2)
-            with suppress(CosiloError):
-                if await asyncio.to_thread(self._prefect.state, flow_run) in _CANCELLED:
-                    self._cancel()
-                    return
-
-
-_IN_MLFLOW = {"cancelled": "KILLED", "skipped": "FINISHED"}
-_CANCELLED = ("CANCELLING", "CANCELLED")
 
 
 def _drain_events() -> None:
@@ -245,10 +227,12 @@ def _drain_events() -> None:
     EventsWorker.drain_all(timeout=30)
 
 
-def _reason(error: BaseException) -> str:
+def _reason(error: BaseException, home: Path | None) -> str:
     if isinstance(error, CosiloError):
         return str(error)
     traceback.print_exception(error)
+    if fault := (home and cannot_write(home)) or (disk_fault(error) and in_words(error)):
+        return f"The coordinator cannot store the run. {fault}"
     first_line = str(error).partition("\n")[0]
     return (
         f"The run failed unexpectedly, with {type(error).__name__}: {first_line}. "
@@ -260,6 +244,7 @@ def main(file: Path) -> None:
     """Its order will be written to `file`."""
     events = Events(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # stray output goes to the log
+    home = None
     try:
         with LOADING:
             import_module("mlflow")
@@ -267,11 +252,12 @@ def main(file: Path) -> None:
             time.sleep(0.01)
         order = Order.model_validate_json(file.read_bytes())
         file.unlink()  # it holds a password, and its sender may be killed
+        home = Path(order.home)
         Job(order, events).main()
     except KeyboardInterrupt:
         events.send(Stopped(reason="The run was cancelled before it began."))
     except Exception as error:
-        events.send(Stopped(reason=_reason(error)))
+        events.send(Stopped(reason=_reason(error, home)))
     os._exit(0)  # all is flushed; unloading Prefect and MLflow would take a second
 
 

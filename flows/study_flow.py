@@ -10,16 +10,19 @@ import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
-from prefect.states import Completed
+from prefect.exceptions import Abort, PrefectSignal
+from prefect.states import Cancelled, Completed
 
 from ..core.errors import CosiloError
 from .prefect.api import FLOW_NAME
 from .run.coordinator import Coordinator
+from .run.members import SiloFault
 from .run.rounds import Round, Rounds
 
 # Prefect stores a flow's parameters, so the run itself is handed over beside them.
@@ -68,14 +71,19 @@ class Stretch:
             self.last = self.rounds.next()
 
 
-@task(name="train", cache_policy=NO_CACHE, persist_result=False, task_run_name="{title} · {silo}")
-async def train(title: str, silo: str, upload: Callable[[str], Awaitable[str | None]]) -> Any:
+_once = partial(task, cache_policy=NO_CACHE, persist_result=False, retries=0)
+
+
+@_once(name="train", task_run_name="{title} · {silo}")
+async def train(title: str, silo: str, upload: Callable[[str], Awaitable[object]]) -> Any:
     """Have a silo's agent train, and return a handle to its masked update."""
-    handle = await upload(silo)
-    return handle or Completed(name="Absent", message="Away, or not sampled in this round.")
+    try:
+        return await upload(silo)
+    except asyncio.CancelledError:
+        return Cancelled()
 
 
-@task(name="aggregate", cache_policy=NO_CACHE, persist_result=False, task_run_name="{title} · sum")
+@_once(name="aggregate", task_run_name="{title} · sum")
 async def aggregate(title: str, handles: list[Any], average: Callable[[], Awaitable[bool]]) -> None:
     """Unmask the total, advance the model, checkpoint it and log its metrics."""
     await average()
@@ -85,21 +93,37 @@ async def _in_tasks(coordinator: Coordinator, stretch: Stretch) -> None:
     # Each step of a masked sum waits for all of its silos, so their tasks share one exchange.
     exchange, rounds = asyncio.create_task(stretch.train()), stretch.rounds
 
-    async def upload(silo: str) -> str | None:
-        await asyncio.shield(exchange)
+    async def upload(silo: str) -> object:
+        await asyncio.wait([exchange])
         if context := TaskRunContext.get():  # how many rounds it had is known only now
             context.task_run.name = f"{stretch.title} · {silo}"
-        return f"{stretch.title} of {silo}" if silo in stretch.silos else None
+        if isinstance(error := exchange.exception(), SiloFault) and silo in error.silos:
+            raise error
+        if refusal := coordinator.refusal_of(silo):
+            raise CosiloError(refusal)
+        if error:
+            return Cancelled(name="Stopped", message="The round failed, through no fault here.")
+        if silo not in stretch.silos:
+            return Completed(name="Absent", message="Away, or not sampled in this round.")
+        return f"{stretch.title} of {silo}"
+
+    async def average() -> bool:
+        await exchange
+        return await rounds.aggregate(stretch.last)
 
     try:
         coordinator.tasks += len(rounds.progress.silos)
         tasks = (train(stretch.title, silo, upload) for silo in rounds.progress.silos)
         handles = await asyncio.gather(*tasks, return_exceptions=True)
-        await exchange
+        for signal in (each for each in handles if isinstance(each, PrefectSignal)):
+            raise signal
+        await asyncio.wait([exchange])
     finally:
         exchange.cancel()
+    if isinstance(error := exchange.exception(), SiloFault) and error.silos:
+        raise error
     coordinator.tasks += 1
-    await aggregate(stretch.title, handles, lambda: rounds.aggregate(stretch.last))
+    await aggregate(stretch.title, [h for h in handles if isinstance(h, str)], average)
 
 
 async def _all_rounds(coordinator: Coordinator, rounds: Rounds) -> None:
@@ -112,11 +136,9 @@ async def _all_rounds(coordinator: Coordinator, rounds: Rounds) -> None:
         was_slow = stretch.is_slow
 
 
-@flow(name=FLOW_NAME, persist_result=False, validate_parameters=False)
-async def study_flow(study: str) -> Any:
-    coordinator = COORDINATOR.get()
+async def _all_analyses(coordinator: Coordinator) -> Any:
     await coordinator.begin()
-    for place in range(len(coordinator.plan.procedures)):
+    for place in range(count := len(coordinator.plan.procedures)):
         rounds = coordinator.rounds(place)
         try:
             async with coordinator.turn(place):
@@ -124,8 +146,19 @@ async def study_flow(study: str) -> Any:
         except CosiloError as error:
             coordinator.give_up(rounds, error)
         else:
+            if place == count - 1:  # silos are about to get the last model
+                await coordinator.brake.release()
             await coordinator.conclude(rounds)
         if coordinator.skipped:
             return Completed(name="Skipped", message=coordinator.skipped)
     await coordinator.register()
     return None
+
+
+@flow(name=FLOW_NAME, persist_result=False, validate_parameters=False, retries=0)
+async def study_flow(study: str) -> Any:
+    coordinator = COORDINATOR.get()
+    try:
+        return await coordinator.brake.guard(_all_analyses(coordinator))
+    except asyncio.CancelledError:
+        raise Abort from None  # which, unlike a cancellation, Prefect does not take for a crash

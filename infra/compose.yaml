@@ -50,6 +50,7 @@ services:
       PREFECT_HOME: /tmp/prefect
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${PREFECT_DB_PASSWORD:?set it in infra/.env}@postgres:5432/prefect
       PREFECT_SERVER_API_AUTH_STRING: cosilo:${PREFECT_PASSWORD:?set it in infra/.env}
+      PREFECT_SERVER_CSRF_PROTECTION_ENABLED: "true"
       PREFECT_SERVER_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200
       PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /tmp/prefect/ui

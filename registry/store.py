@@ -1,7 +1,9 @@
 """Where MLflow keeps runs and models, and the links that open them."""
 
 import os
+import sqlite3
 import threading
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
@@ -26,6 +28,13 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 LOADING = threading.Lock()
 
 _VIEW = "?workflowType=machine_learning"
+_PATHS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
 
 
 class Store:
@@ -68,6 +77,8 @@ class Store:
             with self.lock():
                 if self.empty:
                     self._create()
+        if not self.outside:
+            self._relocate()
         try:
             client = MlflowClient(self.uri, self.uri)
             if self.served:
@@ -81,6 +92,21 @@ class Store:
             cause = str(error).partition("\n")[0]
             raise CosiloError(f"MLflow's store cannot be opened: {cause}\n{remedy}") from None
         return client
+
+    def _relocate(self) -> None:
+        """MLflow records absolute paths and cannot change them, but a home can be moved."""
+        here = self.artifacts.as_uri()
+        with suppress(sqlite3.Error), closing(sqlite3.connect(self.database, timeout=60)) as store:
+            query = "select artifact_location from experiments where experiment_id = 0"
+            for (default,) in store.execute(query).fetchall():
+                if (old := default.removesuffix("/0")) != here and old.startswith("file:"):
+                    with store:
+                        for table, column in _PATHS:
+                            store.execute(
+                                f"update {table} set {column} = :here || substr({column}, :end) "
+                                f"where substr({column}, 1, :end) = :old || '/'",
+                                {"here": here, "old": old, "end": len(old) + 1},
+                            )
 
     def _create(self) -> None:
         """MLflow's own migrations, run in memory: faster, and a crash leaves no half of a store."""

@@ -2,12 +2,13 @@
 
 import json
 import tempfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from datetime import datetime
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import quote
 
 from pydantic_core import to_jsonable_python
@@ -25,13 +26,16 @@ from .store import LOADING, Store
 from .summary import REPORT, SUMMARY, RunSummary, part
 from .text import key, markdown
 
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
 T = TypeVar("T")
 
 FORMAT = 1  # of summary.json
 _NOTE = "mlflow.note.content"
 _PURPOSE, _RESULT = "purpose", "result"
 _MOST_PARAMS = 100  # MLflow's limit for one batch
-_LONGEST_PARAM = 6000
+_LONGEST_PARAM, _LONGEST_TAG = 6000, 8000
 
 
 def warm_up() -> None:
@@ -47,9 +51,25 @@ def _settings(prefix: str, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if isinstance(value, dict) and name not in ("features", "where", "bounds", "initial"):
             yield from _settings(f"{prefix}{name}.", value)
         elif value not in (None, {}, [], ""):
-            plain = list(value) if name == "features" else value
-            text = ", ".join(map(str, plain)) if isinstance(plain, list) else str(plain)
-            yield key(prefix + name), text[:_LONGEST_PARAM]
+            yield _setting(prefix + name, list(value) if name == "features" else value)
+
+
+def _setting(name: str, value: object) -> tuple[str, str]:
+    """A value that must be cut ends in a checksum, so that two runs still differ in it."""
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    if len(text) > _LONGEST_PARAM:
+        text = f"{text[: _LONGEST_PARAM - 12]}... {zlib.crc32(text.encode()):08x}"
+    return key(name), text
+
+
+def _params(study: Study, silos: list[str]) -> dict[str, str]:
+    settings = to_jsonable_python(study.model_dump(exclude={"purpose"})) | {"silos": silos}
+    features = (
+        _setting(f"features.{name}.{setting}", value)
+        for name, feature in study.features.items()
+        for setting, value in feature.stated().items()
+    )
+    return dict([*_settings("", settings), *features])
 
 
 def _experiment(store: Store, study: Study) -> str:
@@ -68,22 +88,31 @@ def _experiment(store: Store, study: Study) -> str:
         return str(found.experiment_id)
 
 
+def _paragraphs(store: Store, run: "Run", tags: dict[str, str], finished: bool) -> list[str]:
+    """The links come first, since MLflow folds a long description."""
+    links = []
+    if finished:
+        for label, page in (("Report", f"artifacts/{REPORT}"), ("Curves", "model-metrics")):
+            url = store.run_url("", run.info.experiment_id, f"{run.info.run_id}/{page}")
+            links.append(f"[{label}]({url.lstrip('/')})")
+    if url := tags.get("prefect_url", ""):
+        links.append(f"[This run in Prefect]({quote(url, safe=':/?=&#%[]')})")
+    lines = [markdown(tags.get(name, "")[:600]) for name in (_PURPOSE, _RESULT)]
+    return [paragraph for paragraph in (" · ".join(links), *lines) if paragraph]
+
+
 def _describe(store: Store, run_id: str, news: dict[str, str], finished: bool = False) -> None:
-    """Sets some of the run's tags, and words its description from them."""
+    """Sets some of the run's tags, and words its description from them, above any user's text."""
     from mlflow.entities import RunTag
 
     client = store.client()
     run = client.get_run(run_id)
-    tags = run.data.tags | news
-    lines = [markdown(tags[name][:600]) for name in (_PURPOSE, _RESULT) if tags.get(name)]
-    links = []
-    if finished:
-        for label, page in (("Report", f"artifacts/{REPORT}"), ("Curves", "model-metrics")):
-            url = store.run_url("", run.info.experiment_id, f"{run_id}/{page}")
-            links.append(f"[{label}]({url.lstrip('/')})")
-    if url := tags.get("prefect_url", ""):
-        links.append(f"[This run in Prefect]({quote(url, safe=':/?=&#%')})")
-    note = "\n\n".join([*lines, " · ".join(links)]).strip()
+    tags = run.data.tags
+    ours = {*_paragraphs(store, run, tags, True), *_paragraphs(store, run, tags, False)}
+    theirs = "\n".join(line for line in tags.get(_NOTE, "").splitlines() if line not in ours)
+    note = "\n\n".join([*_paragraphs(store, run, tags | news, finished), theirs.strip()]).strip()
+    if len(note) > _LONGEST_TAG:
+        note = theirs
     changed = [RunTag(*tag) for tag in (news | {_NOTE: note}).items()]
     for batch in chunks(changed, _MOST_PARAMS):
         client.log_batch(run_id, tags=batch, synchronous=True)
@@ -93,7 +122,7 @@ def close_run(store: Store, run_id: str, reason: str, status: str = "FAILED") ->
     """Ends a run that is still open, such as one whose process died."""
     client = store.client()
     info = client.get_run(run_id).info
-    if info.status == "RUNNING" and info.lifecycle_stage == "active":
+    if info.status in ("RUNNING", "SCHEDULED") and info.lifecycle_stage == "active":
         _describe(store, run_id, {_RESULT: reason[:2000]})
         client.set_terminated(run_id, status)
 
@@ -113,8 +142,7 @@ class Tracker:
             tags |= {_PURPOSE: study.purpose, _NOTE: markdown(study.purpose[:600])}
         name = f"{study.name} {datetime.now():%Y-%m-%d %H:%M:%S}"
         run_id = client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
-        settings = to_jsonable_python(study.model_dump(exclude={"purpose"})) | {"silos": silos}
-        params = [Param(*setting) for setting in _settings("", settings)]
+        params = [Param(*setting) for setting in _params(study, silos).items()]
         for batch in chunks(params, _MOST_PARAMS):
             client.log_batch(run_id, params=batch, synchronous=True)
         client.log_text(run_id, study.model_dump_json(indent=2), "study.json")

@@ -1,7 +1,8 @@
-"""MLflow's UI in one process, on loopback: `python -m cosilo.registry.ui HOME PORT`."""
+"""MLflow's UI in one process, on loopback: `python -m cosilo.registry.ui HOME DESCRIPTOR`."""
 
 import logging
 import os
+import socket
 import sys
 import warnings
 from pathlib import Path
@@ -35,7 +36,7 @@ def _application() -> Any:
     return create_fastapi_app(pages)
 
 
-def serve(store: Store, port: int) -> None:
+def serve(store: Store, listener: socket.socket) -> None:
     import uvicorn
 
     os.environ.update(
@@ -55,19 +56,17 @@ def serve(store: Store, port: int) -> None:
     logging.getLogger("mlflow.server.handlers").addFilter(
         lambda record: "Presigned download is not supported" not in record.getMessage()
     )
-    uvicorn.run(
+    config = uvicorn.Config(
         _application(),
-        host="127.0.0.1",
-        port=port,
-        workers=1,
         lifespan="off",  # it would start job executors, and tidy up other servers' containers
         log_level="warning",
         timeout_graceful_shutdown=2,
     )
+    uvicorn.Server(config).run([listener])
 
 
 if __name__ == "__main__":
     try:
-        serve(Store(Path(sys.argv[1])), int(sys.argv[2]))
+        serve(Store(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])))
     except CosiloError as error:
         sys.exit(str(error))

@@ -3,12 +3,13 @@
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from polars.exceptions import PanicException
 
-from ..core.atomic import private_folder
+from ..core import logs
+from ..core.disk import disk_fault
 from ..core.errors import CosiloError, DataError
+from ..core.record import Unreadable
 from ..learning.model import Model
 from ..privacy.identity import Violation, digest
 from ..privacy.ring import Words
@@ -23,8 +24,6 @@ from .run import models
 from .run.admission import Admission, OnHold
 from .run.contributions import SiloRun
 from .run.opening import Opening, terms_digest
-
-MAX_OPEN_RUNS = 4  # each holds its rows in memory; an older one is read again when it is needed
 
 
 class Agent:
@@ -44,12 +43,16 @@ class Agent:
             reason = f"{error} (Its operator sees more with `cosilo silo check`.)"
             self._keep_private(f"{error} {error.detail}")
         except CosiloError as error:
-            reason, counts = str(error), not isinstance(error, OnHold)
+            reason, counts = str(error), not isinstance(error, OnHold | Unreadable)
         except (Exception, PanicException) as error:  # its text may quote a cell
             reason = f"It failed with {type(error).__name__}. Its operator can read faults.log."
             self._keep_private(trace := traceback.format_exc())
             if self._admission.rehearsal and self.config.policy.packages:  # its user wrote both
                 reason = f"It failed in this rehearsal:\n{trace[-4900:]}"
+            if fault := disk_fault(error):
+                reason, counts = f"Its disk {fault}; `cosilo silo check` shows where.", False
+            elif isinstance(error, PermissionError):
+                reason = "It may not use one of its own files; `cosilo silo check` shows where."
         self._tell(f"Refused to {request.op}: {reason}")
         with suppress(OSError):
             about = self._admission.held_against(request) if counts else {}
@@ -58,12 +61,7 @@ class Agent:
 
     def _keep_private(self, text: str) -> None:
         self._tell(text)
-        file = self.config.home / "faults.log"
-        with suppress(OSError):
-            private_folder(file.parent)
-            file.touch(0o600)
-            with file.open("a") as log:
-                print(datetime.now(UTC).isoformat(timespec="seconds"), text, file=log)
+        logs.append(self.config.home / "faults.log", text)
 
     def reload(self) -> None:
         """Changes to the silo's file count from the next study or run on."""
@@ -82,7 +80,8 @@ class Agent:
         match request:
             case m.Propose():
                 self.reload()
-                return self._admission.verdict(request), None
+                verdict, study = self._admission.verdict(request), study_of(request.proposal)
+                return verdict.model_copy(update={"methods": study.versions()}), None
             case m.Open():
                 self.reload()
                 return self._open(request, payload), None
@@ -93,6 +92,7 @@ class Agent:
         run = self._runs.get(request.run)
         if run is None or run.session_id != request.session:
             return m.Absent(), None
+        self._runs[request.run] = self._runs.pop(request.run)  # the longest idle is dropped first
         record = run.journal.record
         self._admission.require_approval(record.id, record.proposal, run.plan.study)
         if not record.charged:  # other runs may have begun since this one was opened
@@ -115,7 +115,7 @@ class Agent:
         id, terms = proposal_id(request.proposal), terms_digest(request, payload)
         run = self._runs.pop(request.run, None)
         if run is None or (run.journal.record.id, run.journal.record.terms) != (id, terms):
-            for oldest in list(self._runs)[: 1 - MAX_OPEN_RUNS]:
+            for oldest in list(self._runs)[: 1 - m.MAX_OPEN_RUNS]:
                 del self._runs[oldest]
             run = Opening(self._admission).admit(request, payload)
             self._admission.log_analyses(run.journal.record, run.plan.study)
@@ -129,7 +129,10 @@ class Agent:
             k: v for method in run.plan.methods.values() for k, v in method.versions().items()
         }
         return m.Offer(
-            key=session.offer, versions=versions, releases=run.screening.archive.releases()
+            key=session.offer,
+            versions=versions,
+            methods=run.plan.study.versions(),
+            releases=run.screening.archive.releases(),
         )
 
     def _receive(self, request: m.Deliver, payload: memoryview) -> m.Done:

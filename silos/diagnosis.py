@@ -4,14 +4,20 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 
+from ..core.atomic import private_folder
+from ..core.disk import cannot_write, in_words
 from ..core.errors import CosiloError, DataError
 from ..learning.method.study import Study
 from ..learning.plan import Plan
-from . import messages as m
+from ..privacy.identity import fingerprint
+from .approval.approvals import Approvals
 from .approval.policy import allowed_plan
 from .config import SiloConfig
 from .network.link import NETWORK_ERRORS
-from .network.membership import Membership
+from .network.membership import Membership, clock_fault
+from .records import keys
+from .records.audit import AuditLog
+from .records.journal import RunRecord, run_folder
 from .records.ledger import Ledger
 from .run.reading import read_rows
 from .tables.codings import codings
@@ -76,16 +82,31 @@ def _study(config: SiloConfig, study: Study, silos: int | None) -> _Findings:
     )
 
 
-def _connection(config: SiloConfig) -> str:
+def _connection(config: SiloConfig) -> _Findings:
     membership = Membership(config)
     if not membership.joined:
-        return "not joined yet; that takes an invitation and `cosilo silo join`"
+        yield True, "not joined yet; that takes an invitation and `cosilo silo join`"
+        return
     with closing(membership.link(_DIAL_SECONDS)) as link:
         try:
-            link.call("/hello", m.Hello(tables=list(config.tables)))
+            skew = membership.greet(link, list(config.tables))
         except NETWORK_ERRORS as error:
             raise CosiloError(link.explain(error)) from None
-    return f"reached {link.address}" + (f" through {link.proxy}" if link.proxy else "")
+    route = f" through {link.proxy}" if link.proxy else ""
+    yield True, f"reached {link.address}{route}; certificate until {membership.expiry():%Y-%m-%d}"
+    if fault := clock_fault(skew):
+        yield False, fault
+
+
+def _identity(config: SiloConfig) -> _Findings:
+    yield True, f"fingerprint {fingerprint(keys.identity(config).public)}"
+
+
+def _records(config: SiloConfig) -> _Findings:
+    runs = RunRecord.survey(run_folder(config.home, ""), "*/run.json")[1].values()
+    faults = [cannot_write(private_folder(config.home)), *Approvals(config).faults(), *runs]
+    yield from ((False, fault) for fault in faults if fault)
+    yield True, f"{sum(1 for _ in AuditLog(config.home).verified()):,} entries of the log verified"
 
 
 def diagnose(
@@ -93,12 +114,16 @@ def diagnose(
 ) -> Iterator[tuple[str, bool, str]]:
     """For each check: what was checked, whether it passed, and what was found."""
     checks: list[tuple[str, Callable[[], _Findings]]] = [
+        (f"silo {config.name}", partial(_identity, config)),
+        ("records", partial(_records, config)),
         *((f"table {name}", partial(_table, config, name)) for name in config.tables),
         *((f"study {s.name}", partial(_study, config, s, silos)) for s, silos in studies),
-        ("hub", lambda: iter([(True, _connection(config))])),
+        ("hub", partial(_connection, config)),
     ]
     for what, check in checks:
         try:
             yield from ((what, passed, text) for passed, text in check())
         except CosiloError as error:
             yield what, False, _in_full(error)
+        except OSError as error:
+            yield what, False, in_words(error)

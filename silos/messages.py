@@ -5,22 +5,36 @@ masked words on the way back.
 """
 
 import base64
+import re
 import struct
-from typing import Annotated, Literal, Self
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
 
 from ..core.errors import CosiloError
-from ..core.settings import Name
+from ..core.settings import Name, without_defaults
 from ..learning.leverage.published import Published
 from ..privacy.fixed_point import MAX_EXPONENT
 from ..privacy.ring import Layout
 from ..privacy.session import SignedKey
 
-PROTOCOL = "2"
+# The versions that this release speaks, the oldest first. A release that adds one keeps the last,
+# so that hospitals can upgrade on different days.
+PROTOCOLS = ("2",)
 _TOKEN = "cosilo1"  # with the version of an invitation's format
 WITHOUT_TEST = "without test"  # beside the arrays of a sum that may not draw on held-out rows
-PROTOCOL_HEADER = "Cosilo-Protocol"
+PROTOCOL_HEADER, RELEASE_HEADER = "Cosilo-Protocol", "Cosilo-Release"
+MAX_OPEN_RUNS = 4  # at a silo, where each holds its rows in memory
 POLL_SECONDS = 20
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_PAYLOAD_BYTES = 2_000_000_000  # 500 million float32 parameters
@@ -34,6 +48,10 @@ Text = Annotated[str, Field(max_length=5000)]
 
 class Message(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _on_the_wire(self, dump: SerializerFunctionWrapHandler) -> Any:
+        return without_defaults(self, dump(self), but=("op",))
 
 
 def frame(message: Message) -> bytes:
@@ -70,11 +88,27 @@ class Token(Message):
             ) from None
 
 
-def version_mismatch(hub: str, silo: str) -> str:
-    return (
-        f"Version mismatch: the hub speaks cosilo protocol {hub[:20]} and this silo {silo[:20]}. "
-        "Install the same release of cosilo on both."
-    )
+def outdated(protocols: str) -> Literal["silo", "hub"] | None:
+    """Who must upgrade before this hub can speak with a silo that has these versions."""
+    if set(theirs := protocols.split(",")) & set(PROTOCOLS):
+        return None
+    newer = any(version.isdecimal() and int(version) > int(PROTOCOLS[-1]) for version in theirs)
+    return "hub" if newer else "silo"
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse_address(text: str, port: int | None = None) -> tuple[str, int]:
+    """HOST:PORT, or HOST alone if a `port` is given. An IPv6 address with a port is bracketed."""
+    bare = text.count(":") > 1 and "[" not in text
+    with suppress(ValueError):
+        url = urlsplit(f"//[{text}]" if bare else f"//{text}")
+        plain = re.fullmatch(r"[\w.:%\[\]-]+", text) and url.port != 0
+        if plain and url.hostname and (port := url.port or port) is not None:
+            return url.hostname, port
+    raise CosiloError(f"{text!r} is no address. Write HOST:PORT, such as hub.example.org:8443.")
 
 
 class Enrol(Message):
@@ -91,6 +125,16 @@ class Renew(Message):
 
 class Hello(Message):
     tables: list[Text]
+
+
+class Welcome(Message):
+    """The hub's answer. A silo ignores what a later release adds to it."""
+
+    model_config = ConfigDict(extra="ignore")
+    time: float
+    authority: str  # PEM, which may have been renewed
+    host: str  # where the hub is, or is about to move
+    port: int
 
 
 # Requests, from the coordinator
@@ -206,12 +250,14 @@ class Verdict(Message):
     min_silos: int
     min_cell: int
     runs_left: int | None = None  # under the table's privacy budget
+    methods: dict[Text, int] = {}  # the version of each kind in the study
 
 
 class Offer(Message):
     op: Literal["offer"] = "offer"
     key: SignedKey
     versions: dict[Text, Text]
+    methods: dict[Text, int] = {}
     releases: list[Published] = []  # of the table, if the study is to be tested against them
 
 

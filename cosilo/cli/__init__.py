@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from ..core.disk import in_words
 from ..core.errors import CosiloError, DataError
 from ..terminal import printable
 from . import coordinator, schedule, silo, study
@@ -26,9 +27,9 @@ app.add_typer(silo.app, name="silo")
 
 def _version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from ..core.release import release
 
-        print(f"cosilo {version('cosilo')}")
+        print(f"cosilo {release()}")
         raise typer.Exit
 
 
@@ -52,5 +53,4 @@ def main() -> None:
     except BrokenPipeError:
         os._exit(1)
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        sys.exit(f"Error: {where}{error.strerror or error}. Check the path, and its permissions.")
+        sys.exit(printable(f"Error: {in_words(error)}"))

@@ -3,8 +3,7 @@
 import sys
 from contextlib import suppress
 from dataclasses import asdict
-from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,28 +26,31 @@ def up(
     mlflow_port: UiPort = None,
 ) -> None:
     """Run the hub, the scheduler and both UIs, until stopped."""
-    from ..services.up import up
+    from ..services.up import UpOptions, up
 
     with suppress(KeyboardInterrupt):
-        up(default_home(), host, port, public_address, prefect_port, mlflow_port, say)
+        up(default_home(), UpOptions(host, port, public_address, prefect_port, mlflow_port), say)
 
 
 @app.command()
 def ui(port: UiPort = None) -> None:
-    """Serve MLflow's UI, to browse runs and models."""
+    """Serve MLflow's and Prefect's UIs, to browse runs and models."""
     from ..registry.store import Store
     from ..services import servers
+    from ..services.up import browse
 
     home = default_home()
     store = Store(home.path)
+
+    def show() -> None:
+        say(store.home_url(servers.mlflow_url(home)))
+        print(f"Open that link. Prefect is at {servers.prefect_line(home)}", file=sys.stderr)
+
     if store.served or servers.is_up(home):
-        say(store.home_url(servers.mlflow_url(home)))
+        show()
         return
-    with suppress(KeyboardInterrupt), servers.start_mlflow_ui(home, port) as child:
-        servers.wait_for_mlflow_ui(home, child)
-        say(store.home_url(servers.mlflow_url(home)))
-        print("Open that link. Ctrl-C stops the UI.", file=sys.stderr)
-        child.process.wait()
+    with suppress(KeyboardInterrupt):
+        browse(home, port, show)
 
 
 @app.command()
@@ -89,20 +91,37 @@ def revoke(name: SiloName) -> None:
 
 
 @app.command()
-def status(json: Json = False) -> None:
-    """Show the hub's silos, studies and recent runs."""
+def status(
+    json: Json = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="For a monitor: exit 1 on a warning, and 2 on a fault.")
+    ] = False,
+) -> None:
+    """Show the hub's silos, studies and recent runs, and what needs attention."""
     from ..services.status import status_of_home
     from .output import print_json
 
     found = asdict(status_of_home(default_home()))
+    troubles = [*found["faults"], *found["warnings"]]
     if json:
         print_json(found)
-        return
-    say(f"Hub: {found['hub']}")
-    for run in found["runs"]:
-        run["started"] = f"{datetime.fromisoformat(run['started']):%Y-%m-%d %H:%M}"
-    for heading in ("silos", "studies", "runs"):
-        rows = found[heading]
-        say(f"\n{heading.title()}:{'' if rows else ' none'}")
-        if rows:
-            say_table(list(rows[0]), (list(row.values()) for row in rows[-1000:]))
+    elif check:
+        say("\n".join(troubles) or "All is well.")
+    else:
+        say(f"Hub: {found['hub']}, cosilo {found['version']}")
+        for heading in ("silos", "studies", "runs"):
+            rows = found[heading]
+            say(f"\n{heading.title()}:{'' if rows else ' none'}")
+            if rows:
+                header = [key.replace("_", " ") for key in rows[0]]
+                say_table(header, ([*map(_shortened, row.items())] for row in rows[-1000:]))
+        if troubles:
+            say("\n  ".join(["\nNeeds attention:", *troubles]))
+    if check and troubles:
+        raise typer.Exit(2 if found["faults"] else 1)
+
+
+def _shortened(cell: tuple[str, Any]) -> Any:
+    """Times, to the minute or the day."""
+    digits = {"started": 16, "last_seen": 16, "certificate_ends": 10}.get(cell[0])
+    return cell[1][:digits].replace("T", " ") if digits and cell[1] else cell[1]

@@ -66,7 +66,7 @@ def list_() -> None:
         (
             entry.name,
             entry.rule,
-            "paused" if entry.paused else "active",
+            entry.status + " in Prefect" * (entry.status == "deleted"),
             entry.next_run and f"{entry.next_run.astimezone():%Y-%m-%d %H:%M:%S %Z}",
             entry.silos_folder or "the hub's",
         )

@@ -2,8 +2,7 @@
 
 import json
 import shutil
-from contextlib import suppress
-from datetime import datetime
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +10,7 @@ import typer
 
 from ..core.atomic import require_owner
 from ..core.errors import CosiloError
+from ..core.logs import stamped
 from ..terminal import say, say_table
 from .arguments import Json, Out, RowsFile, SiloFile, StudyName
 
@@ -87,7 +87,7 @@ def serve(silo: SiloFile) -> None:
     from ..silos.network.serve import serve
 
     with suppress(KeyboardInterrupt):
-        serve(_config(silo), lambda text: say(f"{datetime.now():%Y-%m-%d %H:%M:%S} {text}"))
+        serve(_config(silo), lambda text: say(stamped(text)))
 
 
 @app.command()
@@ -110,13 +110,14 @@ def check(
         listed = _approvals(config).find(study) if study else _approvals(config).all()
         latest = {entry.study.name: entry for entry in listed if entry.status != "rejected"}
         studies = [(entry.study, len(entry.proposal.members)) for entry in latest.values()]
-    say(f"ok     silo {config.name}: fingerprint {_fingerprint(config)}")
     failed = []
     for what, passed, text in diagnose(config, studies):
         say(f"{'ok' if passed else 'FAULT':<7}{what}: {text}")
         failed += [] if passed else [what]
     if failed:
-        raise CosiloError(f"Not in order: {', '.join(failed)}. The causes are above.")
+        raise CosiloError(
+            f"Not in order: {', '.join(dict.fromkeys(failed))}. The causes are above."
+        )
 
 
 @app.command()
@@ -128,7 +129,9 @@ def studies(silo: SiloFile) -> None:
     listed = {approval_of(entry.id): entry for entry in _approvals(config).all()}
     for entry in listed.values():
         _show(config, entry)
-    if not listed:
+    for fault in (faults := _approvals(config).faults()):
+        say(fault)
+    if not (listed or faults):
         say("No study has been proposed to this silo yet.")
 
 
@@ -170,10 +173,15 @@ def approve(
 @app.command()
 def reject(silo: SiloFile, study: StudyName) -> None:
     """Reject a study, or withdraw its approval. A run under way stops at its next step."""
-    config = _config(silo)
-    for entry in (found := _proposed(config, study)):
+    from ..studies import load_study
+
+    config, found = _config(silo), []
+    name = load_study(Path(study)).name if study.endswith(".toml") else study
+    with suppress(CosiloError) if _approvals(config).reject_unreadable(name) else nullcontext():
+        found = _proposed(config, study)
+    for entry in found:
         _approvals(config).reject(entry)
-    say(f"Rejected {' and '.join(dict.fromkeys(map(_subject, found)))}.")
+    say(f"Rejected {' and '.join(dict.fromkeys(map(_subject, found))) or name}.")
 
 
 @app.command()

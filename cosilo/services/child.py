@@ -11,6 +11,9 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
+
+from ..core.logs import LogStream
 
 
 def follow_parent() -> None:
@@ -26,6 +29,7 @@ def follow_parent() -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit it ignored
     follow_parent()
+    sys.stdout = sys.stderr = LogStream(Path(os.environ.pop("COSILO_LOG")))
     # Loading Prefect or MLflow makes millions of objects, and the default would rescan them often.
     gc.set_threshold(50_000, 20, 20)
     del sys.argv[0]

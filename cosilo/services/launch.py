@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.atomic import write_atomically
+from ..core.disk import cannot_write
 from ..core.errors import CosiloError
 from ..flows.prefect.api import PrefectServer
 from ..flows.run.order import Order
@@ -18,7 +19,7 @@ from ..flows.state.events import EVENT, Event, Finished, Note, Started, Stopped
 from ..flows.state.home import Home
 from ..result import Result
 from . import servers
-from .processes import Child, rotated
+from .processes import Child
 from .warm import Forked
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def launch(
             Path(stack.enter_context(tempfile.TemporaryDirectory("", "cosilo-", orders))) / "order"
         )
         log = home.folder("logs") / "run.log"
-        warm = Forked.ask(home, file, rotated(log)) if servers.is_up(home) else None
+        warm = Forked.ask(home, file, log) if servers.is_up(home) else None
         job = warm or Child("cosilo.flows.job", file, log=log, listens=True)
         stack.enter_context(job)
         from .rehearsal import rehearsal, silos_in, turn_to_spend
@@ -73,7 +74,7 @@ def launch(
         )
         write_atomically(file, order.model_dump_json().encode())
         stack.callback(job.kill)  # before the servers that it talks to
-        run_id = _follow(job, on_event, staged.check if staged else lambda: None)
+        run_id = _follow(home, job, on_event, staged.check if staged else lambda: None)
     return Result.from_summary(study.name, json.loads(home.result(run_id).read_bytes()))
 
 
@@ -99,7 +100,7 @@ def _events(job: Child | Forked, check: Callable[[], None]) -> Iterator[Event]:
 
 
 def _follow(
-    job: Child | Forked, on_event: Callable[[Event], None], check: Callable[[], None]
+    home: Home, job: Child | Forked, on_event: Callable[[Event], None], check: Callable[[], None]
 ) -> str:
     run_id = None
     try:
@@ -120,4 +121,5 @@ def _follow(
             time.sleep(0.02)
         raise
     remedy = f"Carry on with `cosilo resume {run_id}`" if run_id else f"See {job.log}"
-    raise CosiloError(f"The run's process died. {remedy}.")
+    cause = cannot_write(home.path) or ""
+    raise CosiloError(" ".join(filter(None, ["The run's process died.", cause, f"{remedy}."])))

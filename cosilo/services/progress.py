@@ -1,42 +1,19 @@
 """Showing a run's progress on standard error: a bar on a terminal, and plain lines elsewhere."""
 
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..flows.state.events import Event, Note, RoundEnded, Started
+from ..flows.state.events import Event, Lines, RoundEnded
 from ..terminal import printable
-
-_SHOWN = ("loss", "auroc", "accuracy", "rmse", "c_index", "epsilon")
-_EVERY_LINE_UP_TO = 50  # rounds; longer runs print about a line a second
-
-
-def _scores(event: RoundEnded) -> str:
-    metrics, shown = event.scores | event.facts, []
-    for name in _SHOWN:
-        if key := next((k for k in (f"test_{name}", f"train_{name}", name) if k in metrics), None):
-            shown.append(f"{key} {metrics[key]:.4g}")
-    shown += (f"{key} {metrics[key]:.4g}" for key in ("validation_loss",) if key in metrics)
-    return "  ".join(shown)
 
 
 def _lines() -> Callable[[Event], None]:
-    last = 0.0
+    lines = Lines()
 
     def show(event: Event) -> None:
-        nonlocal last
-        if isinstance(event, Note):
-            print(printable(event.text), file=sys.stderr)
-        elif isinstance(event, Started):
-            print(f"Run {event.run_id}", file=sys.stderr)
-        elif not isinstance(event, RoundEnded):
-            return
-        elif event.number is None:
-            print(f"{event.title}: done", file=sys.stderr)
-        elif event.most <= _EVERY_LINE_UP_TO or time.monotonic() - last > 1:
-            last = time.monotonic()
-            print(f"{event.title}/{event.most}  {_scores(event)}", file=sys.stderr)
+        if text := lines.of(event):
+            print(printable(text), file=sys.stderr)
 
     return show
 

@@ -1,14 +1,15 @@
 """Finding or starting the Prefect server and MLflow's UI."""
 
 import os
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 
 from ..core.errors import CosiloError
-from ..core.record import Record
+from ..core.record import Record, Unreadable
 from ..flows.hub.control import HubAway
 from ..flows.prefect.api import PrefectServer, password_of
 from ..flows.state.home import Home
@@ -27,22 +28,31 @@ class Ports(Record):
 
 
 def ports(home: Home) -> Ports:
-    return Ports.read(home.path / "ports.json") or Ports()
+    """At first the usual ones, or any that are free in their place."""
+    with suppress(Unreadable):
+        if known := Ports.read(home.path / "ports.json"):
+            return known
+    with _usual_or_free(Ports().prefect) as prefect, _usual_or_free(Ports().mlflow) as mlflow:
+        known = Ports(prefect=prefect.getsockname()[1], mlflow=mlflow.getsockname()[1])
+    known.write(home.path / "ports.json")
+    return known
 
 
-def claim_port(home: Home, service: str, wanted: int | None) -> int:
-    """The wanted port, or else the usual one, or if that is taken any free one."""
-    known = ports(home)
+def _usual_or_free(port: int) -> socket.socket:
     try:
-        listener = listen(LOOPBACK, getattr(known, service) if wanted is None else wanted)
+        return listen(LOOPBACK, port)
     except CosiloError:
-        if wanted is not None:
-            raise
-        listener = listen(LOOPBACK, 0)
-    with listener:
-        port: int = listener.getsockname()[1]
-    known.model_copy(update={service: port}).write(home.path / "ports.json")
-    return port
+        return listen(LOOPBACK, 0)
+
+
+def claim_port(home: Home, service: str, wanted: int | None) -> socket.socket:
+    """The wanted port, or else the last one. It is held until the server takes it over."""
+    known = ports(home)
+    listener = (
+        _usual_or_free(getattr(known, service)) if wanted is None else listen(LOOPBACK, wanted)
+    )
+    known.model_copy(update={service: listener.getsockname()[1]}).write(home.path / "ports.json")
+    return listener
 
 
 def is_up(home: Home) -> bool:
@@ -63,6 +73,19 @@ def own_prefect(home: Home, port: int, temporary: bool = False) -> PrefectServer
     )
 
 
+def start_prefect(home: Home, listener: socket.socket, purpose: str) -> Child:
+    log = home.folder("logs") / "prefect.log"
+    return Child("cosilo.flows.prefect.server", home.path, listener, purpose, log=log)
+
+
+def prefect_line(home: Home) -> str:
+    """Where to browse Prefect, and how to log in."""
+    if outside := PrefectServer.outside():
+        return outside.ui_url
+    server = own_prefect(home, ports(home).prefect)
+    return f"{server.ui_url}  (its password is in {home.path}/prefect/password)"
+
+
 @contextmanager
 def prefect_server(home: Home) -> Iterator[PrefectServer]:
     """An outside server, or that of `cosilo up`, or else one for as long as this lasts."""
@@ -72,8 +95,7 @@ def prefect_server(home: Home) -> Iterator[PrefectServer]:
         yield own_prefect(home, ports(home).prefect)
     else:
         with listen(LOOPBACK, 0) as listener:
-            port, log = listener.getsockname()[1], home.folder("logs") / "prefect.log"
-            child = Child("cosilo.flows.prefect.server", home.path, listener, "brief", log=log)
+            port, child = listener.getsockname()[1], start_prefect(home, listener, "brief")
         with child:
             yield own_prefect(home, port, temporary=True)
 
@@ -85,16 +107,20 @@ def mlflow_url(home: Home) -> str:
     return f"http://{LOOPBACK}:{ports(home).mlflow}"
 
 
-def start_mlflow_ui(home: Home, port: int | None) -> Child:
-    port = claim_port(home, "mlflow", port)
-    return Child("cosilo.registry.ui", home.path, port, log=home.folder("logs") / "mlflow.log")
+def start_mlflow_ui(home: Home, listener: socket.socket) -> Child:
+    return Child("cosilo.registry.ui", home.path, listener, log=home.folder("logs") / "mlflow.log")
+
+
+def answers(url: str, seconds: float) -> bool:
+    try:
+        return httpx.get(url, trust_env=False, verify=False, timeout=seconds).is_success
+    except httpx.HTTPError:
+        return False
 
 
 def wait_for_mlflow_ui(home: Home, child: Child) -> None:
     while child.alive:
-        try:
-            httpx.get(f"{mlflow_url(home)}/health", trust_env=False, verify=False)
+        if answers(f"{mlflow_url(home)}/health", 1):
             return
-        except httpx.HTTPError:
-            time.sleep(0.1)
+        time.sleep(0.1)
     raise CosiloError(f"MLflow's UI did not start: {child.last_words()}")

@@ -1,105 +1,135 @@
 """`cosilo up`: the hub, the scheduler and both UIs, kept running."""
 
+import select
 import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 
+from ..core import logs
 from ..core.errors import CosiloError
+from ..flows.hub.control import ANSWER_SECONDS, HubFrozen
 from ..flows.hub.enrolment import Enrolment
 from ..flows.prefect.api import Prefect, PrefectServer
 from ..flows.state.home import Home
 from ..registry.store import Store
+from ..silos.messages import address, parse_address
 from . import servers
 from .processes import Child, listen
 from .scheduler import Scheduler
+from .status import who_is_online
+from .supervisor import Supervised
 from .warm import Standby
 
 _TICK_SECONDS = 2.0
+_HUB_PATIENCE, _UI_PATIENCE = 2, 12  # looks in a row without an answer
 
 
-def up(
-    home: Home,
-    host: str,
-    port: int,
-    public_address: str | None,
-    prefect_port: int | None,
-    mlflow_port: int | None,
-    tell: Callable[[str], None],
-) -> None:
-    logs, store = home.folder("logs"), Store(home.path)
+@dataclass(frozen=True)
+class UpOptions:
+    host: str
+    port: int
+    public_address: str | None
+    prefect_port: int | None
+    mlflow_port: int | None
+
+    def public(self, port: int) -> tuple[str, int]:
+        """The address that invitations carry."""
+        if self.public_address is not None:
+            return parse_address(self.public_address, port)
+        return socket.getfqdn() if self.host in ("0.0.0.0", "::", "") else self.host, port
+
+
+def _start_hub(home: Home, options: UpOptions, stack: ExitStack) -> Supervised:
+    def is_frozen() -> bool:
+        return isinstance(who_is_online(home), HubFrozen)
+
+    public = stack.enter_context(listen(options.host, options.port))
+    Enrolment(home.hub).announce(*options.public(public.getsockname()[1]))
+    hub = Child("cosilo.flows.hub.server", home.hub, public, log=home.folder("logs") / "hub.log")
+    return Supervised("The hub", stack.enter_context(hub), is_frozen, _HUB_PATIENCE)
+
+
+def _web(name: str, child: Child, url: str) -> Supervised:
+    health = f"{url}/health"
+    return Supervised(
+        name, child, lambda: not servers.answers(health, ANSWER_SECONDS), _UI_PATIENCE
+    )
+
+
+def up(home: Home, options: UpOptions, say: Callable[[str], None]) -> None:
+    def tell(text: str) -> None:
+        logs.append(home.path / "logs" / "up.log", text)
+        say(logs.stamped(text))
+
+    store, outside = Store(home.path), PrefectServer.outside()
     with ExitStack() as stack:
-        children, server = [], PrefectServer.outside()
         with home.lock("starting"):  # whoever finds us up must find Prefect's port listening
             if servers.is_up(home):
                 raise CosiloError(f"`cosilo up` is already running for {home.path}.")
-            if server is None:
-                own_port = servers.claim_port(home, "prefect", prefect_port)
-                listener = stack.enter_context(listen(servers.LOOPBACK, own_port))
-                server = servers.own_prefect(home, own_port)
+            if outside is None:
+                listener = servers.claim_port(home, "prefect", options.prefect_port)
+                stack.enter_context(listener)
             stack.enter_context(home.lock(servers.UP_LOCK))
+        server = outside or servers.own_prefect(home, listener.getsockname()[1])
 
-        enrolment = Enrolment(home.hub)
-        enrolment.announce(*_public(host, port, public_address))
-        public = stack.enter_context(listen(host, port))
-        address = _public(host, public.getsockname()[1], public_address)
-        enrolment.announce(*address)
-        hub = Child("cosilo.flows.hub.server", home.hub, public, log=logs / "hub.log")
-        children.append(stack.enter_context(hub))
-        if PrefectServer.outside() is None:
-            arguments = home.path, listener, "lasting"
-            child = Child("cosilo.flows.prefect.server", *arguments, log=logs / "prefect.log")
-            children.append(stack.enter_context(child))
+        kept = [_start_hub(home, options, stack)]
+        if outside is None:
+            child = stack.enter_context(servers.start_prefect(home, listener, "lasting"))
+            kept.append(_web("Prefect", child, server.api_url))
         Standby.file(home).unlink(missing_ok=True)
         if sys.platform == "linux":  # elsewhere, system libraries do not survive a fork
-            given = {"COSILO_PREFECT": server.model_dump_json()}
-            worker = Child("cosilo.services.worker", home.path, log=logs / "run.log", env=given)
-            children.append(stack.enter_context(worker))
+            given, log = {"COSILO_PREFECT": server.model_dump_json()}, home.path / "logs/run.log"
+            child = Child("cosilo.services.worker", home.path, log=log, env=given)
+            kept.append(Supervised("The worker", stack.enter_context(child), lambda: False, 1))
         if not store.served:
-            children.append(stack.enter_context(servers.start_mlflow_ui(home, mlflow_port)))
-            servers.wait_for_mlflow_ui(home, children[-1])
+            port = stack.enter_context(servers.claim_port(home, "mlflow", options.mlflow_port))
+            child = stack.enter_context(servers.start_mlflow_ui(home, port))
+            servers.wait_for_mlflow_ui(home, child)
+            kept.append(_web("MLflow", child, servers.mlflow_url(home)))
         prefect = Prefect(server)
         prefect.flow_id()
 
-        tell("Hub      {}:{}".format(*address))
-        tell(f"MLflow   {store.home_url(servers.mlflow_url(home))}")
-        login = (
-            ""
-            if PrefectServer.outside()
-            else f"  (its password is in {home.path}/prefect/password)"
-        )
-        tell(f"Prefect  {server.ui_url}{login}")
-        tell("Ready. Invite a silo with `cosilo invite NAME`. Ctrl-C stops all this.")
-        _supervise(children, Scheduler(home, prefect, tell), tell)
+        public = Enrolment(home.hub).address()
+        say(f"Hub      {address(public.host, public.port)}")
+        say(f"MLflow   {store.home_url(servers.mlflow_url(home))}")
+        say(f"Prefect  {servers.prefect_line(home)}")
+        say("Ready. Invite a silo with `cosilo invite NAME`. Ctrl-C stops all this.")
+        stack.callback((stopping := threading.Event()).set)
+        for each in kept:
+            threading.Thread(target=each.keep, args=(tell, stopping), daemon=True).start()
+        _repeat("The scheduler", Scheduler(home, prefect, tell).tick, _TICK_SECONDS, tell)
+        stopping.wait()
 
 
-def _public(host: str, port: int, given: str | None) -> tuple[str, int]:
-    """The address that invitations carry."""
-    if given is None:
-        return socket.getfqdn() if host in ("0.0.0.0", "::", "") else host, port
-    name, _, number = given.rpartition(":")
-    return (name.strip("[]"), int(number)) if name and number.isdigit() else (given, port)
-
-
-def _supervise(children: list[Child], scheduler: Scheduler, tell: Callable[[str], None]) -> None:
-    def tick_for_ever() -> None:
+def _repeat(who: str, work: Callable[[], None], pause: float, tell: Callable[[str], None]) -> None:
+    def for_ever() -> None:
         told = ""
         while True:
             try:
-                scheduler.tick()
+                work()
                 told = ""
-            except Exception as error:  # a server that is down now may be back at the next tick
+            except Exception as error:  # a server that is down now may be back the next time
                 if str(error) != told:
-                    tell(f"The scheduler will try again: {(told := str(error))}")
-            time.sleep(_TICK_SECONDS)
+                    tell(f"{who} will try again: {(told := str(error))}")
+            time.sleep(pause)
 
-    threading.Thread(target=tick_for_ever, daemon=True).start()
-    while True:
-        time.sleep(0.5)
-        for child in children:
-            if not child.alive:
-                tell(f"{child.module} ended, and is being restarted. Its log is {child.log}.")
-                child.kill()
-                child.start()
+    threading.Thread(target=for_ever, daemon=True).start()
+
+
+def browse(home: Home, port: int | None, ready: Callable[[], None]) -> None:
+    """Both UIs alone. Prefect's starts when a link to it is first followed."""
+    with ExitStack() as stack:
+        listener = stack.enter_context(servers.claim_port(home, "mlflow", port))
+        mlflow = stack.enter_context(servers.start_mlflow_ui(home, listener))
+        unserved = [] if PrefectServer.outside() else [servers.claim_port(home, "prefect", None)]
+        servers.wait_for_mlflow_ui(home, mlflow)
+        ready()
+        while mlflow.alive:
+            if select.select(unserved, [], [], 0.5)[0]:
+                with unserved.pop() as listener:
+                    stack.enter_context(servers.start_prefect(home, listener, "browsing"))
+        raise CosiloError(f"MLflow's UI has ended: {mlflow.last_words()}")

@@ -19,6 +19,7 @@ from ...silos import messages as m
 from .channel import Channel
 
 _START_SECONDS = 20  # that a hub which is starting is given
+ANSWER_SECONDS = 10  # after which a hub counts as frozen
 
 
 class Contact(Record):
@@ -67,6 +68,11 @@ class HubAway(CosiloError):
         )
 
 
+class HubFrozen(HubAway):
+    def __init__(self) -> None:
+        CosiloError.__init__(self, "The hub does not answer. `cosilo up` is about to restart it.")
+
+
 class Control:
     """One command at a time. The hub keeps the running total with the connection."""
 
@@ -88,21 +94,24 @@ class Control:
     async def _dial(self) -> Channel:
         if (contact := Contact.read(self.folder / "control.json")) is None:
             raise HubAway
-        self._channel = channel = Channel(socket.create_connection(("127.0.0.1", contact.port)))
+        connection = socket.create_connection(("127.0.0.1", contact.port), ANSWER_SECONDS)
+        self._channel = channel = Channel(connection)
         await channel.send(contact.secret.encode())
         return channel
 
     @asynccontextmanager
     async def _command(self, command: Command, *attachment: bytes) -> AsyncIterator[Channel]:
         try:
-            channel = self._channel or await self._dial()
-            for message in (command.model_dump_json().encode(), *attachment):
-                await channel.send(message)
-            yield channel
+            slow = command.op in ("ask", "collect")  # these end when a frozen hub is restarted
+            async with asyncio.timeout(None if slow else ANSWER_SECONDS):
+                channel = self._channel or await self._dial()
+                for message in (command.model_dump_json().encode(), *attachment):
+                    await channel.send(message)
+                yield channel
         except BaseException as error:
             self._hang_up()
             if isinstance(error, OSError):
-                raise HubAway from None
+                raise (HubFrozen if isinstance(error, TimeoutError) else HubAway) from None
             raise
 
     async def online(self) -> set[str]:

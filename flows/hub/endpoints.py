@@ -3,11 +3,12 @@
 import asyncio
 import io
 import os
+import ssl
 import tempfile
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -15,9 +16,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
+from ...core.disk import disk_fault
 from ...core.errors import CosiloError
 from ...privacy.ring import size_in_bytes
 from ...silos import messages as m
+from . import presence
+from .authority import CLOCK_SKEW, Authority
 from .enrolment import Enrolment, Member, pem
 from .mailbox import Letter, Mailbox
 
@@ -26,10 +30,20 @@ MAX_PLAIN_BYTES = 64 << 10  # any request but an answer
 _CHUNK_BYTES = 1 << 17
 _QUEUE_SECONDS = 0.25
 _OUTBOX_SECONDS = 86400
+_PRESENCE_SECONDS = 15  # between notes of a silo that keeps calling
 
 
 def _too_large(limit: int) -> web.HTTPException:
     return web.HTTPRequestEntityTooLarge(limit, 0, text=f"A message is over {limit:,} bytes.")
+
+
+def _presence(request: web.Request) -> presence.Presence:
+    certificate = request.get_extra_info("peercert")
+    return presence.Presence(
+        release=request.headers.get(m.RELEASE_HEADER, "")[:40],
+        protocols=request.headers.get(m.PROTOCOL_HEADER, "none")[:40],
+        certificate_ends=ssl.cert_time_to_seconds(certificate["notAfter"]) if certificate else 0,
+    )
 
 
 class Hub:
@@ -39,6 +53,7 @@ class Hub:
         self._members: dict[str, Member | None] = {}
         self._failures: deque[tuple[float, str | None]] = deque(maxlen=10_000)
         self._memory, self._memory_lock = io.BytesIO(), asyncio.Lock()
+        self._noted: dict[str, float] = {}
         self._outboxes: dict[str, asyncio.Task[None]] = {}
 
     def app(self) -> web.Application:
@@ -49,10 +64,16 @@ class Hub:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if (theirs := request.headers.get(m.PROTOCOL_HEADER, "none")) != m.PROTOCOL:
-            raise web.HTTPBadRequest(text=m.version_mismatch(hub=m.PROTOCOL, silo=theirs))
         try:
+            if m.outdated(request.headers.get(m.PROTOCOL_HEADER, "")):
+                with suppress(CosiloError):  # so that the coordinator can name the silo
+                    self._caller(request)
+                raise web.HTTPBadRequest(text=_presence(request).mismatch)
             return await handler(request)
+        except OSError as error:
+            if (fault := disk_fault(error)) is None:
+                raise
+            raise web.HTTPForbidden(text=f"The hub's disk {fault}; tell the coordinator.") from None
         except CosiloError as error:
             raise web.HTTPForbidden(text=str(error)) from None
         except (ValidationError, asyncio.IncompleteReadError):
@@ -73,14 +94,22 @@ class Hub:
         if name not in self._members:
             self._members[name] = self.enrolment.member(name)
         member = self._members[name]
+        if member and member.unsure_since and serial not in member.certificates:
+            issued = ssl.cert_time_to_seconds(certificate["notBefore"]) + CLOCK_SKEW.total_seconds()
+            if issued >= member.unsure_since:
+                member.certificates, member.unsure_since = [serial], issued + 1
+                self.enrolment.save(member)
         if member is None or member.revoked or serial not in member.certificates:
             raise CosiloError(
                 "This silo's certificate has been revoked or replaced. Ask the coordinator for a "
                 "new invitation."
             )
         if serial != member.certificates[0]:
-            member.certificates = [serial]
+            member.certificates, member.unsure_since = [serial], None
             self.enrolment.save(member)
+        if request.path == "/hello" or time.monotonic() > self._noted.get(name, 0):
+            self._noted[name] = time.monotonic() + _PRESENCE_SECONDS
+            presence.note(self.folder, name, _presence(request))
         return member
 
     async def enrol(self, request: web.Request) -> web.Response:
@@ -110,7 +139,9 @@ class Hub:
             self.enrolment.save(member)
         if member.name not in self._outboxes or self._outboxes[member.name].done():
             self._outboxes[member.name] = asyncio.create_task(self._empty_outbox(member.name))
-        return web.Response()
+        authority, there = Authority(self.folder).certificate, self.enrolment.destination()
+        welcome = m.Welcome(time=time.time(), authority=authority, host=there.host, port=there.port)
+        return web.Response(text=welcome.model_dump_json())
 
     async def _empty_outbox(self, name: str) -> None:
         """Send what came while the silo was away, such as a run's final model."""

@@ -37,6 +37,8 @@ class Member(Record):
     tables: list[str]
     certificates: list[int]  # serial numbers: the one in use, and its successor while renewing
     revoked: bool = False
+    # After a restore: a certificate that was issued since this time is the silo's own too.
+    unsure_since: float | None = None
 
 
 def _hash(secret: str) -> str:
@@ -54,14 +56,35 @@ class Enrolment:
         return Member.read(self._file("silos", name))
 
     def members(self) -> list[Member]:
-        return Member.read_all(self.folder / "silos")
+        return Member.survey(self.folder / "silos")[0]
+
+    def faults(self) -> dict[str, str]:
+        """For each silo whose record cannot be read, why."""
+        remedy = "Or invite that silo again, or revoke it."
+        found = Member.survey(self.folder / "silos")[1]
+        return {file.stem: f"{fault} {remedy}" for file, fault in found.items()}
 
     def save(self, member: Member) -> None:
         member.write(self._file("silos", member.name))
 
     def announce(self, host: str, port: int) -> None:
         Authority(self.folder)
-        Address(host=host, port=port).write(self.folder / "address.json")
+        (address := Address(host=host, port=port)).write(self.folder / "address.json")
+        if self.destination() == address:
+            (self.folder / "destination.json").unlink(missing_ok=True)
+
+    def move(self, host: str, port: int) -> None:
+        """Tell silos, as they next call, where the hub is going to be."""
+        Address(host=host, port=port).write(self.folder / "destination.json")
+
+    def address(self) -> Address:
+        if (address := Address.read(self.folder / "address.json")) is None:
+            raise CosiloError("The hub has no address yet. Start it once with `cosilo up`.")
+        return address
+
+    def destination(self) -> Address:
+        """Where the hub is about to move, or else where it is."""
+        return Address.read(self.folder / "destination.json") or self.address()
 
     def invite(self, name: str, hours: float = INVITATION_HOURS) -> m.Token:
         """A later invitation replaces an earlier one of the same name."""
@@ -69,8 +92,7 @@ class Enrolment:
             check_name(name)
         except ValueError as error:
             raise CosiloError(f"{error}.") from None
-        if (address := Address.read(self.folder / "address.json")) is None:
-            raise CosiloError("The hub has no address yet. Start it once with `cosilo up`.")
+        address = self.address()
         others = {file.stem for file in (self.folder / "silos").glob("*.json")} - {name}
         if len(others) >= MAX_SILOS and sum(not x.revoked for x in self.members()) >= MAX_SILOS:
             raise CosiloError(f"A hub takes at most {MAX_SILOS} silos. Revoke one first.")
@@ -114,6 +136,8 @@ class Enrolment:
             hint = suggestion(name, known) if known else "none has been invited"
             raise CosiloError(f"There is no silo {name!r}; {hint}")
         self._file("invitations", name).unlink(missing_ok=True)
+        if name in self.faults():
+            self._file("silos", name).unlink()
         if member := self.member(name):
             member.revoked = True
             self.save(member)

@@ -5,6 +5,7 @@ import hmac
 import logging
 import secrets
 import socket
+import ssl
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import uvloop
 from aiohttp import web
 
+from ...core.errors import CosiloError
 from ...silos import messages as m
 from .authority import Authority
 from .channel import Channel
@@ -19,6 +21,7 @@ from .control import Command, Contact, Reply
 from .endpoints import Hub
 from .mailbox import Letter, RunningTotal
 
+_RENEWAL_SECONDS = 3600  # between looks at the hub's own certificates
 _QUIET_SECONDS = 15  # before the caller is told who is being waited for
 
 
@@ -97,6 +100,15 @@ def _notice_dead_links(listener: socket.socket) -> None:
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
+async def _keep_fresh(hub: Hub, tls: ssl.SSLContext) -> None:
+    while True:
+        await asyncio.sleep(_RENEWAL_SECONDS)
+        try:
+            Authority(hub.folder).equip(tls)
+        except (OSError, CosiloError):
+            logging.exception("The hub's certificates could not be renewed")
+
+
 async def serve(folder: Path, public: socket.socket) -> None:
     _notice_dead_links(public)
     hub, secret = Hub(folder), secrets.token_hex(32)
@@ -107,13 +119,14 @@ async def serve(folder: Path, public: socket.socket) -> None:
     tls = Authority(folder).server_context()
     await web.SockSite(runner, public, ssl_context=tls, backlog=2048).start()
 
-    loopback, callers = socket.create_server(("127.0.0.1", 0)), set()
+    loopback = socket.create_server(("127.0.0.1", 0))
+    tasks = {asyncio.create_task(_keep_fresh(hub, tls))}
     loopback.setblocking(False)
     Contact(port=loopback.getsockname()[1], secret=secret).write(folder / "control.json")
     while True:
         connection, _ = await asyncio.get_running_loop().sock_accept(loopback)
-        callers.add(task := asyncio.create_task(Caller(hub, Channel(connection)).serve(secret)))
-        task.add_done_callback(callers.discard)
+        tasks.add(task := asyncio.create_task(Caller(hub, Channel(connection)).serve(secret)))
+        task.add_done_callback(tasks.discard)
 
 
 if __name__ == "__main__":

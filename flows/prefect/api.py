@@ -14,6 +14,7 @@ from ...core.errors import CosiloError
 from ..state.home import Home
 
 FLOW_NAME = "cosilo study"
+ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 _START_SECONDS = 180
 _PAUSES = (0.1, 0.3, 1, 2, 4, 8, 0)  # between tries while its database is busy
 
@@ -50,7 +51,7 @@ class PrefectServer(BaseModel):
 
 
 class Prefect:
-    def __init__(self, server: PrefectServer) -> None:
+    def __init__(self, server: PrefectServer, seconds: float = _START_SECONDS) -> None:
         self.server, headers = server, {}
         if server.password:
             headers["Authorization"] = (
@@ -62,7 +63,7 @@ class Prefect:
         self._http = httpx.Client(
             base_url=server.api_url,
             headers=headers,
-            timeout=_START_SECONDS,
+            timeout=seconds,
             verify=not plain,
             trust_env=not plain,
         )
@@ -71,12 +72,15 @@ class Prefect:
         """The answer's JSON, or None if there is no such thing."""
         try:
             for pause in _PAUSES:
-                if (response := self._http.request(method, path, json=body)).status_code != 503:
+                response = self._http.request(method, path, json=body)
+                if response.status_code == 403 and "CSRF" in response.text:
+                    self._renew_csrf_token()
+                elif response.status_code != 503:
                     break
                 time.sleep(pause)
-            if response.status_code in (204, 404):
+            if response.status_code == 404:
                 return None
-            return response.raise_for_status().json()
+            return response.json() if response.raise_for_status().content else None
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
             hint = "Set PREFECT_API_AUTH_STRING." if status == 401 else error.response.text[:300]
@@ -86,6 +90,12 @@ class Prefect:
                 f"Cannot reach Prefect at {self.server.api_url}: {error}. Check PREFECT_API_URL "
                 "if you have set it, and otherwise logs/prefect.log in cosilo's home folder."
             ) from None
+
+    def _renew_csrf_token(self) -> None:
+        client = secrets.token_hex(16)
+        token = self._http.get("/csrf-token", params={"client": client}).raise_for_status().json()
+        self._http.headers["Prefect-Csrf-Token"] = token["token"]
+        self._http.headers["Prefect-Csrf-Client"] = client
 
     def flow_id(self) -> str:
         """Waits for a server that is still starting."""
@@ -105,9 +115,15 @@ class Prefect:
         return str(found["state_type"]) if found else None
 
     def close_run(self, flow_run: str, type: str, message: str) -> None:
-        """End a flow run whose process is gone, and any of its tasks that are still open."""
-        if self.state(flow_run) in ("SCHEDULED", "PENDING", "RUNNING", "CANCELLING"):
+        """Give a flow run the state that is true, and end any of its tasks that are still open.
+
+        A pause is Prefect's own doing, and may have been ended there since.
+        """
+        if type != "PAUSED" and self.state(flow_run) not in (None, type):
             self.set_state(flow_run, type, message)
+        if type == "COMPLETED":
+            return
+        type = "CANCELLED" if type == "PAUSED" else type
         query = self._tasks_of(flow_run, "PENDING", "RUNNING")
         while tasks := self.call("POST", "/task_runs/filter", query):
             for task in tasks:
@@ -121,7 +137,7 @@ class Prefect:
 
     def wait_for_tasks(self, flow_run: str, count: int) -> None:
         """The server records tasks in batches; wait while it is still catching up."""
-        query = self._tasks_of(flow_run, "COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+        query = self._tasks_of(flow_run, *ENDED)
         last, moved = -1, time.monotonic()
         while (recorded := self.call("POST", "/task_runs/count", query)) < count:
             if recorded != last:

@@ -7,14 +7,17 @@ reaching Prefect's API is not enough to have anything else run.
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
 from ...core.record import Record
 from ...core.settings import suggestion
 from ...learning.method.study import Study
 from ..state.home import Home
 from .api import Prefect
+
+ScheduleStatus = Literal["active", "paused", "deleted"]  # the last, in Prefect
 
 
 class Scheduled(Record):
@@ -28,7 +31,7 @@ class Scheduled(Record):
 class Listed:
     name: str
     rule: str
-    paused: bool
+    status: ScheduleStatus
     next_run: datetime | None
     silos_folder: str | None
 
@@ -38,13 +41,16 @@ class Schedules:
         self._folder, self._prefect = home.folder("schedules"), prefect
 
     def all(self) -> list[Scheduled]:
-        return Scheduled.read_all(self._folder)
+        return Scheduled.survey(self._folder)[0]
 
     def _file(self, name: str) -> Path:
         return self._folder / f"{name}.json"
 
     def _find(self, name: str) -> Scheduled:
-        known = {scheduled.name: scheduled for scheduled in self.all()}
+        readable, faults = Scheduled.survey(self._folder)
+        if fault := faults.get(self._file(name)):
+            raise CosiloError(f"{fault} Or add the schedule again.")
+        known = {scheduled.name: scheduled for scheduled in readable}
         if name not in known:
             hint = suggestion(name, known) if known else "add one with `cosilo schedule add`"
             raise CosiloError(f"No study {name!r} is scheduled; {hint}")
@@ -52,6 +58,16 @@ class Schedules:
 
     def _deployment(self, scheduled: Scheduled) -> Any:
         return self._prefect.call("GET", f"/deployments/{scheduled.deployment}")
+
+    def status(self, scheduled: Scheduled) -> ScheduleStatus:
+        """It is noted for `last_status` too."""
+        status: ScheduleStatus = "deleted"
+        if deployment := self._deployment(scheduled):
+            active = any(rule["active"] for rule in deployment["schedules"])
+            status = "active" if active and not deployment["paused"] else "paused"
+        if status != last_status(self._folder, scheduled.name):
+            write_atomically(self._folder / f"{scheduled.name}.status", status.encode())
+        return status
 
     def add(self, study: Study, silos_folder: Path | None) -> None:
         """Replaces an earlier schedule of the study, which stays paused if it was."""
@@ -61,8 +77,7 @@ class Schedules:
             rule["cron"] = study.schedule.cron
         else:
             rule["interval"] = study.schedule.interval
-        earlier = Scheduled.read(self._file(study.name))
-        paused = bool(earlier and _is_paused(self._deployment(earlier)))
+        paused = any(s.name == study.name and self.status(s) == "paused" for s in self.all())
         deployment = {
             "name": study.name,
             "flow_id": self._prefect.flow_id(),
@@ -73,27 +88,35 @@ class Schedules:
             "enforce_parameter_schema": False,
             "description": "Served by `cosilo up`.",
         }
-        Scheduled(
+        scheduled = Scheduled(
             name=study.name,
             study=study.model_dump_json(),
             silos_folder=str(silos_folder) if silos_folder else None,
             deployment=self._prefect.call("POST", "/deployments/", deployment)["id"],
-        ).write(self._file(study.name))
+        )
+        scheduled.write(self._file(study.name))
+        self.status(scheduled)
 
     def pause(self, name: str) -> None:
-        self._prefect.call("POST", f"/deployments/{self._find(name).deployment}/pause_deployment")
+        scheduled = self._find(name)
+        self._prefect.call("POST", f"/deployments/{scheduled.deployment}/pause_deployment")
+        self.status(scheduled)
 
     def resume(self, name: str) -> None:
         path = f"/deployments/{(scheduled := self._find(name)).deployment}"
         if (deployment := self._deployment(scheduled)) is None:
-            raise CosiloError(f"Prefect has lost {name!r}; add it with `cosilo schedule add`.")
+            raise CosiloError(
+                f"{name!r} was deleted in Prefect; add it with `cosilo schedule add`."
+            )
         for rule in deployment["schedules"]:  # the UI can pause these one by one
             self._prefect.call("PATCH", f"{path}/schedules/{rule['id']}", {"active": True})
         self._prefect.call("POST", f"{path}/resume_deployment")
+        self.status(scheduled)
 
     def remove(self, name: str) -> None:
         self._prefect.call("DELETE", f"/deployments/{self._find(name).deployment}")
         self._file(name).unlink()
+        self._file(name).with_suffix(".status").unlink(missing_ok=True)
 
     def flow_runs(self, scheduled: Scheduled, *states: str) -> list[Any]:
         query = {
@@ -119,12 +142,13 @@ class Schedules:
             words = f"{rule.cron} ({rule.timezone})" if rule.cron else f"every {rule.interval:g} s"
             coming = self.flow_runs(scheduled, "SCHEDULED")
             next_run = datetime.fromisoformat(coming[0]["expected_start_time"]) if coming else None
-            paused = _is_paused(self._deployment(scheduled))
-            listed.append(Listed(scheduled.name, words, paused, next_run, scheduled.silos_folder))
+            status = self.status(scheduled)
+            listed.append(Listed(scheduled.name, words, status, next_run, scheduled.silos_folder))
         return listed
 
 
-def _is_paused(deployment: Any) -> bool:
-    if deployment is None:
-        return False
-    return bool(deployment["paused"] or not any(s["active"] for s in deployment["schedules"]))
+def last_status(folder: Path, name: str) -> ScheduleStatus:
+    """As Prefect last gave it, for when no server is running."""
+    file = folder / f"{name}.status"
+    known: dict[bytes, ScheduleStatus] = {b"paused": "paused", b"deleted": "deleted"}
+    return known.get(file.read_bytes(), "active") if file.exists() else "active"

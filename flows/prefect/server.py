@@ -1,30 +1,40 @@
 """Our own Prefect server: on loopback, with a password, and with no call home."""
 
+import asyncio
 import os
+import random
 import socket
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..state.home import Home
 from .api import password_of
 
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_TRIES = 100
 _SERVICES = "PREFECT_SERVER_SERVICES_"
 # These serve automations, work pools, pausing and concurrency leases, which no study uses.
 _UNUSED = ("TRIGGERS", "FOREMAN", "PAUSE_EXPIRATIONS", "REPOSSESSOR", "CLEANUP_RECONCILER")
 
 
-def settings(home: Home, port: int, lasting: bool) -> dict[str, str]:
-    folder, url, on = home.folder("prefect"), f"http://127.0.0.1:{port}", str(lasting)
+def settings(home: Home, port: int, purpose: str) -> dict[str, str]:
+    """It is "brief" for one command, "lasting" under `cosilo up`, or else for browsing."""
+    folder, url, on = home.folder("prefect"), f"http://127.0.0.1:{port}", str(purpose == "lasting")
     return {f"{_SERVICES}{name}_ENABLED": "false" for name in _UNUSED} | {
         "PREFECT_HOME": str(folder),
         "PREFECT_SERVER_API_AUTH_STRING": password_of(home),
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url,
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-        "PREFECT_SERVER_UI_ENABLED": on,
+        "PREFECT_SERVER_UI_ENABLED": str(purpose != "brief"),
         "PREFECT_SERVER_UI_API_URL": f"{url}/api",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        # In the working folder, since a URL would take a path's % or ? for its own.
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": "sqlite+aiosqlite:///prefect.db",
         "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
         f"{_SERVICES}SCHEDULER_ENABLED": on,
         f"{_SERVICES}SCHEDULER_LOOP_SECONDS": "20",
@@ -38,10 +48,47 @@ def settings(home: Home, port: int, lasting: bool) -> dict[str, str]:
     }
 
 
-def serve(home: Home, listener: socket.socket, lasting: bool) -> None:
+def patient(app: "ASGIApp") -> "ASGIApp":
+    """Makes a request again if SQLite was busy. Prefect answers 503, and its UI gives up."""
+
+    async def answer(scope: "Scope", receive: "Receive", send: "Send") -> None:
+        if scope["type"] != "http" or scope["method"] == "GET":
+            return await app(scope, receive, send)
+        request = [await receive()]
+        while request[-1].get("more_body"):
+            request.append(await receive())
+
+        async def attempt(is_last: bool) -> bool:
+            unread, busy = request.copy(), False
+
+            async def read() -> "Message":
+                return unread.pop(0) if unread else await receive()
+
+            async def write(message: "Message") -> None:
+                nonlocal busy
+                busy |= message.get("status") == 503 and not is_last
+                if not busy:
+                    await send(message)
+
+            try:
+                await app(dict(scope), read, write)
+            except Exception:  # it is raised after the answer
+                if not busy:
+                    raise
+            return not busy
+
+        for left in reversed(range(_TRIES)):
+            if await attempt(is_last=not left):
+                return
+            await asyncio.sleep(random.uniform(0, 0.3))
+
+    return answer
+
+
+def serve(home: Home, listener: socket.socket, purpose: str) -> None:
     for inherited in [name for name in os.environ if name.startswith("PREFECT_")]:
         del os.environ[inherited]
-    os.environ.update(settings(home, listener.getsockname()[1], lasting))
+    os.environ.update(settings(home, listener.getsockname()[1], purpose))
     os.chdir(home.folder("prefect"))  # Prefect reads settings files in the working folder
 
     import uvicorn
@@ -56,10 +103,13 @@ def serve(home: Home, listener: socket.socket, lasting: bool) -> None:
             os.nice(10)  # its bookkeeping can wait for the gaps in a round
 
     config = uvicorn.Config(
-        create_app(final=True), log_level="warning", access_log=False, ws_per_message_deflate=False
+        patient(create_app(final=True)),
+        log_level="warning",
+        access_log=False,
+        ws_per_message_deflate=False,
     )
     Server(config).run([listener])
 
 
 if __name__ == "__main__":
-    serve(Home(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])), sys.argv[3] == "lasting")
+    serve(Home(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])), sys.argv[3])

@@ -1,6 +1,7 @@
 """A run from its beginning to its end, apart from the rounds themselves."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -26,9 +27,10 @@ from ..state.events import Events, Note, RoundEnded
 from ..state.home import Home
 from ..state.runs import Run
 from .account import summed_up
+from .brake import Brake
 from .champions import champions, rehearsed, warm_start
-from .members import assemble, proposal_for
-from .rounds import Rounds, spent
+from .members import assemble, in_words, proposal_for
+from .rounds import Rounds, Unanswerable, spent
 from .sessions import Interrupted, Sessions
 
 _FAREWELL_SECONDS = 2.0
@@ -36,13 +38,22 @@ _FAREWELL_SECONDS = 2.0
 
 class Coordinator:
     def __init__(
-        self, home: Home, run: Run, control: Control, store: Store, tracker: Tracker, events: Events
+        self,
+        home: Home,
+        run: Run,
+        control: Control,
+        store: Store,
+        tracker: Tracker,
+        events: Events,
+        brake: Brake,
     ) -> None:
         self.run, self.study = run, Study.model_validate_json(run.study)
         self._home, self._control, self._store, self._tracker = home, control, store, tracker
         self._events, self._folder = events, run.folder(home)
         self.prefect_url: str | None = None
-        self.registering = False
+        self.brake, self._place = brake, ExitStack()
+        self.summary: RunSummary | None = None  # once it is registered
+        self.skipped: str | None = None  # why, if so
         self.tasks = 0  # how many Prefect tasks were started
         self._analyses: dict[str, AnalysisSummary] = {}
         self._models: dict[str, Model] = {}
@@ -62,18 +73,23 @@ class Coordinator:
         if (checkpoints := Checkpoints(self._folder, 0)).exist:
             assert run.proposal is not None
             agreed = agreement_for(study, len(run.proposal.members), run.min_silos, run.min_cell)
+            if any(run.versions.get(kind, 1) != now for kind, now in study.versions().items()):
+                raise Unanswerable("An upgrade has changed this run's method. Start it afresh.")
             silos = checkpoints.load()[0].silos
+            await self._queue()
             await self._control.online_soon(set(silos), min(15, study.training.deadline))
         else:
             run.proposal = proposal_for(self._control.folder, study)
             agreed, silos = await assemble(
                 self._control, study, run.proposal, self.tell, run.scheduled
             )
+            await self._queue()
             comparable, run.champions = champions(
                 self._home, self._store, Plan(study, agreed), run.is_rehearsal
             )
             write_atomically(file, pack_models(comparable))
             run.min_silos, run.min_cell = agreed.min_silos, agreed.min_cell
+            run.versions = study.versions()
             run.save(self._home)
         self.plan = Plan(study, agreed, unpack_models(file.read_bytes()))
         self._sessions = Sessions(
@@ -83,9 +99,21 @@ class Coordinator:
         if self.plan.clearing:
             self.plan.clearing.clearance.may_skip = run.repeats(self._home)
 
+    async def _queue(self) -> None:
+        """Silos hold the rows of only so many runs, and would otherwise read them at every sum."""
+        places = [self._home.lock(f"place-{number}") for number in range(m.MAX_OPEN_RUNS)]
+        for tries in itertools.count() if not self.run.is_rehearsal else ():
+            for place in places:
+                with suppress(Timeout):
+                    self._place.enter_context(place.acquire(timeout=0))
+                    return
+            if tries == 0:
+                self.tell(f"Waiting for one of {len(places)} other runs to end.")
+            await asyncio.sleep(0.2)
+
     def rounds(self, place: int) -> Rounds:
         name, method = self.plan.names[place], self.plan.procedures[place].method
-        self._sessions.deadline = method.training.deadline
+        self._sessions.deadline, self._sessions.refusing = method.training.deadline, {}
         progress = self._progress.model_copy(update={"analysis": place})
         start = partial(warm_start, self._store, name, method, self.tell)
         rounds = Rounds(self._sessions, self.plan, self._folder, progress, start, self._ended)
@@ -105,9 +133,10 @@ class Coordinator:
                 await asyncio.sleep(0.05)
             yield
 
-    @property
-    def skipped(self) -> str | None:
-        return self.plan.clearing.clearance.skipped if self.plan.clearing else None
+    def refusal_of(self, silo: str) -> str | None:
+        """If the others are going on without it."""
+        refusal = self._sessions.refusing.get(silo)
+        return in_words({silo: refusal}) if refusal else None
 
     def _log(self, name: str, number: int, metrics: dict[str, float]) -> None:
         prefix = f"{name}/" if self.study.analyses else ""
@@ -147,6 +176,8 @@ class Coordinator:
         """Sum up an analysis, and give each member its model."""
         method, fit, self._progress = rounds.driver.method, rounds.driver.fit, rounds.progress
         assert fit is not None
+        if self.plan.clearing:
+            self.skipped = self.plan.clearing.clearance.skipped
         if not rounds.driver.procedure.concludes:
             return
         name = self._sum_up(rounds, fit.outcome)
@@ -203,7 +234,8 @@ class Coordinator:
             gains=dict(sorted(self._gains.items())),
             rehearsal=self.run.is_rehearsal,
         )
-        self.registering, finish = True, self._tracker.finish
+        await self.brake.release()
+        finish = self._tracker.finish
         self.summary = await asyncio.to_thread(finish, summary, self._models, self._compared)
 
     async def leave(self) -> None:
@@ -214,5 +246,5 @@ class Coordinator:
         members = set(self.run.proposal.members if self.run.proposal else ())
         for silo in self._late:
             self._control.post_later(silo, close)
-        with suppress(HubAway):
+        with self._place, suppress(HubAway):
             await self._control.ask(dict.fromkeys(members - self._late, close), _FAREWELL_SECONDS)

@@ -20,6 +20,7 @@ from ...privacy.session import SignedKey
 from ...silos import messages as m
 from ..hub.control import HubAway, Payload
 from ..state.checkpoint import Progress
+from .members import refusals
 from .sessions import Interrupted, Sessions, TooFew
 
 T = TypeVar("T")
@@ -102,7 +103,10 @@ class MaskedSum:
         sessions, needed = self._sessions, self._needed()
         sessions.patient = self._second_best is None
         candidates = self._pinned() or self._pins.silos or self._silos
-        present = set(self._silos)
+        if sessions.patient:
+            refusing = {name: no for name, no in sessions.refusing.items() if name in candidates}
+            refusals(refusing, spare=len(candidates) - needed)
+        present = set(self._silos) - sessions.refusing.keys()
         if not self._everyone:
             present &= await sessions.control.online()
         if len(present.intersection(candidates)) < needed:
@@ -189,15 +193,16 @@ class MaskedSum:
             try:
                 return await once()
             except HubAway:
-                who = "the hub"
+                who, missing = "the hub", []
             except TooFew as too_few:
-                who = f"silo {', '.join(too_few.missing)}"
+                who, missing = f"silo {', '.join(too_few.missing)}", too_few.missing
             if time.monotonic() - self._began > deadline:
                 raise Interrupted(
                     f"There was no answer from {who} within the deadline of {deadline:g} s. The "
                     f"sum needs {self._needed()} of the {self._plan.agreed.silos} silos (quorum), "
                     f"so nothing was unmasked. When they are back, run `cosilo resume "
-                    f"{self._sessions.run.id}`; if they are merely slow, raise [training] deadline."
+                    f"{self._sessions.run.id}`; if they are only slow, raise [training] deadline.",
+                    missing,
                 )
             if who != told:
                 self._sessions.tell(f"Waiting for {(told := who)}.")

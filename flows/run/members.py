@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from ...core.errors import CosiloError
@@ -16,8 +16,10 @@ from ...privacy.identity import digest
 from ...silos import messages as m
 from ..hub.control import Control, HubAway
 from ..hub.enrolment import Enrolment
+from ..hub.presence import presence_of
 
 APPROVAL_SECONDS = 7 * 86400
+GOING_ON = "The others go on without it."
 _STRAGGLER_SECONDS = 15.0  # how long a run with a quorum waits for the rest before it starts
 
 
@@ -35,6 +37,9 @@ def proposal_for(hub: Path, study: Study) -> m.Proposal:
     enrolled = {member.name: member for member in Enrolment(hub).members() if not member.revoked}
     offering = [name for name, member in enrolled.items() if study.table in member.tables]
     fixed = FixedMembers.read(_fixed_file(hub, study))
+    for name, fault in Enrolment(hub).faults().items():  # it must not drop out unnoticed
+        if name in (study.silos or (fixed.names if fixed else [name])):
+            raise CosiloError(fault)
     names = study.silos or [
         name for name in (fixed.names if fixed else offering) if name in enrolled
     ]
@@ -52,19 +57,46 @@ def proposal_for(hub: Path, study: Study) -> m.Proposal:
     return m.Proposal(study=study.model_dump_json(), members=members)
 
 
-def refusals(answers: Mapping[str, m.Answer]) -> None:
-    """Fail by name if any silo has refused."""
+class SiloFault(CosiloError):
+    """A failure that is the doing of these silos, and not of the others."""
+
+    def __init__(self, text: object, silos: Iterable[str] = ()) -> None:
+        super().__init__(str(text))
+        self.silos = set(silos or getattr(text, "silos", ()))
+
+
+def refused(answers: Mapping[str, m.Answer]) -> dict[str, m.Refused]:
+    return {name: answer for name, answer in answers.items() if isinstance(answer, m.Refused)}
+
+
+def in_words(refusing: Mapping[str, m.Refused]) -> str:
     by_reason: dict[str, list[str]] = {}
+    for name, answer in refusing.items():
+        by_reason.setdefault(answer.reason, []).append(name)
+    lines = (f"Silo {', '.join(who)} cannot take part: {why}" for why, who in by_reason.items())
+    return "\n".join(lines)
+
+
+def refusals(answers: Mapping[str, m.Answer], spare: int = 0) -> None:
+    """Fail by name if more silos have refused than can be spared."""
+    if len(found := refused(answers)) > max(spare, 0):
+        raise SiloFault(in_words(found), found)
+
+
+def compatible(hub: Path, study: Study, answers: Mapping[str, m.Answer]) -> dict[str, m.Answer]:
+    """The answers, with a refusal for each silo whose release cannot work with this one."""
+    ours, checked = study.versions(), dict(answers)
     for name, answer in answers.items():
-        if isinstance(answer, m.Refused):
-            by_reason.setdefault(answer.reason, []).append(name)
-    if by_reason:
-        raise CosiloError(
-            "\n".join(
-                f"Silo {', '.join(names)} cannot take part: {reason}"
-                for reason, names in by_reason.items()
-            )
-        )
+        if isinstance(answer, m.Absent) and (seen := presence_of(hub, name)) and seen.mismatch:
+            checked[name] = m.Refused(reason=seen.mismatch)
+        elif isinstance(answer, m.Verdict | m.Offer):
+            for kind in (kind for kind in ours if answer.methods.get(kind, 1) != ours[kind]):
+                behind = "silo" if (theirs := answer.methods.get(kind, 1)) < ours[kind] else "hub"
+                checked[name] = m.Refused(
+                    reason=f"It has version {theirs} of the method {kind!r}, and the hub version "
+                    f"{ours[kind]}. The {behind} is too old for this study; upgrade cosilo there."
+                )
+    return checked
 
 
 async def propose(
@@ -72,6 +104,7 @@ async def propose(
 ) -> dict[str, m.Answer]:
     request, names = m.Propose(proposal=proposal, inspect=inspect), list(proposal.members)
     answers = await control.ask(dict.fromkeys(names, request), study.training.deadline)
+    answers = compatible(control.folder, study, answers)
     approved = any(isinstance(a, m.Verdict) and a.approved for a in answers.values())
     if approved and study.silos is None:
         FixedMembers(names=names).write(_fixed_file(control.folder, study))
@@ -104,14 +137,18 @@ async def assemble(
             answers = await propose(control, study, proposal)
         except HubAway:
             answers = dict.fromkeys(proposal.members, m.Absent())
-        refusals(answers)
-        away = [name for name, answer in answers.items() if not isinstance(answer, m.Verdict)]
+        refusals(answers, spare=len(answers) - needed)
+        refusing = refused(answers)
+        there = [name for name, answer in answers.items() if isinstance(answer, m.Verdict)]
+        away = [name for name in answers if name not in there and name not in refusing]
         waiting = [n for n, a in answers.items() if isinstance(a, m.Verdict) and not a.approved]
         now = time.monotonic()
-        if len(answers) - len(away) >= needed:
+        if len(there) >= needed:
             last_enough = now
             if not waiting and (not away or now - began > min(patience, _STRAGGLER_SECONDS)):
-                return strictest(study, answers), [name for name in answers if name not in away]
+                if refusing:
+                    tell(f"{in_words(refusing)} {GOING_ON}")
+                return strictest(study, answers), there
         elif now - last_enough > patience:
             raise CosiloError(
                 f"Silo {', '.join(away)} did not connect within {patience:g} s, and the study "

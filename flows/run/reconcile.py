@@ -1,13 +1,26 @@
-"""Closing runs whose process died, and deleting checkpoints that have expired."""
+"""Making Prefect and MLflow agree with each run's record, and deleting expired checkpoints."""
 
 from contextlib import suppress
 
 from filelock import Timeout
 
+from ...learning.method.study import Study
 from ...registry.store import Store
 from ..prefect.api import Prefect
+from ..prefect.schedules import Scheduled
 from ..state.home import Home
-from ..state.runs import Run, all_runs, find_run
+from ..state.runs import KEPT_DAYS, Run, Status, all_runs, find_run
+
+# In Prefect, and in MLflow, which has no word for a pause.
+STATES: dict[Status, tuple[str, str]] = {
+    "finished": ("COMPLETED", "FINISHED"),
+    "skipped": ("COMPLETED", "FINISHED"),
+    "failed": ("FAILED", "FAILED"),
+    "interrupted": ("CRASHED", "FAILED"),
+    "cancelled": ("CANCELLED", "KILLED"),
+    "paused": ("PAUSED", "SCHEDULED"),
+}
+_TOO_LATE = "The run had finished before it could be stopped."
 
 
 def close_dead_runs(home: Home, prefect: Prefect, store: Store) -> None:
@@ -17,6 +30,8 @@ def close_dead_runs(home: Home, prefect: Prefect, store: Store) -> None:
                 if (run := find_run(home, seen.id)).has_expired(home) or not run.resumable:
                     run.resumable = False
                     run.discard(home)
+                    if run.status == "paused":
+                        run.stop("cancelled", f"It was paused for over {KEPT_DAYS} days.")
                 close(home, run, prefect, store)
 
 
@@ -26,20 +41,47 @@ def close(home: Home, run: Run, prefect: Prefect, store: Store) -> None:
 
     from ...registry.tracking import close_run
 
-    if run.status == "running":
-        run.status, run.reason = "interrupted", f"Its process died. Run `cosilo resume {run.id}`."
-    if run.status == "skipped":
-        close_run(store, run.id, run.reason, "FINISHED")
-    elif run.status != "finished" and not run.closed:
-        state = {"interrupted": "CRASHED", "cancelled": "CANCELLED"}.get(run.status, "FAILED")
-        if run.flow_run:
-            if run.status == "cancelled":  # Prefect takes a cancelled coroutine for a crash
-                prefect.set_state(run.flow_run, state, run.reason)
-            prefect.close_run(run.flow_run, state, run.reason)
-        try:
-            close_run(store, run.id, run.reason, "KILLED" if state == "CANCELLED" else "FAILED")
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # it was in another store
-                raise
+    if run.status == "running":  # a button may have been pressed since its process died
+        pressed: dict[str | None, Status] = {"CANCELLING": "cancelled", "PAUSED": "paused"}
+        run.stop(pressed.get(run.flow_run and prefect.state(run.flow_run), "interrupted"))
+    in_prefect, in_mlflow = STATES[run.status]
+    if run.flow_run and not run.closed:
+        prefect.close_run(run.flow_run, in_prefect, run.reason or _TOO_LATE)
+    try:
+        if run.status != "finished" and not run.closed:
+            close_run(store, run.id, run.reason, in_mlflow)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # it was in another store
+            raise
     run.closed = True
     run.save(home)
+
+
+def close_unborn(
+    home: Home, prefect: Prefect, store: Store, scheduled: Scheduled, flow_run: str, reason: str
+) -> Run:
+    """Put on record a scheduled run that ended before it had one."""
+    from ...registry.tracking import Tracker
+
+    study = Study.model_validate_json(scheduled.study)
+    status: Status = "failed"
+    if prefect.state(flow_run) in ("CANCELLING", "CANCELLED"):
+        status, reason = "cancelled", "The run was cancelled before it began."
+    prefect.close_run(flow_run, STATES[status][0], reason)
+    tracker = Tracker.start(store, study, list(study.silos or ()))
+    tracker.link(flow_run, prefect.server.run_url(flow_run))
+    tracker.stop(reason, STATES[status][1])
+    run = Run(
+        id=tracker.run_id,
+        name=study.name,
+        study=scheduled.study,
+        silos_folder=scheduled.silos_folder,
+        scheduled=True,
+        flow_run=flow_run,
+        status=status,
+        reason=reason,
+        resumable=False,
+        closed=True,
+    )
+    run.save(home)
+    return run

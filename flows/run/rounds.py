@@ -92,6 +92,8 @@ class Rounds:
             return
         try:
             self.progress, state, self._payload = self._checkpoints.load()
+            for file in self._checkpoints.damaged:
+                self._sessions.tell(f"{file} is damaged, so the run goes on from the other one.")
             if (failure := self.progress.tallies[-1].failure) is None and self._procedure.restarts:
                 self._begin_again(state)
             elif failure is None:

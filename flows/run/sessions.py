@@ -7,10 +7,11 @@ from typing import TypeVar
 
 from ...core.errors import CosiloError
 from ...learning.leverage.published import Published
+from ...learning.method.study import Study
 from ...silos import messages as m
 from ..hub.control import Control, Payload
 from ..state.runs import Run
-from .members import refusals
+from .members import GOING_ON, SiloFault, compatible, in_words, refusals, refused
 
 A = TypeVar("A", bound=m.Message)
 
@@ -22,7 +23,7 @@ class TooFew(Exception):
         self.missing = sorted(missing)
 
 
-class Interrupted(CosiloError):
+class Interrupted(SiloFault):
     """The run stopped for no fault of the analysis at hand, and can be resumed."""
 
 
@@ -37,6 +38,7 @@ class Sessions:
     patient: bool = True  # whether a silo that cannot be spared is waited for
     members: set[str] = field(default_factory=set)  # those known to hold the session's keys
     releases: dict[str, list[Published]] = field(default_factory=dict)  # that each remembers
+    refusing: dict[str, m.Refused] = field(default_factory=dict)  # these sit the analysis out
 
     async def ask(
         self,
@@ -55,7 +57,15 @@ class Sessions:
             payloads=payloads,
             late=lambda late: self.tell(f"Waiting for silo {', '.join(late)}."),
         )
-        refusals(answers)
+        if expected is m.Offer:
+            assert self.run.proposal is not None
+            study = Study.model_validate_json(self.run.proposal.study)
+            answers = compatible(self.control.folder, study, answers)
+        if self.patient:
+            refusals(answers, spare=len(requests) - fewest)
+        if refusing := refused(answers):
+            self.refusing |= refusing
+            self.tell(f"{in_words(refusing)} {GOING_ON}")
         given: dict[str, A] = {name: a for name, a in answers.items() if isinstance(a, expected)}
         missing = answers.keys() - given.keys()
         self.members -= missing

@@ -1,14 +1,16 @@
 """What a run's next sum shows, kept so that a crash at any moment leaves the last or the next.
 
-Two files take turns. Each is a header, the state that silos are sent, then the rest. The header is
-written once the body is on disk, and the higher number wins. Overwriting in place takes a third of
-the time of a new file. The hub sends the first part as it is, so after a resume the silos see the
-very same bytes.
+Two files take turns. Each is a header, the state that silos are sent, the rest, and a checksum; the
+higher number wins. Overwriting in place takes a third of the time of a new file. A small checkpoint
+then goes to the other file too, as silos refuse to go back to the sum before. The hub sends the
+first part as it is, so after a resume the silos see the very same bytes.
 """
 
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 
+from blake3 import blake3
 from pydantic import BaseModel
 
 from ...core.arrays import Arrays, pack, pieces, unpack
@@ -20,6 +22,7 @@ from ...silos.messages import MAX_PAYLOAD_BYTES, WITHOUT_TEST, Position
 from ..hub.control import Payload
 
 _HEADER = struct.Struct(">QQQ")  # the checkpoint's number, and the lengths of its two parts
+_MOST_MIRRORED = 4 << 20  # bytes
 
 
 class SumsMade(BaseModel):
@@ -72,47 +75,70 @@ class Checkpoints:
     """Of one analysis."""
 
     def __init__(self, folder: Path, analysis: int) -> None:
-        self._files = [folder / f"checkpoint-{analysis}{turn}" for turn in "ab"]
-        self._number = max(self._header(file)[0] for file in self._files)
-
-    @staticmethod
-    def _header(file: Path) -> tuple[int, ...]:
-        if not file.exists():
-            return 0, 0, 0
-        with file.open("rb") as stream:
-            return _HEADER.unpack(stream.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+        self._files = [folder / f"checkpoint-{analysis}{turn}" for turn in "ab"]  # the next first
+        self._number = 0
+        self.damaged: list[Path] = []  # as `load` found
 
     @property
     def exist(self) -> bool:
-        return self._number > 0
+        return any(file.exists() for file in self._files)
 
     def save(self, progress: Progress, state: Arrays, tested: bool) -> Payload:
         shown, public = broadcast(state), payload_of(state, tested)
         size = sum(map(len, public))
         rest = pack({k: a for k, a in state.items() if k not in shown}, progress.model_dump_json())
-        number = self._number + 1
-        if not (file := self._files[number % 2]).exists():
-            write_atomically(file, bytes(_HEADER.size))
-        header = memoryview(_HEADER.pack(number, size, len(rest)))
-        with file.open("r+b") as stream:
-            for offset, parts in ((_HEADER.size, [*public, memoryview(rest)]), (0, [header])):
-                stream.seek(offset)
-                stream.writelines(parts)
-                stream.flush()
-                sync(stream.fileno())
-        self._number = number
+        self._number += 1
+        parts = [memoryview(_HEADER.pack(self._number, size, len(rest))), *public, memoryview(rest)]
+        parts.append(memoryview(_checksum(parts)))
+        file, other = self._files
+        _overwrite(file, parts, lasting=True)
+        if size + len(rest) <= _MOST_MIRRORED:
+            _overwrite(other, parts, lasting=False)
+        self._files.reverse()
         return Payload(str(file), _HEADER.size, size)
 
     def load(self) -> tuple[Progress, Arrays, Payload]:
-        file = self._files[self._number % 2]
-        lengths = [min(length, file.stat().st_size) for length in self._header(file)[1:]]
-        with file.open("rb") as stream:
+        """The latest that is whole."""
+        present = [file for file in self._files if file.exists()]
+        whole = {file: header for file in present if (header := _header_if_whole(file))}
+        self.damaged = [file for file in present if file not in whole]
+        if not whole:
+            raise CosiloError(
+                f"{self.damaged[0]} is damaged, or this run began under an earlier release of "
+                "cosilo, so it cannot be resumed. Start it afresh with `cosilo run`."
+            )
+        self._number, *lengths = whole[file := max(whole, key=whole.__getitem__)]
+        self._files.sort(key=lambda each: each == file)
+        with file.open("r+b") as stream:
+            sync(stream.fileno())  # it must last while the other is overwritten
             stream.seek(_HEADER.size)
             (shown, _), (rest, about) = (unpack(stream.read(length)) for length in lengths)
         progress = Progress.parse(str(about).encode(), file)
-        if progress.format < 2:
-            raise CosiloError(
-                "This run began under an earlier release of cosilo, whose sums came in another "
-                "order, so it cannot be resumed. Start it afresh with `cosilo run`."
-            )
         return progress, shown | rest, Payload(str(file), _HEADER.size, lengths[0])
+
+
+def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
+    whole = blake3()
+    for part in parts:
+        whole.update(part)
+    return whole.digest()
+
+
+def _overwrite(file: Path, parts: list[memoryview], lasting: bool) -> None:
+    if not file.exists():
+        write_atomically(file, *parts)
+        return
+    with file.open("r+b") as stream:
+        stream.writelines(parts)
+        stream.flush()
+        if lasting:
+            sync(stream.fileno())
+
+
+def _header_if_whole(file: Path) -> tuple[int, ...] | None:
+    content = memoryview(file.read_bytes())
+    if len(content) < _HEADER.size:
+        return None
+    header = _HEADER.unpack(content[: _HEADER.size])
+    end = _HEADER.size + sum(header[1:])
+    return header if content[end : end + blake3.digest_size] == _checksum([content[:end]]) else None

@@ -13,7 +13,12 @@ from ...silos.messages import Proposal
 from .home import Home
 
 KEPT_DAYS = 7  # the checkpoints of a run that could be resumed
-Status = Literal["running", "finished", "skipped", "failed", "cancelled", "interrupted"]
+Status = Literal["running", "finished", "skipped", "failed", "cancelled", "paused", "interrupted"]
+_STOPPED = {
+    "cancelled": "The run was cancelled. To carry on, run `cosilo resume {}`.",
+    "paused": "The run was paused. To carry on, press Resume in Prefect or run `cosilo resume {}`.",
+    "interrupted": "Its process died. Run `cosilo resume {}`.",
+}
 
 
 class Run(Record):
@@ -33,6 +38,7 @@ class Run(Record):
     proposal: Proposal | None = None
     min_silos: int = 0
     min_cell: int = 0
+    versions: dict[str, int] = {}  # of its methods, by kind
     champions: dict[str, int] = {}  # the version that each new model is measured against
 
     @property
@@ -44,6 +50,10 @@ class Run(Record):
 
     def save(self, home: Home) -> None:
         self.write(self.folder(home) / "run.json")
+
+    def stop(self, status: Status, reason: str = "") -> None:
+        self.status, self.closed = status, False
+        self.reason = reason or _STOPPED[status].format(self.id)
 
     def discard(self, home: Home) -> None:
         """Delete its checkpoints and totals, which are finer than its results."""
@@ -71,7 +81,12 @@ class Run(Record):
 
 
 def all_runs(home: Home) -> list[Run]:
-    return sorted(Run.read_all(home.runs, "*/run.json"), key=lambda run: run.started)
+    return sorted(Run.survey(home.runs, "*/run.json")[0], key=lambda run: run.started)
+
+
+def damaged_runs(home: Home) -> list[str]:
+    faults = Run.survey(home.runs, "*/run.json")[1]
+    return [f"{fault} Or delete {file.parent}." for file, fault in faults.items()]
 
 
 def find_run(home: Home, reference: str) -> Run:

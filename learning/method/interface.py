@@ -34,6 +34,8 @@ class Method(ABC, Generic[Own]):
     """
 
     Options: ClassVar[type[study.Options]] = study.Options
+    # Raise it when its sums or defaults change: silos must then upgrade, and approve it again.
+    version: ClassVar[int] = 1
     has_private_form: ClassVar[bool] = False
     fits: ClassVar[bool] = False  # whether a study's [training] is meant for it
     is_linear: ClassVar[bool] = False  # all that it publishes is made of sums of its columns

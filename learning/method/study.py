@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, mod
 
 from ...core.errors import CosiloError
 from ...core.settings import Name, Settings, suggestion, validate
+from ...core.cron import check_cron
 from ..cells.columns import MAX_LEVELS, Column, Condition, Feature, Level
 from ..cells.derived.derivation import Derivation, Expressions, names_in
 from .grid import Grid
@@ -184,22 +185,15 @@ class Schedule(Settings):
     timezone: str = Field("UTC", description="The time zone of `cron`.")
 
     @model_validator(mode="after")
-    def _one_rule(self) -> Self:
-        from datetime import datetime
-
-        from cronsim import CronSim, CronSimError
-
+    def _one_rule(self, info: ValidationInfo) -> Self:
         if (self.cron is None) == (self.interval is None):
             raise ValueError("set either cron or interval")
         if self.timezone != "UTC" and self.timezone not in (zones := available_timezones()):
             hint = suggestion(self.timezone, sorted(zones))
             hint = hint if hint.endswith("?") else 'write a name such as "Europe/Paris"'
             raise ValueError(f"unknown timezone {self.timezone!r}; {hint}")
-        try:
-            if self.cron is not None:
-                CronSim(self.cron, datetime.now())
-        except CronSimError as error:
-            raise ValueError(f'cron: {error}; write five fields, such as "0 2 * * 1"') from None
+        if self.cron is not None:
+            check_cron(self.cron, stored=info.mode == "json")
         return self
 
 
@@ -329,6 +323,12 @@ class Study(Settings):
         return json.dumps(
             {k: v for k, v in self.stated().items() if k not in _FREE}, sort_keys=True
         )
+
+    def versions(self) -> dict[str, int]:
+        """Of the method of each kind that it uses, or that its protocol allows."""
+        kinds = [part.model.kind for part in self._own_parts().values()]
+        kinds += self.protocol.kinds if self.protocol else ()
+        return {kind: method_class(kind, bool(self.privacy)).version for kind in kinds}
 
     def check_protocol(self, columns: Mapping[str, list[Column]]) -> None:
         """Refuses what is outside its protocol, given the columns that each analysis reads."""

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -10,7 +11,8 @@ from typing import Any
 
 from ...core.errors import CosiloError
 from ...core.package_version import package_version
-from ...core.record import Record
+from ...core.record import Record, Unreadable
+from ...core.release import release
 from ...core.settings import suggestion, validate
 from ...learning.method.packages import installed
 from ...learning.method.risks import risks, risks_to_accept
@@ -39,6 +41,7 @@ class Decision(Record):
     since: float
     accepted: list[str] = []  # the keys of the risks that the operator was shown and accepted
     packages: dict[str, str] = {}  # the version of each allowed package, when it was approved
+    versions: dict[str, int] = {}  # of its methods then, by kind; 1 where none is given
 
 
 def proposal_id(proposal: Proposal) -> str:
@@ -64,7 +67,7 @@ def has_ended(study: Study) -> bool:
 
 
 def study_of(proposal: Proposal) -> Study:
-    fault = "The study is not valid for this silo's version of cosilo"
+    fault = f"Its cosilo {release()} is too old for this study, so its operator must upgrade"
     study = validate(Study, proposal.study, fault)
     if study.silos is not None and set(study.silos) != proposal.members.keys():
         raise Violation("The members differ from the silos that the study lists.")
@@ -76,6 +79,17 @@ def study_of(proposal: Proposal) -> Study:
 @lru_cache(maxsize=8)  # each step of a run asks
 def _risks_of(study: str) -> frozenset[str]:
     return frozenset(risks(Study.model_validate_json(study)))
+
+
+@lru_cache(maxsize=8)
+def _versions_of(study: str) -> dict[str, int]:
+    return Study.model_validate_json(study).versions()
+
+
+def has_changed(decision: Decision | None, proposal: Proposal) -> bool:
+    """Whether a release has changed one of the study's methods since the decision."""
+    versions = _versions_of(proposal.study).items()
+    return decision is not None and any(decision.versions.get(k, 1) != v for k, v in versions)
 
 
 def require_consent(study: Study, accept_risk: bool) -> None:
@@ -139,29 +153,35 @@ class Approvals:
         return self.folder / f"{approval_of(id)}.{ending}"
 
     def decision(self, id: str) -> Decision | None:
-        return Decision.read(self._file(id))
+        try:
+            return Decision.read(self._file(id))
+        except Unreadable as error:
+            raise Unreadable(f"{error} Or its operator can approve or reject again.") from None
 
     def receive(self, proposal: Proposal, study: Study) -> bool:
         """Tells whether it is new."""
         id = proposal_id(proposal)
         file = self.folder / f"{id}.proposal.json"
-        if file.exists():
-            file.touch()
-            return False
+        with suppress(Unreadable):  # then it is written again
+            if Proposed.read(file):
+                file.touch()
+                return False
         earlier = self._proposed()
         waiting = [old for old in earlier if not self._has_been_seen(_id_of(old))]
         siblings = [old for old in earlier if old.name.startswith(approval_of(id))]
         for old in {*waiting[: 1 - MAX_WAITING], *siblings[: 1 - MAX_WAITING]}:
             old.unlink()
         members = {name: fingerprint(key) for name, key in proposal.members.items()}
-        self.audit.append("proposed", study=study.name, id=id, members=members)
+        under = {"protocol": study.protocol.name} if study.protocol and study.under_protocol else {}
+        self.audit.append("proposed", binding=True, study=study.name, id=id, members=members, **under)
         Proposed(proposal=proposal).write(file)
         return True
 
     def status(self, id: str, proposal: Proposal, study: Study) -> str:
         """The operator's decision or, without one, the policy's approval in advance."""
         decision, rule = self.decision(id), self.config.policy.auto_approve
-        if _risks_of(proposal.study).difference(decision.accepted if decision else ()):
+        unaccepted = _risks_of(proposal.study).difference(decision.accepted if decision else ())
+        if unaccepted or has_changed(decision, proposal):
             return "waiting" if (status := status_of(decision)) == "approved" else status
         if status_of(decision) == "approved" and self.changed_packages(decision, study):
             return "waiting"
@@ -180,10 +200,18 @@ class Approvals:
         """The most recently proposed last."""
         listed = []
         for file in self._proposed():
-            if record := Proposed.read(file):
-                id, proposal = _id_of(file), record.proposal
-                listed.append(Candidate(id, proposal, study_of(proposal), self.decision(id)))
+            with suppress(CosiloError):  # `faults` names it
+                if record := Proposed.read(file):
+                    id, proposal, decision = _id_of(file), record.proposal, None
+                    with suppress(Unreadable):  # `status` refuses it
+                        decision = self.decision(id)
+                    listed.append(Candidate(id, proposal, study_of(proposal), decision))
         return listed
+
+    def faults(self) -> list[str]:
+        """The files that cannot be read."""
+        proposals = Proposed.survey(self.folder, "*.proposal.json")[1]
+        return [*proposals.values(), *Decision.survey(self.folder, "*.decision.json")[1].values()]
 
     def find(self, name_or_id: str) -> list[Candidate]:
         listed = self.all()
@@ -200,7 +228,7 @@ class Approvals:
         return found
 
     def _has_been_seen(self, id: str) -> bool:
-        return self._file(id, "seen").exists() or self.decision(id) is not None
+        return self._file(id, "seen").exists() or self._file(id).exists()
 
     def mark_seen(self, entry: Candidate) -> None:
         self._file(entry.id, "seen").touch(0o600)
@@ -239,9 +267,30 @@ class Approvals:
         decision.packages = {name: package_version(name) for name in self.config.policy.packages}
         terms: dict[str, Any] = {"days": days, "runs": runs, "accepted_risks": accepted}
         terms |= {"packages": decision.packages} if decision.packages else {}
+        decision.versions = entry.study.versions()
         self.audit.append("approved", binding=True, study=entry.study.name, id=entry.id, **terms)
         decision.write(self._file(entry.id))
 
     def reject(self, entry: Candidate) -> None:
-        Decision(approved=False, since=time.time()).write(self._file(entry.id))
-        self.audit.append("rejected", study=entry.study.name, id=entry.id)
+        self._reject(entry.id, entry.study.name)
+
+    def reject_unreadable(self, name_or_id: str) -> bool:
+        """Those of its proposals whose files are damaged or lost, which the log still names."""
+        readable, is_id = {entry.id for entry in self.all()}, len(name_or_id) >= ID_DIGITS
+        names = {
+            entry["id"]: entry["study"]
+            for entry in self.audit.find("proposed")
+            if name_or_id in (entry["study"], entry.get("protocol"))
+            or (is_id and entry["id"].startswith(name_or_id))
+        }
+        for id in (lost := names.keys() - readable):
+            self._reject(id, names[id])
+        return bool(lost)
+
+    def _reject(self, id: str, name: str) -> None:
+        try:
+            Decision(approved=False, since=time.time()).write(self._file(id))
+        except OSError:  # an empty file takes no room on a full disk, and stops the study too
+            self._file(id).write_bytes(b"")
+        with suppress(OSError):
+            self.audit.append("rejected", study=name, id=id)

@@ -17,7 +17,15 @@ from ...privacy.accounting import epsilon_at, patient_cost
 from ...privacy.identity import fingerprint
 from ..config import SiloConfig
 from ..records.ledger import Ledger
-from .approvals import ID_DIGITS, Approvals, Candidate, has_ended, runs_a_day, study_of
+from .approvals import (
+    ID_DIGITS,
+    Approvals,
+    Candidate,
+    has_changed,
+    has_ended,
+    runs_a_day,
+    study_of,
+)
 from .policy import allowed_plan
 from .quoting import Facts, assigned, named, names, quoted
 from .standing import MOST_REFUSALS, Standing, standing
@@ -48,6 +56,8 @@ def _status(config: SiloConfig, entry: Candidate, record: Standing | None) -> li
         again = " again, as your approval did not accept the risk" * bool(decision)
         if changed := Approvals(config).changed_packages(decision, study):
             again = f" again, as you approved another version of {names(changed)}"
+        if has_changed(decision, entry.proposal):
+            again = " again, as this release of cosilo has changed the study's method"
         return [f"waiting for you{again}:", how]
     return [status]
 

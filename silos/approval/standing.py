@@ -1,14 +1,16 @@
 """What has run under a protocol and what was refused, from the silo's own records."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from ...core.record import Unreadable
 from ...learning.method import AnalysisSettings
 from ..messages import Proposal
 from ..records.audit import AuditLog
 from ..records.journal import RunRecord, run_folder
-from .approvals import Decision, approval_of, study_of
+from .approvals import Decision, Proposed, approval_of, study_of
 
 MOST_REFUSALS = 3
 
@@ -29,10 +31,34 @@ class Standing:
         return len(self.refusals) >= MOST_REFUSALS
 
 
+def _record(home: Path, file: Path) -> RunRecord | None:
+    """A run whose record is damaged still counts: as one that sent sums and was not cleared."""
+    with suppress(Unreadable):
+        return RunRecord.read(file)
+    for began in AuditLog(home).find("began a run"):
+        with suppress(Unreadable):
+            if began["run"] == file.parent.name and (
+                proposed := Proposed.read(home / "studies" / f"{began['id']}.proposal.json")
+            ):
+                return RunRecord(
+                    run=began["run"],
+                    id=began["id"],
+                    proposal=proposed.proposal,
+                    terms="",
+                    tables="",
+                    started=datetime.fromisoformat(began["time"]).timestamp(),
+                    audit_offset=0,
+                    rehearsal="rehearsal" in began["approval"],
+                    charged=True,
+                    closed=True,
+                )
+    return None
+
+
 def runs_under(home: Path, id: str, since: float = 0) -> list[RunRecord]:
     """The runs that sent a sum under the same approval as this proposal, the oldest first."""
     files = run_folder(home, "").glob("*/run.json")
-    records = (RunRecord.read(file) for file in files if file.stat().st_mtime >= since - 1)
+    records = (_record(home, file) for file in files if file.stat().st_mtime >= since - 1)
     own = (r for r in records if r and approval_of(r.id) == approval_of(id))
     return sorted((r for r in own if r.charged and not r.rehearsal), key=lambda r: r.started)
 
@@ -46,7 +72,7 @@ def standing(home: Path, id: str, decision: Decision | None, followed: bool = Fa
     for i, run in enumerate(runs):
         if run.cleared or _repeats(run, runs[:i]):
             continue
-        if followed or run is not runs[-1] or _has_ended(audit, run):
+        if followed or run is not runs[-1] or run.closed or _has_ended(audit, run):
             refusals[run.run] = Refusal(run.started, f"Run {run.run} did not pass the checks.")
     for number, entry in enumerate(audit.find("refused")):
         if entry.get("protocol") == approval_of(id):

@@ -5,22 +5,31 @@ import http.client
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import numpy as np
+from cryptography import x509
 
 from ...core.errors import CosiloError
+from ...core.release import release
 from .. import messages as m
 
 NETWORK_ERRORS = (OSError, http.client.HTTPException)
 _SMALL = 1 << 16  # bytes that are quicker sent in one piece
+_OUT_OF_DATE = (9, 10)  # OpenSSL's codes for not yet valid, and expired
 TIMEOUT = m.POLL_SECONDS + 10
 
 
 class HubRefusal(CosiloError):
     """The hub was reached, and said no."""
+
+
+def life_of(certificate: Path) -> tuple[datetime, datetime]:
+    held = x509.load_pem_x509_certificate(certificate.read_bytes())
+    return held.not_valid_before_utc, held.not_valid_after_utc
 
 
 def _proxy(setting: str) -> tuple[tuple[str, int], dict[str, str]]:
@@ -46,7 +55,7 @@ class Link:
         certificate: Path | None,
         timeout: float = TIMEOUT,
     ) -> None:
-        self.address = f"{host}:{port}"
+        self.address, self._certificate = m.address(host, port), certificate
         # The pinned authority gives a server certificate to the hub alone, whatever its address.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
@@ -59,14 +68,15 @@ class Link:
         self.proxy = proxy and "{}:{}".format(*first_hop)
         self._http = http.client.HTTPSConnection(*first_hop, timeout=timeout, context=context)
         if proxy:
-            self._http.set_tunnel(host, port, headers)
+            self._http.set_tunnel(self.address.rpartition(":")[0], port, headers)
 
     def close(self) -> None:
         self._http.close()
 
     def post(self, path: str, body: Sequence[bytes | memoryview]) -> http.client.HTTPResponse:
         size = sum(map(len, body))
-        headers = {m.PROTOCOL_HEADER: m.PROTOCOL, "Content-Length": str(size)}
+        headers = {m.PROTOCOL_HEADER: ",".join(m.PROTOCOLS), m.RELEASE_HEADER: release()}
+        headers["Content-Length"] = str(size)
         self._http.request("POST", path, b"".join(body) if size < _SMALL else body, headers)
         response = self._http.getresponse()
         if 400 <= response.status < 500:
@@ -92,16 +102,27 @@ class Link:
         try:
             return m.Asked.model_validate_json(bytes(text)), payload
         except ValueError:
-            raise HubRefusal("The hub sent a message that this cosilo does not know.") from None
+            raise HubRefusal(
+                f"The hub sent a message that cosilo {release()} does not know. Upgrade this silo."
+            ) from None
 
     def explain(self, error: Exception) -> str:
         """A network error in words, with its remedy."""
         route = f" through the proxy {self.proxy}" if self.proxy else ""
         text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        if isinstance(error, ssl.SSLCertVerificationError):
+        now, ends = datetime.now(UTC), self._certificate and life_of(self._certificate)[1]
+        clock = f"this machine's clock, which says {now:%Y-%m-%d %H:%M} UTC"
+        if getattr(error, "verify_code", None) in _OUT_OF_DATE:
+            cause = f"its certificate is not valid now. Check {clock}, or ask for a new invitation"
+        elif isinstance(error, ssl.SSLCertVerificationError):
             cause = (
-                "the server is not the hub that invited this silo, or this machine's clock is "
-                "wrong. If a proxy inspects TLS, exempt this address"
+                "the server is not the hub that invited this silo. If a proxy inspects TLS, exempt "
+                "this address"
+            )
+        elif ends and ends < now:
+            cause = (
+                f"this silo's certificate expired on {ends:%Y-%m-%d}. If {clock}, is right, ask "
+                "the coordinator for a new invitation and join again; your approvals stay"
             )
         elif isinstance(error, ssl.SSLError) and "CERTIFICATE" in str(error.reason):
             cause = "it refused this silo's certificate. Ask the coordinator for a new invitation"

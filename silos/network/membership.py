@@ -1,5 +1,7 @@
 """Joining a hub with an invitation, and keeping the certificate fresh."""
 
+import time
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
@@ -15,13 +17,16 @@ from .. import messages as m
 from ..config import SiloConfig
 from ..records import keys
 from ..records.audit import AuditLog
-from .link import NETWORK_ERRORS, TIMEOUT, Link
+from .link import NETWORK_ERRORS, TIMEOUT, Link, life_of
+
+_MOST_SKEW = 600  # seconds
 
 
 class HubAddress(Record):
     host: str
     port: int
     authority: str
+    other: tuple[str, int] | None = None  # where the hub has said that it is going
 
 
 def _new_key() -> tuple[bytes, str]:
@@ -30,6 +35,22 @@ def _new_key() -> tuple[bytes, str]:
     builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
     request = builder.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM).decode()
     return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), request
+
+
+def _key_of(certificate: str) -> object:
+    return x509.load_pem_x509_certificate(certificate.encode()).public_key()
+
+
+def clock_fault(skew: float) -> str | None:
+    if abs(skew) < _MOST_SKEW:
+        return None
+    units = ((86400, "days"), (3600, "hours"), (60, "minutes"))
+    size, unit = next(pair for pair in units if abs(skew) >= 2 * pair[0])
+    return (
+        f"This machine's clock is {abs(skew) / size:.0f} {unit} "
+        f"{'ahead of' if skew > 0 else 'behind'} the hub's. Set it right, or tell the coordinator: "
+        "approvals end by it, and the audit log has its times."
+    )
 
 
 class Membership:
@@ -66,28 +87,60 @@ class Membership:
         finally:
             link.close()
         write_atomically(self._certificate, key, certificate.encode())
-        HubAddress(host=token.host, port=token.port, authority=token.authority).write(self._hub)
         if self._real:
             AuditLog(config.home).append("joined", hub=link.address)
+        HubAddress(host=token.host, port=token.port, authority=token.authority).write(self._hub)
 
-    def link(self, timeout: float = TIMEOUT) -> Link:
+    def address(self) -> HubAddress:
         if (hub := HubAddress.read(self._hub)) is None:
             raise CosiloError(
                 "This silo has not joined a hub. Ask the coordinator for an invitation, then run "
                 f"`cosilo silo join {self.config.file.name} TOKEN`."
             )
+        return hub
+
+    def link(self, timeout: float = TIMEOUT, to: tuple[str, int] | None = None) -> Link:
+        hub = self.address()
         try:
-            return Link(hub.host, hub.port, hub.authority, self._certificate, timeout)
+            return Link(*to or (hub.host, hub.port), hub.authority, self._certificate, timeout)
         except OSError:
             raise CosiloError(
                 f"{self._certificate} is missing or damaged. Ask for a new invitation and join "
                 "again; this silo's fingerprint stays the same."
             ) from None
 
+    def greet(self, link: Link, tables: list[str]) -> float:
+        """Offer tables, and take the hub's news. Gives the seconds that our clock is ahead."""
+        welcome = m.Welcome.model_validate_json(link.call("/hello", m.Hello(tables=tables)))
+        skew, known, there = (
+            time.time() - welcome.time,
+            self.address(),
+            (welcome.host, welcome.port),
+        )
+        hub = known.model_copy()
+        hub.other = None if there == (hub.host, hub.port) else there
+        if _key_of(welcome.authority) == _key_of(known.authority):
+            hub.authority = welcome.authority
+        if hub != known:
+            hub.write(self._hub)
+        return skew
+
+    def move(self, host: str, port: int, timeout: float = TIMEOUT) -> None:
+        """Dial the hub at another address from now on, if it is indeed there."""
+        with closing(self.link(timeout, (host, port))) as link:
+            try:
+                self.greet(link, list(self.config.tables))
+            except NETWORK_ERRORS as error:
+                raise CosiloError(link.explain(error)) from None
+        HubAddress(host=host, port=port, authority=self.address().authority).write(self._hub)
+        AuditLog(self.config.home).append("followed the hub", hub=link.address)
+
+    def expiry(self) -> datetime:
+        return life_of(self._certificate)[1]
+
     def renewal_time(self) -> datetime:
-        """A third of the way through the certificate's life."""
-        held = x509.load_pem_x509_certificate(self._certificate.read_bytes())
-        start, end = held.not_valid_before_utc, held.not_valid_after_utc
+        """A third of the way through the certificate's life, by the hub's clock."""
+        start, end = life_of(self._certificate)
         return start + (end - start) / 3
 
     def renew(self, link: Link) -> None:

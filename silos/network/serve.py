@@ -4,18 +4,20 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from datetime import UTC, datetime
 
 from filelock import FileLock, Timeout
 
+from ...core.disk import disk_fault
 from ...core.errors import CosiloError
 from .. import messages as m
 from ..agent import Agent
 from ..config import SiloConfig
+from ..records import keys
 from .link import NETWORK_ERRORS, HubRefusal, Link
-from .membership import Membership
+from .membership import Membership, clock_fault
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 10.0
+_HOUR = 3600
 
 
 class Server:
@@ -25,6 +27,7 @@ class Server:
         self._answered = ""
         self._answer: list[bytes | memoryview] = []
         self._wait, self._trouble = _FIRST_WAIT, "not yet connected"
+        self._next_renewal = 0.0
 
     def forever(self) -> None:
         while True:
@@ -35,27 +38,49 @@ class Server:
                 except HubRefusal as refusal:
                     trouble, self._wait = str(refusal), _LONGEST_WAIT
                 except NETWORK_ERRORS as error:
-                    trouble = link.explain(error)
+                    fault = disk_fault(error)
+                    trouble = f"This silo's disk {fault}." if fault else link.explain(error)
+                    if self._has_followed():
+                        continue
             if trouble != self._trouble and self._wait > _FIRST_WAIT:  # once is no cause for alarm
                 self._tell(f"{trouble} Trying again.")
                 self._trouble = trouble
             time.sleep(self._wait * random.uniform(0.5, 1))
             self._wait = min(2 * self._wait, _LONGEST_WAIT)
 
+    def _has_followed(self) -> bool:
+        """Whether the hub is at the address that it announced."""
+        with suppress(CosiloError, OSError):
+            if other := self._membership.address().other:
+                self._membership.move(*other, timeout=_LONGEST_WAIT)
+                return True
+        return False
+
     def _converse(self, link: Link) -> None:
-        """Until the certificate is renewed, or the tables on offer change."""
+        """For an hour, or until the tables on offer change."""
         tables = list(self._agent.config.tables)
-        link.call("/hello", m.Hello(tables=tables))
+        skew = self._membership.greet(link, tables)
+        if fault := clock_fault(skew):
+            self._tell(fault)
         if self._trouble:
             self._tell(f"Connected to the hub at {link.address}.")
         self._wait, self._trouble = _FIRST_WAIT, ""
-        renewal = self._membership.renewal_time()
+        until = time.monotonic() + _HOUR
         unsent: list[bytes | memoryview] = []
-        while unsent or datetime.now(UTC) < renewal:
+        if time.time() - skew > self._membership.renewal_time().timestamp() and self._renews(link):
+            return
+        while unsent or time.monotonic() < until:
             unsent = self._reply(link.exchange(unsent))
             if not unsent and tables != list(self._agent.config.tables):
                 return
+
+    def _renews(self, link: Link) -> bool:
+        """A renewal that fails stops no work, and is tried again in an hour."""
+        if time.monotonic() < self._next_renewal:
+            return False
+        self._next_renewal = time.monotonic() + _HOUR
         self._membership.renew(link)
+        return True
 
     def _reply(self, received: tuple[m.Asked, memoryview] | None) -> list[bytes | memoryview]:
         if received is None:
@@ -74,6 +99,7 @@ class Server:
 def serve(config: SiloConfig, tell: Callable[[str], None]) -> None:
     membership = Membership(config)
     membership.link().close()  # fails at once if the silo has not joined
+    keys.identity(config)  # or has lost its keys
     try:
         with FileLock(config.home / "serve.lock", timeout=1, mode=0o600):
             Server(Agent(config, tell), membership, tell).forever()

@@ -1,22 +1,30 @@
 """The audit log: each request, decision and release, as JSON lines chained by their hashes.
 
-A second file names the last entry, so that cutting entries off the end shows too.
+A second file names the last entry, so that cutting entries off the end shows too. Offsets count
+from the very first entry, through any archives.
 """
 
 import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from ...core.atomic import private_folder, sync
+from ...core.atomic import private_folder, private_opener, replacing, sync, write_atomically
 from ...core.errors import CosiloError
 
 FORMAT = 1
-_START = "0" * 64
+ARCHIVED = "archived the log"  # the first entry of a log that continues an archive
+_CUT = "found the log cut"
+_START, _LOST = "0" * 64, "lost"
+# Each is written only after an entry, so the log cannot be empty while one of them exists.
+_LATER_RECORDS = ("hub.json", "ledger.json", "studies/*.proposal.json", "runs/*/run.json")
+_ARCHIVED_MARK = json.dumps({"event": ARCHIVED})[1:-1].encode()
 Entry = dict[str, Any]
 
 
@@ -24,8 +32,30 @@ def _hash(line: bytes) -> str:
     return hashlib.sha256(line).hexdigest()
 
 
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_CREAT, 0o600)
+def _line(event: str, facts: dict[str, object], previous: str) -> bytes:
+    time = datetime.now(UTC).isoformat(timespec="milliseconds")
+    entry = {"format": FORMAT, "time": time, "event": event, **facts, "previous": previous}
+    return json.dumps(entry).encode() + b"\n"
+
+
+def _entry(line: bytes) -> Entry | None:
+    with suppress(ValueError, TypeError):
+        if {"time", "event", "previous"} <= set(entry := json.loads(line)):
+            return dict(entry)
+    return None
+
+
+def _lines(file: Path, position: int = 0) -> Iterator[bytes]:
+    if file.exists():
+        with file.open("rb") as log:
+            log.seek(position)
+            yield from (line for line in log if line.endswith(b"\n"))
+
+
+def _entries(lines: Iterable[bytes]) -> Iterator[Entry]:
+    """With those that were carried over from an archive. Only `verified` minds a damaged line."""
+    for entry in filter(None, map(_entry, lines)):
+        yield from entry["carried"] if entry["event"] == ARCHIVED else [entry]
 
 
 class AuditLog:
@@ -34,67 +64,105 @@ class AuditLog:
 
     def _read_head(self) -> tuple[int, str]:
         """Where the last known entry ends, and its hash."""
-        text = self._head.read_text() if self._head.exists() else ""
+        text = self._head.read_text(errors="replace") if self._head.exists() else ""
         end, _, last = text.partition(" ")
-        return (int(end), last) if end.isdigit() else (0, _START)
+        return (int(end), last) if end.isdecimal() else (0, _START)
+
+    def _archived_bytes(self) -> int:
+        """The offset of this file's first line, which may be long and begins with it."""
+        with suppress(FileNotFoundError, ValueError), self.file.open("rb") as log:
+            if _ARCHIVED_MARK in (start := log.read(200)):
+                return int(start.partition(b'"offset": ')[2].partition(b",")[0])
+        return 0
+
+    def _is_lost(self) -> bool:
+        if self.file.exists() and self.file.stat().st_size:
+            return False
+        return any(next(self.file.parent.glob(pattern), None) for pattern in _LATER_RECORDS)
+
+    @contextmanager
+    def _at_end(self) -> Iterator[tuple[IO[bytes], int, str]]:
+        """The log, to itself alone; the offset at which it goes on; and the last entry's hash."""
+        with open(private_folder(self.file.parent) / "audit.lock", "w", opener=private_opener) as f:
+            fcntl.flock(f, fcntl.LOCK_EX)
+            (end, last), base, lost = self._read_head(), self._archived_bytes(), self._is_lost()
+            with open(self.file, "r+b", opener=private_opener) as log:
+                position, size = max(0, end - base), log.seek(0, os.SEEK_END)
+                if lost or position > size:
+                    log.seek(max(0, size - 1))
+                    log.write(b"\n" * (log.read(1) not in (b"", b"\n")))
+                    log.write(line := _line(_CUT, {}, last if end else _LOST))
+                    position, last = log.tell(), _hash(line)
+                log.seek(position)
+                for line in log:  # what a crash left after the head was last written
+                    if line.endswith(b"\n"):
+                        position, last = position + len(line), _hash(line)
+                log.truncate(log.seek(position))
+                yield log, base + position, last
+
+    def _write_head(self, end: int, last: str) -> int:
+        with open(self._head, "r+", opener=private_opener) as head:
+            head.write(f"{end:020} {last}")
+        return end
 
     def append(self, event: str, *, binding: bool = True, **facts: object) -> int:
         """Gives the offset of the next entry. A binding one is on disk, with all before it."""
-        private_folder(self.file.parent)
-        with open(self.file, "r+b", opener=_private) as log:
-            fcntl.flock(log, fcntl.LOCK_EX)
-            end, last = self._read_head()
-            end = log.seek(min(end, log.seek(0, os.SEEK_END)))
-            for line in log:  # what a crash left after the head was last written
-                if line.endswith(b"\n"):
-                    end, last = end + len(line), _hash(line)
-            time = datetime.now(UTC).isoformat(timespec="milliseconds")
-            entry = {"format": FORMAT, "time": time, "event": event, **facts, "previous": last}
-            line = json.dumps(entry).encode() + b"\n"
-            log.seek(end)
-            log.write(line)
-            log.truncate()
+        with self._at_end() as (log, end, last):
+            log.write(line := _line(event, facts, last))
             log.flush()
             if binding:
                 sync(log.fileno())
-            with open(self._head, "r+", opener=_private) as head:
-                head.write(f"{end + len(line):020} {_hash(line)}")
-        return end + len(line)
+            return self._write_head(end + len(line), _hash(line))
 
-    def _lines(self, offset: int = 0) -> Iterator[bytes]:
-        if self.file.exists():
-            with self.file.open("rb") as log:
-                log.seek(offset)
-                yield from (line for line in log if line.endswith(b"\n"))
+    def archive(self, file: Path, needed: Callable[[Entry], bool]) -> None:
+        """Move all entries to `file`. Those that are still `needed` stay here too."""
+        with self._at_end() as (log, end, last):
+            log.seek(0)
+            with replacing(file) as copy:
+                shutil.copyfileobj(log, copy)
+            carried = [e for e in _entries(_lines(self.file)) if e["event"] == _CUT or needed(e)]
+            line = _line(ARCHIVED, {"offset": end, "file": file.name, "carried": carried}, last)
+            write_atomically(self.file, line)
+            self._write_head(end + len(line), _hash(line))
 
     def since(self, offset: int) -> Iterator[Entry]:
-        return (json.loads(line) for line in self._lines(offset))
+        return _entries(_lines(self.file, max(0, offset - self._archived_bytes())))
 
     def find(self, event: str) -> Iterator[Entry]:
         mark = json.dumps({"event": event})[1:-1].encode()
-        entries = (json.loads(line) for line in self._lines() if mark in line)
+        entries = _entries(line for line in _lines(self.file) if mark in line)
         return (entry for entry in entries if entry["event"] == event)
 
-    def verified(self) -> Iterator[Entry]:
-        """Every entry; raises at the first that does not follow from the one before it."""
-        _, head = self._read_head()
+    def was_cut_since(self, time: float) -> bool:
+        with self._at_end() as (log, end, last):  # which notes a cut that nobody has met yet
+            log.flush()
+            self._write_head(end, last)
+        return any(datetime.fromisoformat(e["time"]).timestamp() >= time for e in self.find(_CUT))
+
+    def verified(self, archives: Sequence[Path] = ()) -> Iterator[Entry]:
+        """Every entry that can be read. Then it raises if any does not follow from the last.
+
+        `archives` are the latest ones, the oldest first.
+        """
+        (_, head), faults = self._read_head(), []
         last, head_seen = _START, head == _START
-        for number, line in enumerate(self._lines(), 1):
-            try:
-                entry: Entry = json.loads(line)
-                follows = entry["previous"] == last
-            except (ValueError, KeyError, TypeError):
-                follows = False
-            if not follows:
-                raise CosiloError(
-                    f"The audit log was changed at or just before line {number} of {self.file}. "
-                    "Compare it with a backup."
-                )
-            last = _hash(line)
-            head_seen |= last == head
-            yield entry
-        if not head_seen:
+        for file in (*archives, self.file):
+            for number, line in enumerate(_lines(file), 1):
+                entry = _entry(line)
+                if entry and entry["event"] == ARCHIVED and last == _START:
+                    last = entry["previous"]
+                    head_seen |= last == head
+                if entry is None or entry["previous"] != last:
+                    faults.append(f"was changed or cut at or just before line {number} of {file}")
+                last = _hash(line)
+                head_seen |= last == head
+                yield from filter(None, [entry])
+        if self._is_lost():
+            faults.append(f"{self.file} is missing or empty, though the silo has other records")
+        elif not head_seen:
+            faults.append(f"{self.file} was changed or cut off at its end")
+        if faults:
             raise CosiloError(
-                f"The end of the audit log {self.file} was changed or cut off. "
-                "Compare it with a backup."
+                f"The audit log {faults[0]}. Compare it with a backup. Once that is settled, "
+                "`cosilo silo archive` puts it aside and starts a sound one."
             )

@@ -81,6 +81,11 @@ class Journal:
         self._upload: tuple[list[int], list[int] | None] | None = None  # the last, and its `kept`
         self.releases = 0  # of the last step
         self.draws = 0  # of its noise
+        if record.charged and self._audit.was_cut_since(record.started):
+            raise CosiloError(
+                "Its audit log (audit.jsonl) was cut during this run, so it cannot tell what it "
+                "has sent. Start a new run."
+            )
         for entry in self._audit.since(record.audit_offset):
             if entry.get("run") == record.run and "position" in entry:
                 self._note(entry)

@@ -6,6 +6,7 @@ import os
 from filelock import FileLock
 
 from ...core.atomic import private_folder
+from ...core.errors import CosiloError
 from ...core.record import Record
 from ...privacy.identity import Identity
 from ..config import SiloConfig
@@ -20,6 +21,12 @@ def _keys(config: SiloConfig, joining: bool = False) -> Keys:
     file = private_folder(config.home) / "keys.json"
     with FileLock(config.home / "keys.lock", mode=0o600):
         stored = Keys.read(file)
+        if stored is None and not joining and (config.home / "hub.json").exists():
+            raise CosiloError(
+                f"The silo's keys (.cosilo/{config.name}/keys.json) are lost. Its operator can "
+                "restore them with `cosilo silo restore`, or join with a new invitation, which "
+                "gives a new fingerprint and new held-out rows."
+            )
         keys = stored.model_copy() if stored else Keys(identity=os.urandom(32).hex())
         if joining and keys.rows is None:
             keys.rows = os.urandom(32).hex()

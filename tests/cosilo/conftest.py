@@ -1,11 +1,17 @@
 import pytest
-from deployment import Federation, Shell
+from deployment import Federation, Shell, free_port
 
 
 @pytest.fixture(scope="session")
 def federation(tmp_path_factory):
-    """Shared, so that its servers start once. Rehearsals in its home use them too."""
-    federation = Federation(tmp_path_factory.mktemp("federation"))
+    """Shared, so that its servers start once. Rehearsals in its home use them too.
+
+    Its home's name, its proxies and a user's own settings for Prefect are all awkward.
+    """
+    folder = tmp_path_factory.mktemp("federation")
+    (folder / "prefect.toml").write_text("[tasks]\ndefault_retries = 3\n[flows]\ndefault_retries = 3")
+    proxies = {"ALL_PROXY": f"socks5://127.0.0.1:{free_port()}", "no_proxy": "[::1],fd00::/8"}
+    federation = Federation(folder, proxies, home="my home %41 é")
     yield federation
     federation.close()
 

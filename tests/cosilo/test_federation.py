@@ -69,6 +69,7 @@ def test_a_run_waits_for_approval_and_gives_the_pooled_fit(federation):
 
 def test_a_silo_joins_and_is_revoked_without_a_restart(federation):
     federation.add_silo("east", patients(5, 400))
+    federation.wait_for_silos()
     top = 'holdout = 0.25\nwaive = "A fourth silo has joined."'
     text = study_text("four", 'strategy = "fedavg"\nrounds = 40\nquorum = 3', top=top)
     run = federation.start("run", federation.propose(text), "--json")
@@ -91,7 +92,7 @@ def test_a_silo_joins_and_is_revoked_without_a_restart(federation):
     assert "revoked" in federation("silo", "check", federation.file("east"), fails=True)
     statuses = {silo["name"]: silo["status"] for silo in federation.json("status")["silos"]}
     assert statuses == {"east": "revoked"} | dict.fromkeys(federation.NAMES, "online")
-    federation.silos["east"].kill()
+    federation.silos.pop("east").kill()
 
 
 def test_prefect_needs_its_password(federation):

@@ -110,7 +110,10 @@ def test_the_coordinator_opens_no_table(federation, tmp_path, monkeypatch):
     assert b"opened a table" not in (tmp_path / "hub.server").read_bytes()
     assert not federation.mlflow().search_model_versions("name = 'nan'")
     assert federation.mlflow().get_run(federation.runs("nan")[0]["id"]).info.status == "FAILED"
-    assert federation.flow_runs("nan")[0]["state_type"] == "FAILED"
+    (flow_run,) = federation.flow_runs("nan")
+    assert (flow_run["state_type"], flow_run["run_count"]) == ("FAILED", 1)
+    query = {"flow_runs": {"id": {"any_": [flow_run["id"]]}}}  # whatever prefect.toml says
+    assert {t["run_count"] for t in federation.prefect("/task_runs/filter", query).json()} == {1}
 
 
 def test_ctrl_c_leaves_no_process_and_the_run_resumes(federation, tmp_path):

@@ -6,6 +6,10 @@ import polars as pl
 from deployment import wait_for
 from sites import EVERY_YEAR, patients, study_text, write_silo
 
+ENDLESS = study_text(
+    "long", 'strategy = "fedavg"\nrounds = 10000', top='waive = "A test."', more=EVERY_YEAR
+)
+
 
 def ended(federation, study, count):
     def over():
@@ -64,15 +68,58 @@ def test_a_schedule_runs_unattended_and_promotes_only_better_models(federation, 
     assert warm["rounds"] < cold["rounds"]
 
 
-def test_a_run_is_cancelled_in_prefect(federation, tmp_path):
-    for i in range(3):
-        write_silo(tmp_path, f"l{i}", patients(i))
-    text = study_text("long", 'strategy = "fedavg"\nrounds = 10000', more=EVERY_YEAR)
-    federation("schedule", "add", federation.write("long.toml", text), "--silos", tmp_path)
+def test_a_run_is_paused_resumed_and_cancelled_in_prefect(federation):
+    def press(type, name, **details):
+        state = {"type": type, "name": name, "state_details": details}
+        federation.prefect(f"/flow_runs/{flow_run}/set_state", {"state": state}).raise_for_status()
+
+    def goes_on():
+        before = federation.rounds_of("long")
+        wait_for(lambda: federation.rounds_of("long") > before + 1)
+
+    federation("schedule", "add", federation.propose(ENDLESS))
     flow_run = federation.start_in_prefect("long")
-    wait_for(lambda: (runs := federation.runs("long")) and runs[0]["proposal"])
-    federation.prefect(f"/flow_runs/{flow_run}/set_state", {"state": {"type": "CANCELLING"}})
-    wait_for(lambda: federation.runs("long")[0]["closed"])
-    assert federation.runs("long")[0]["status"] == "cancelled"
-    assert federation.flow_runs("long")[0]["state_type"] == "CANCELLED"
+    for pause, details in (("Suspended", {"pause_reschedule": True}), ("Paused", {})):
+        goes_on()
+        press("PAUSED", pause, **details)
+        assert federation.verdicts("long") == ("paused", "PAUSED", "SCHEDULED")
+        federation.prefect(f"/flow_runs/{flow_run}/resume").raise_for_status()
+    goes_on()
+    waiting = federation.start_in_prefect("long")  # beside fast rounds, it queues
+    federation.prefect(f"/flow_runs/{waiting}", method="DELETE").raise_for_status()
+    press("CANCELLING", "Cancelling")
+    assert federation.verdicts("long") == ("cancelled", "CANCELLED", "KILLED")
+    (run,) = federation.runs("long")
+    steps = sorted(m.step for m in federation.mlflow().get_metric_history(run["id"], "silos"))
+    assert steps == list(range(1, len(steps) + 1))
+    assert set(federation.tasks_of(flow_run).values()) <= {"COMPLETED", "CANCELLED"}
+    assert "round 1/10000  train_loss" in federation.log_of(flow_run)
+
+    before = federation.rounds_of("long")
+    press("SCHEDULED", "AwaitingRetry")  # Retry carries on, and one silo then withdraws
+    wait_for(lambda: federation.rounds_of("long") > before + 1)
+    federation("silo", "reject", federation.file("south"), "long")
+    assert federation.verdicts("long") == ("failed", "FAILED", "FAILED")
+    failed = [name for name, state in federation.tasks_of(flow_run).items() if state == "FAILED"]
+    assert len(failed) == 1 and failed[0].endswith(" · south")
+    assert len(federation.runs("long")) == 1
     federation("schedule", "remove", "long")
+
+
+def test_a_run_that_fails_as_it_starts_and_a_deleted_deployment_show(federation, tmp_path):
+    for name in "abc":
+        write_silo(tmp_path / "silos", name, patients(0))
+    study = federation.write("gone.toml", study_text("gone", more=EVERY_YEAR))
+    federation("schedule", "add", study, "--silos", tmp_path / "silos")
+    (tmp_path / "silos").rename(tmp_path / "moved")
+    federation.start_in_prefect("gone")
+    assert federation.verdicts("gone") == ("failed", "FAILED", "FAILED")
+    assert "There is no folder" in federation.runs("gone")[0]["reason"]
+    code, shown, _ = federation.typed("status", "--check")
+    assert code == 1 and "scheduled study gone did not finish" in shown
+
+    federation.prefect(federation.deployment("gone"), method="DELETE").raise_for_status()
+    (study,) = (each for each in federation.json("status")["studies"] if each["name"] == "gone")
+    assert (study["latest"], study["scheduled"]) == ("failed", "deleted")
+    assert "deleted in Prefect" in federation("schedule", "list")
+    federation("schedule", "remove", "gone")

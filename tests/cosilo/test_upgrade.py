@@ -8,7 +8,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from deployment import Federation, wait_for
+from deployment import Federation, Shell, wait_for
 from sites import patients, study_text, write_silo
 
 RELEASE = "92ff880"
@@ -40,8 +40,7 @@ def seen(federation):
     silo = federation.file("north")
     commands = [("predict", model, "new.csv") for model in MODELS]
     commands += [("silo", "predict", silo, "both.fit", "new.csv"), ("silo", "budget", silo)]
-    processes = [federation.start(*words) for words in commands]
-    return [*map(federation.finish, processes), federation("schedule", "list").split()[:14]]
+    return [*(federation(*words) for words in commands), federation("schedule", "list").split()[:14]]
 
 
 @pytest.fixture(scope="module")
@@ -64,12 +63,13 @@ def upgraded(tmp_path_factory):
         ).replace("\\", "")
         federation.close()
 
-        del federation.env["PYTHONPATH"]
+        federation.env = Shell(folder).env
         federation.started.clear()
         federation.start_up()
         for name in federation.NAMES:
             federation.serve(name)
         federation.wait_until_up()
+        federation.wait_for_silos()
         yield federation
     finally:
         federation.close()
@@ -105,8 +105,8 @@ def test_approvals_hold_and_the_old_champion_is_met(upgraded):
     run = upgraded.start("run", "both.toml", "--json")  # its trees wait for consent
     assert "--accept-risk" in next(line for line in run.stderr if "to approve" in line)
     words = "both", "--yes", "--accept-risk"
-    asked = [upgraded.start("silo", "approve", upgraded.file(n), *words) for n in upgraded.NAMES]
-    assert all("did not accept the risk" in upgraded.finish(approval) for approval in asked)
+    for name in upgraded.NAMES:
+        assert "did not accept the risk" in upgraded("silo", "approve", upgraded.file(name), *words)
     result = json.loads(upgraded.finish(run))
     assert "on the same held-out rows" in result["analyses"]["fit"]["promotion"]
     assert result["analyses"]["forest"]["model_uri"] == "models:/both.forest/2"

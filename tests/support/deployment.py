@@ -1,5 +1,6 @@
 """A real coordinator and real silos, driven through the command line."""
 
+import io
 import json
 import os
 import socket
@@ -7,11 +8,18 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
+from unittest.mock import patch
+from urllib.parse import quote
 
 import httpx
 import psutil
+import pytest
 from sites import patients, write_silo
+
+from cosilo.cli import main
+from cosilo.flows.state.home import Home
+from cosilo.services.status import who_is_online
 
 
 def wait_for(condition, seconds=180, pause=0.1):
@@ -27,11 +35,17 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def _checked(code, out, err, fails):
+    assert "Traceback" not in err, err
+    assert (code != 0) == fails, out + err
+    return out + err if fails else out
+
+
 class Shell:
     """A folder to type commands in, with a home of its own."""
 
-    def __init__(self, folder):
-        self.folder, self.home = folder, folder / "home"
+    def __init__(self, folder, home="home"):
+        self.folder, self.home = folder, folder / home
         self.env = os.environ | {"COSILO_HOME": str(self.home)}
         self.started = []
 
@@ -44,12 +58,31 @@ class Shell:
 
     def finish(self, process, fails=False):
         out, err = process.communicate(timeout=600)
-        assert "Traceback" not in err, err
-        assert (process.returncode != 0) == fails, out + err
-        return out + err if fails else out
+        return _checked(process.returncode, out, err, fails)
+
+    def typed(self, *words):
+        """A command's exit code, output and errors. It runs in this process, which has loaded
+        cosilo already, unless it is to load other code."""
+        if self.env.get("PYTHONPATH") != os.environ.get("PYTHONPATH"):
+            out, err = (process := self.start(*words)).communicate(timeout=600)
+            return process.returncode, out, err
+        with (
+            chdir(self.folder),
+            patch.dict(os.environ, self.env, clear=True),
+            patch("sys.argv", ["cosilo", *map(str, words)]),
+            patch("signal.signal"),
+            redirect_stdout(io.StringIO()) as out,
+            redirect_stderr(io.StringIO()) as err,
+            pytest.raises(SystemExit) as ended,
+        ):
+            main()
+        code, last_words = ended.value.code, ""
+        if isinstance(code, str):
+            code, last_words = 1, f"{code}\n"
+        return code or 0, out.getvalue(), err.getvalue() + last_words
 
     def __call__(self, *words, fails=False):
-        return self.finish(self.start(*words), fails)
+        return _checked(*self.typed(*words), fails)
 
     def json(self, *words):
         return json.loads(self(*words, "--json"))
@@ -65,7 +98,7 @@ class Shell:
     def mlflow(self):
         from mlflow import MlflowClient
 
-        uri = f"sqlite:///{self.home}/mlflow.db"
+        uri = f"sqlite:///{quote(str(self.home))}/mlflow.db"
         return MlflowClient(uri, uri)
 
     def close(self):
@@ -122,10 +155,11 @@ class Federation(Shell):
 
     NAMES = ("north", "south", "west")
 
-    def __init__(self, folder, env=(), consent=("--accept-risk",)):
-        super().__init__(folder)
+    def __init__(self, folder, env=(), consent=("--accept-risk",), home="home"):
+        super().__init__(folder, home)
         self.env |= env
         self.consent = consent
+        self._http = httpx.Client(trust_env=False, verify=False, timeout=60)
         self.port, self.silos = free_port(), {}
         self.proxy = Proxy(self.port)
         self.start_up()
@@ -133,6 +167,7 @@ class Federation(Shell):
         for i, name in enumerate(self.NAMES):
             self.add_silo(name, patients(i, 400))
         self.wait_until_up()
+        self.wait_for_silos()
 
     def start_up(self):
         ports = "--port", self.port, "--prefect-port", 0, "--mlflow-port", 0
@@ -140,7 +175,14 @@ class Federation(Shell):
             self.up = self.start("up", *ports, stdout=log, stderr=log)
 
     def wait_until_up(self):
-        wait_for(lambda: "Ready." in (self.folder / "up.log").read_text())
+        def ready():
+            assert self.up.poll() is None, (self.folder / "up.log").read_text()
+            return "Ready." in (self.folder / "up.log").read_text()
+
+        wait_for(ready)
+
+    def wait_for_silos(self):
+        wait_for(lambda: who_is_online(Home(self.home)) == set(self.silos))
 
     def file(self, name):
         return self.folder / name / f"{name}.toml"
@@ -162,32 +204,49 @@ class Federation(Shell):
         """Write a study, and have it approved."""
         name = text.split('"')[1]
         file = self.write(f"{name}.toml", text)
-        found = json.loads(self.start("check", file, "--json").communicate()[0])
-        flags = ["--yes", *self.consent]
-        approvals = [
-            self.start("silo", "approve", self.file(n), name, *flags) for n in found["silos"]
-        ]
-        for approval in approvals:
-            self.finish(approval)
+        for silo in json.loads(self.typed("check", file, "--json")[1])["silos"]:
+            self("silo", "approve", self.file(silo), name, "--yes", *self.consent)
         return file
 
-    def prefect(self, path, body=None, password=True):
+    def prefect(self, path, body=None, password=True, method="POST"):
         port = json.loads((self.home / "ports.json").read_text())["prefect"]
         login = tuple((self.home / "prefect" / "password").read_text().split(":"))
         url, auth = f"http://127.0.0.1:{port}/api{path}", login if password else None
-        for _ in range(20):
-            response = httpx.post(url, json=body or {}, auth=auth, trust_env=False, timeout=60)
-            if response.status_code != 503:  # its database was busy
-                break
-        return response
+        return self._http.request(method, url, json=body or {}, auth=auth)
 
     def flow_runs(self, study):
         query = {"flow_runs": {"tags": {"all_": [study]}}, "sort": "EXPECTED_START_TIME_ASC"}
         return self.prefect("/flow_runs/filter", query).json()
 
+    def state_of(self, flow_run):
+        query = {"flow_runs": {"id": {"any_": [flow_run]}}}
+        return self.prefect("/flow_runs/filter", query).json()[0]["state_type"]
+
+    def tasks_of(self, flow_run):
+        found = self.prefect("/task_runs/filter", {"flow_runs": {"id": {"any_": [flow_run]}}})
+        return {task["name"]: task["state_type"] for task in found.json()}
+
+    def log_of(self, flow_run):
+        found = self.prefect("/logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run]}}})
+        return "\n".join(line["message"] for line in found.json())
+
+    def rounds_of(self, study):
+        """How many the latest run has made."""
+        files = (self.home / "runs" / run["id"] / "events.jsonl" for run in self.runs(study)[-1:])
+        return sum(file.read_text().count('"title":"round') for file in files if file.exists())
+
+    def verdicts(self, study, count=1):
+        """How that run ended, once it has: for `status`, Prefect and MLflow."""
+        run = wait_for(lambda: [r for r in self.runs(study)[count - 1 :][:1] if r["closed"]])[0]
+        in_mlflow = self.mlflow().get_run(run["id"]).info.status
+        return run["status"], self.state_of(run["flow_run"]), in_mlflow
+
     def start_in_prefect(self, name):
-        (deployment,) = self.prefect(
+        body = {"state": {"type": "SCHEDULED"}}
+        return self.prefect(f"{self.deployment(name)}/create_flow_run", body).json()["id"]
+
+    def deployment(self, name):
+        (found,) = self.prefect(
             "/deployments/filter", {"deployments": {"name": {"any_": [name]}}}
         ).json()
-        body = {"state": {"type": "SCHEDULED"}}
-        return self.prefect(f"/deployments/{deployment['id']}/create_flow_run", body).json()["id"]
+        return f"/deployments/{found['id']}"

@@ -20,10 +20,10 @@ def _serve(folder, listener):
 
 
 @contextmanager
-def hub_in(folder):
+def hub_in(folder, listener=None):
     enrolment = Enrolment(folder / "hub")
-    with listen("127.0.0.1", 0) as listener:
-        enrolment.announce("127.0.0.1", listener.getsockname()[1])
+    with listener or listen("127.0.0.1", 0) as listener:
+        enrolment.announce(*listener.getsockname()[:2])
         hub = _FORKS.Process(target=_serve, args=(enrolment.folder, listener), daemon=True)
         hub.start()
     try:

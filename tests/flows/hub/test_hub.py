@@ -16,12 +16,12 @@ from cosilo.silos.network.link import HubRefusal, Link
 
 def hello(membership):
     with closing(membership.link()) as link:
-        return link.call("/hello", m.Hello(tables=["patients"]))
+        return abs(membership.greet(link, ["patients"])) < 60
 
 
 def test_a_token_works_once(enrolment):
     token = enrolment.invite("a")
-    assert hello(member(enrolment, "a", token)) == ""
+    assert hello(member(enrolment, "a", token))
     with pytest.raises(HubRefusal, match="has been used"):
         member(enrolment, "a", token)
 
@@ -64,14 +64,14 @@ def test_nothing_but_enrolment_goes_without_a_certificate(enrolment):
 
 def test_a_version_mismatch_is_named(enrolment, monkeypatch):
     joined = member(enrolment, "a")
-    monkeypatch.setattr(m, "PROTOCOL", "0")
+    monkeypatch.setattr(m, "PROTOCOLS", ("0",))
     with pytest.raises(HubRefusal, match="Version mismatch"):
         hello(joined)
 
 
 def test_an_oversized_message_is_refused_before_it_is_sent(enrolment):
     with closing(member(enrolment, "a").link()) as link:
-        headers = {m.PROTOCOL_HEADER: m.PROTOCOL, "Content-Length": str(10**10)}
+        headers = {m.PROTOCOL_HEADER: m.PROTOCOLS[-1], "Content-Length": str(10**10)}
         link._http.request("POST", "/exchange", None, headers)
         assert link._http.getresponse().status == 413
 
@@ -91,7 +91,7 @@ def test_revoking_cuts_an_open_connection_and_no_other(enrolment):
     assert ended.wait(5)
     with pytest.raises(HubRefusal, match="revoked"):
         hello(revoked)
-    assert hello(other) == ""
+    assert hello(other)
 
 
 def test_a_silo_cannot_answer_for_another(enrolment):
@@ -115,8 +115,8 @@ def test_a_certificate_is_renewed_and_the_old_one_retired(enrolment):
     assert 29 < (joined.renewal_time() - datetime.now(UTC)).total_seconds() / 86400 < 31
     with closing(joined.link()) as old:
         joined.renew(old)
-        assert old.call("/hello", m.Hello(tables=[])) == ""  # in case the new one was lost
-        assert hello(joined) == ""
+        assert old.call("/hello", m.Hello(tables=[]))  # in case the new one was lost
+        assert hello(joined)
         with pytest.raises(HubRefusal, match="replaced"):
             old.call("/hello", m.Hello(tables=[]))
 

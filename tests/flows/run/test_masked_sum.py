@@ -19,6 +19,7 @@ from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.study import Study
 from cosilo.learning.plan import Plan
 from cosilo.privacy import fixed_point
+from cosilo.silos import messages as m
 from cosilo.silos.agent import Agent
 
 SEVEN = [f"s{i}" for i in range(7)]
@@ -33,6 +34,8 @@ class Vanishing(Agent):
     def answer(self, request, payload):
         position = getattr(getattr(request, "attempt", None), "position", None)
         self.analysis = position.analysis if position else self.analysis
+        if self.step == f"refuses to {request.op}":
+            return m.Refused(reason="Its operator has rejected this study."), None
         self.nth -= request.op == self.step and self.analysis >= self.first
         if self.nth == 0:
             raise SystemExit
@@ -78,6 +81,18 @@ def test_two_of_seven_vanish_and_the_total_is_that_of_the_uploads(enrolment, ste
     died = [patients(0, ROWS[name])["died"].sum() for name in uploaded]
     assert total["0.without_test"] == len(uploaded)
     assert total["0.in_cell"][-1] == np.minimum(died, 5).sum()
+
+
+@pytest.mark.parametrize("step", ["open", "contribute"])
+def test_with_a_quorum_the_others_go_on_without_those_that_refuse(enrolment, step):
+    total, included = sum_of_flags(enrolment, dict.fromkeys(("s1", "s5"), f"refuses to {step}"))
+    assert included == ["s0", "s2", "s3", "s4", "s6"] and total["0.without_test"] == 5
+
+
+def test_refusals_beyond_the_quorum_end_the_sum_at_once(enrolment):
+    steps = {"s1": "refuses to open", "s2": "refuses to deal", "s3": "refuses to contribute"}
+    with pytest.raises(CosiloError, match="s3 cannot take part: Its operator has rejected"):
+        sum_of_flags(enrolment, steps)
 
 
 @pytest.mark.parametrize("steps", [["contribute"] * 3, ["deal", "confirm", "reveal"]])
