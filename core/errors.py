@@ -6,6 +6,13 @@ NOT_FINITE = (
 )
 
 
+def lacks(package: str | None) -> str:
+    return (
+        f"The package {package} is not installed. A silo's bundle has only the `cosilo silo` "
+        "commands, and what it was made `--with`: trees, parquet or excel."
+    )
+
+
 class CosiloError(Exception):
     """A failure whose text names the cause and the remedy. It never holds a cell value."""
 

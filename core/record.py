@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from .atomic import write_atomically
 from .errors import CosiloError
@@ -40,12 +40,17 @@ class Record(BaseModel):
     @classmethod
     def parse(cls, content: bytes, file: Path) -> Self:
         name = "/".join(file.parts[-3:])  # no more, since a silo's errors reach the coordinator
+        is_newer = False
         try:
-            if json.loads(content)["format"] > cls.model_fields["format"].default:
-                raise Unreadable(f"{name} was written by a newer cosilo; upgrade to open it.")
-            return cls.model_validate_json(content)
+            if not (is_newer := json.loads(content)["format"] > cls.model_fields["format"].default):
+                return cls.model_validate_json(content)
+        except ValidationError as error:
+            is_newer = all(fault["type"] == "extra_forbidden" for fault in error.errors())
         except (ValueError, KeyError, TypeError):
-            raise Unreadable(f"{name} is damaged; restore it from a backup.") from None
+            pass
+        if is_newer:
+            raise Unreadable(f"{name} was written by a newer cosilo; upgrade to open it.")
+        raise Unreadable(f"{name} is damaged; restore it from a backup.")
 
     def write(self, file: Path) -> None:
         write_atomically(file, self.model_dump_json(indent=1).encode())

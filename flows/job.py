@@ -131,13 +131,12 @@ class Job:
         return run, tracker
 
     def _flow_run(self, run: Run) -> str:
-        name = f"{run.name} {run.id[:8]}"
         if given := self._order.flow_run:
-            self._prefect.call("PATCH", f"/flow_runs/{given}", {"name": name})
+            self._prefect.call("PATCH", f"/flow_runs/{given}", {"name": run.title})
             return given
         made = {
             "flow_id": self._prefect.flow_id(),
-            "name": name,
+            "name": run.title,
             "parameters": {"study": run.name},
             "tags": [run.name],
             "state": {"type": "PENDING", "name": "Pending"},

@@ -12,7 +12,7 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 # Only where Markdown would act on it, so "R&D", "p < 0.05" and "age_group" stay as they are.
 _MARKUP = re.compile(
     r"[*`\\~|$@]|^[-+#=>]|<(?=[a-zA-Z/!?])|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])"
-    r"|\](?=[(\[:])|:(?=//)|(?<=www)\."
+    r"|\[(?=.*\][(\[:])|:(?=//)|(?<=www)\."
 )
 _NUMBER = re.compile(r"-\d+(\.\d+)?([eE][+-]?\d+)?")
 

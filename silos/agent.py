@@ -8,7 +8,7 @@ from polars.exceptions import PanicException
 
 from ..core import logs
 from ..core.disk import disk_fault
-from ..core.errors import CosiloError, DataError
+from ..core.errors import CosiloError, DataError, lacks
 from ..core.record import Unreadable
 from ..learning.model import Model
 from ..privacy.identity import Violation, digest
@@ -17,6 +17,7 @@ from ..privacy.session import Session
 from . import messages as m
 from .approval.approvals import proposal_id, study_of
 from .config import SiloConfig
+from .notices import Notices
 from .records import keys
 from .records.audit import AuditLog
 from .records.journal import Locals, RunRecord, run_folder
@@ -33,6 +34,7 @@ class Agent:
         self.config, self._tell = config, tell
         self._admission = Admission(config, rehearsal, tell)
         self._audit = AuditLog(config.home)
+        self._notices = None if rehearsal else Notices(config.name, tell)
         self._runs: dict[str, SiloRun] = {}
 
     def answer(self, request: m.Request, payload: memoryview) -> tuple[m.Answer, Words | None]:
@@ -51,6 +53,8 @@ class Agent:
                 reason = f"It failed in this rehearsal:\n{trace[-4900:]}"
             if fault := disk_fault(error):
                 reason, counts = f"Its disk {fault}; `cosilo silo check` shows where.", False
+            elif isinstance(error, ModuleNotFoundError):
+                reason = lacks(error.name)
             elif isinstance(error, PermissionError):
                 reason = "It may not use one of its own files; `cosilo silo check` shows where."
         self._tell(f"Refused to {request.op}: {reason}")
@@ -62,6 +66,8 @@ class Agent:
     def _keep_private(self, text: str) -> None:
         self._tell(text)
         logs.append(self.config.home / "faults.log", text)
+        if self._notices:
+            self._notices.needs_care()
 
     def reload(self) -> None:
         """Changes to the silo's file count from the next study or run on."""
@@ -81,6 +87,8 @@ class Agent:
             case m.Propose():
                 self.reload()
                 verdict, study = self._admission.verdict(request), study_of(request.proposal)
+                if self._notices and not verdict.approved:
+                    self._notices.awaits(study.name, proposal_id(request.proposal))
                 return verdict.model_copy(update={"methods": study.versions()}), None
             case m.Open():
                 self.reload()

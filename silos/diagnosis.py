@@ -1,12 +1,12 @@
 """What is wrong with a silo's tables or its connection, told to its own operator in full."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
 from functools import partial
 
 from ..core.atomic import private_folder
 from ..core.disk import cannot_write, in_words
-from ..core.errors import CosiloError, DataError
+from ..core.errors import CosiloError, DataError, lacks
 from ..learning.method.study import Study
 from ..learning.plan import Plan
 from ..privacy.identity import fingerprint
@@ -15,6 +15,7 @@ from .approval.policy import allowed_plan
 from .config import SiloConfig
 from .network.link import NETWORK_ERRORS
 from .network.membership import Membership, clock_fault
+from .network.serve import is_serving
 from .records import keys
 from .records.audit import AuditLog
 from .records.journal import RunRecord, run_folder
@@ -106,7 +107,10 @@ def _records(config: SiloConfig) -> _Findings:
     runs = RunRecord.survey(run_folder(config.home, ""), "*/run.json")[1].values()
     faults = [cannot_write(private_folder(config.home)), *Approvals(config).faults(), *runs]
     yield from ((False, fault) for fault in faults if fault)
-    yield True, f"{sum(1 for _ in AuditLog(config.home).verified()):,} entries of the log verified"
+
+
+def _log(config: SiloConfig) -> _Findings:
+    yield True, f"{sum(1 for _ in AuditLog(config.home).verified()):,} entries verified"
 
 
 def diagnose(
@@ -116,14 +120,40 @@ def diagnose(
     checks: list[tuple[str, Callable[[], _Findings]]] = [
         (f"silo {config.name}", partial(_identity, config)),
         ("records", partial(_records, config)),
+        ("audit log", partial(_log, config)),
         *((f"table {name}", partial(_table, config, name)) for name in config.tables),
         *((f"study {s.name}", partial(_study, config, s, silos)) for s, silos in studies),
         ("hub", partial(_connection, config)),
     ]
+    return _results(checks)
+
+
+def _results(
+    checks: Iterable[tuple[str, Callable[[], _Findings]]],
+) -> Iterator[tuple[str, bool, str]]:
     for what, check in checks:
         try:
             yield from ((what, passed, text) for passed, text in check())
         except CosiloError as error:
             yield what, False, _in_full(error)
+        except ModuleNotFoundError as error:
+            yield what, False, lacks(error.name)
         except OSError as error:
             yield what, False, in_words(error)
+
+
+def vital_signs(config: SiloConfig) -> Iterator[tuple[int, str]]:
+    """Without reading a table or the log. 0 is in order, 1 awaits the operator, 2 is a fault."""
+    running = is_serving(config.home)
+    yield 2 * (not running), f"`cosilo silo serve` is {'' if running else 'not '}running"
+    for what, passed, text in _results(
+        (what, partial(check, config))
+        for what, check in (("keys", _identity), ("records", _records), ("hub", _connection))
+    ):
+        yield 2 * (not passed), f"{what}: {text}"
+    approvals = Approvals(config)
+    for name, entry in {entry.study.name: entry for entry in approvals.all()}.items():
+        with suppress(CosiloError):
+            status = approvals.status(entry.id, entry.proposal, entry.study)
+            if status in ("waiting", "expired"):
+                yield 1, f"study {name}: its approval is {status}"

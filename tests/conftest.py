@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -14,7 +15,7 @@ os.environ.update(
     MLFLOW_MODEL_CATALOG_URI="",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
 )
-for outside in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "COSILO_HOME"):
+for outside in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "COSILO_HOME", "COSILO_NOTIFY"):
     os.environ.pop(outside, None)
 
 
@@ -24,6 +25,14 @@ def enrolment(tmp_path):
 
     with hub_in(tmp_path) as enrolment:
         yield enrolment
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    found = shutil.which("chromium") or shutil.which("chromium-browser")
+    if found is None:
+        pytest.skip("chromium is not on PATH")
+    return found
 
 
 @pytest.hookimpl(tryfirst=True)

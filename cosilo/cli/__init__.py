@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from ..core.disk import in_words
-from ..core.errors import CosiloError, DataError
+from ..core.errors import CosiloError, DataError, lacks
 from ..terminal import printable
-from . import coordinator, schedule, silo, study
+from . import coordinator, schedule, silo, silo_upkeep, study, upkeep
 
 app = typer.Typer(
     help="Fit one model on tables that none of their owners may share.",
@@ -21,6 +21,8 @@ app = typer.Typer(
 )
 app.add_typer(study.app)
 app.add_typer(coordinator.app)
+app.add_typer(upkeep.app)
+silo.app.add_typer(silo_upkeep.app)
 app.add_typer(schedule.app, name="schedule")
 app.add_typer(silo.app, name="silo")
 
@@ -50,6 +52,8 @@ def main() -> None:
     except CosiloError as error:
         detail = error.detail if isinstance(error, DataError) else ""
         sys.exit(printable(f"Error: {error} {detail}".rstrip()))
+    except ModuleNotFoundError as error:
+        sys.exit(f"Error: {lacks(error.name)}")
     except BrokenPipeError:
         os._exit(1)
     except OSError as error:

@@ -7,6 +7,7 @@ import typer
 
 if TYPE_CHECKING:
     from ..flows.state.home import Home
+    from ..silos.config import SiloConfig
 
 StudyFile = Annotated[Path, typer.Argument(metavar="STUDY.toml", help="The study's file.")]
 SiloFile = Annotated[Path, typer.Argument(metavar="SILO.toml", help="This silo's file.")]
@@ -17,6 +18,8 @@ RunName = Annotated[
 RowsFile = Annotated[
     Path, typer.Argument(metavar="FILE", help="CSV, Parquet, Excel, or a folder of images.")
 ]
+BackupFile = Annotated[Path, typer.Argument(metavar="FILE.tar.gz", help="The backup.")]
+Address = Annotated[str, typer.Argument(metavar="HOST:PORT", help="The hub's new address.")]
 Silos = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Rehearse on this machine, with the silo files in DIR."),
@@ -31,3 +34,12 @@ def default_home() -> "Home":
     from ..flows.state.home import Home
 
     return Home.default()
+
+
+def silo_config(file: Path) -> "SiloConfig":
+    from ..core.atomic import require_owner
+    from ..silos.config import SiloConfig
+
+    config = SiloConfig.load(file)
+    require_owner(config.home)
+    return config

@@ -24,12 +24,19 @@ def up(
     ] = None,
     prefect_port: UiPort = None,
     mlflow_port: UiPort = None,
+    monitor: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where to serve /health and /metrics.")
+    ] = None,
+    keep_runs: Annotated[
+        int | None, typer.Option(min=1, help="Prune each study to this many runs, every hour.")
+    ] = None,
 ) -> None:
     """Run the hub, the scheduler and both UIs, until stopped."""
     from ..services.up import UpOptions, up
 
+    options = UpOptions(host, port, public_address, prefect_port, mlflow_port, monitor, keep_runs)
     with suppress(KeyboardInterrupt):
-        up(default_home(), UpOptions(host, port, public_address, prefect_port, mlflow_port), say)
+        up(default_home(), options, say)
 
 
 @app.command()

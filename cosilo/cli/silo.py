@@ -8,25 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..core.atomic import require_owner
 from ..core.errors import CosiloError
 from ..core.logs import stamped
 from ..terminal import say, say_table
-from .arguments import Json, Out, RowsFile, SiloFile, StudyName
+from .arguments import Json, Out, RowsFile, SiloFile, StudyName, silo_config
 
 if TYPE_CHECKING:
     from ..silos.approval.approvals import Approvals, Candidate
     from ..silos.config import SiloConfig
 
 app = typer.Typer(help="Take part as an institution, and stay in control.", no_args_is_help=True)
-
-
-def _config(file: Path) -> "SiloConfig":
-    from ..silos.config import SiloConfig
-
-    config = SiloConfig.load(file)
-    require_owner(config.home)
-    return config
 
 
 def _approvals(config: "SiloConfig") -> "Approvals":
@@ -75,7 +66,7 @@ def join(silo: SiloFile, token: Annotated[str, typer.Argument(help="The invitati
     from ..silos.messages import Token
     from ..silos.network.membership import Membership
 
-    config = _config(silo)
+    config = silo_config(silo)
     Membership(config).join(Token.parse(token))
     say(f"Joined as {config.name}, with the fingerprint {_fingerprint(config)}.")
     say(f"Give that to the other silos' operators directly. Next: cosilo silo serve {silo}")
@@ -87,7 +78,7 @@ def serve(silo: SiloFile) -> None:
     from ..silos.network.serve import serve
 
     with suppress(KeyboardInterrupt):
-        serve(_config(silo), lambda text: say(stamped(text)))
+        serve(silo_config(silo), lambda text: say(stamped(text)))
 
 
 @app.command()
@@ -102,7 +93,7 @@ def check(
     from ..silos.diagnosis import diagnose
     from ..studies import load_study
 
-    config = _config(silo)
+    config = silo_config(silo)
     studies: list[tuple[Study, int | None]]
     if study and study.endswith(".toml"):
         studies = [(load_study(Path(study)), None)]
@@ -125,7 +116,7 @@ def studies(silo: SiloFile) -> None:
     """Show in plain words each study that has been proposed, and what ran under each protocol."""
     from ..silos.approval.approvals import approval_of
 
-    config = _config(silo)
+    config = silo_config(silo)
     listed = {approval_of(entry.id): entry for entry in _approvals(config).all()}
     for entry in listed.values():
         _show(config, entry)
@@ -150,7 +141,7 @@ def approve(
     from ..learning.method.risks import risks_to_accept
     from ..silos.approval.approvals import require_consent
 
-    config = _config(silo)
+    config = silo_config(silo)
     entry = _proposed(config, study)[-1]
     surprise = _approvals(config).is_a_surprise(entry)
     _show(config, entry, deciding=True)
@@ -175,7 +166,7 @@ def reject(silo: SiloFile, study: StudyName) -> None:
     """Reject a study, or withdraw its approval. A run under way stops at its next step."""
     from ..studies import load_study
 
-    config, found = _config(silo), []
+    config, found = silo_config(silo), []
     name = load_study(Path(study)).name if study.endswith(".toml") else study
     with suppress(CosiloError) if _approvals(config).reject_unreadable(name) else nullcontext():
         found = _proposed(config, study)
@@ -191,7 +182,7 @@ def confirm(
     """Let a study go on with a table that has shrunk sharply since it last ran."""
     from ..silos.records import sizes
 
-    size = sizes.confirm(_config(silo), study)
+    size = sizes.confirm(silo_config(silo), study)
     say(f"Confirmed: {study} may use {size.found:,} rows of {size.table}, down from {size.rows:,}.")
 
 
@@ -200,7 +191,7 @@ def budget(silo: SiloFile) -> None:
     """Show the privacy that each table has spent, and what it may still spend."""
     from ..silos.records.ledger import Ledger
 
-    config = _config(silo)
+    config = silo_config(silo)
     for table in config.tables:
         found = Ledger(config, table).statement()
         limit = f"of a budget of {found.budget.epsilon:g}" if found.budget else "with no budget"
@@ -211,17 +202,34 @@ def budget(silo: SiloFile) -> None:
 
 
 @app.command()
-def log(silo: SiloFile, as_json: Json = False) -> None:
+def log(
+    silo: SiloFile,
+    as_json: Json = False,
+    archive: Annotated[
+        list[Path] | None,
+        typer.Option(exists=True, dir_okay=False, help="Begin with these archives, oldest first."),
+    ] = None,
+) -> None:
     """Show the audit log, and verify its chain of hashes."""
     from ..silos.records.audit import AuditLog
 
-    entries = AuditLog(_config(silo).home).verified()
+    entries = AuditLog(silo_config(silo).home).verified(archive or ())
     if as_json:
         print(json.dumps({"entries": list(entries)}))
         return
     count = 0
     for count, entry in enumerate(entries, 1):
-        hidden = ("format", "time", "event", "previous", "state", "parts", "computed", "kept")
+        hidden = (
+            "format",
+            "time",
+            "event",
+            "previous",
+            "state",
+            "parts",
+            "computed",
+            "kept",
+            "carried",
+        )
         facts = " ".join(f"{k}={json.dumps(v)}" for k, v in entry.items() if k not in hidden)
         say(f"{count:>5} {entry['time']} {entry['event']}: {facts}")
     say(f"The log is intact: {count} entries verified.")
@@ -236,7 +244,7 @@ def predict(silo: SiloFile, study: StudyName, file: RowsFile, out: Out = None) -
     from .output import check_out, write_predictions
 
     check_out(out, file)
-    config = _config(silo)
+    config = silo_config(silo)
     found = received(config, study)
     source = config.tables.get(found.study.table)
     files = files_of(config.folder, source.files) if source and source.files else None
@@ -249,7 +257,7 @@ def compare(silo: SiloFile, study: StudyName, json: Json = False) -> None:
     from ..silos.run.models import compare
     from .output import print_json
 
-    scores = compare(_config(silo), study)
+    scores = compare(silo_config(silo), study)
     if json:
         print_json(scores)
         return

@@ -2,14 +2,16 @@
 
 import json
 import queue
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..core import notices
 from ..core.atomic import write_atomically
 from ..core.disk import cannot_write
 from ..core.errors import CosiloError
@@ -17,6 +19,7 @@ from ..flows.prefect.api import PrefectServer
 from ..flows.run.order import Order
 from ..flows.state.events import EVENT, Event, Finished, Note, Started, Stopped
 from ..flows.state.home import Home
+from ..flows.state.runs import find_run
 from ..result import Result
 from . import servers
 from .processes import Child
@@ -53,6 +56,7 @@ def launch(
         from .rehearsal import rehearsal, silos_in, turn_to_spend
 
         study = load()
+        on_event = stack.enter_context(_announced(home, study.name, on_event))
         configs = silos_in(silos, study) if silos else []
         if silos is None:
             servers.require_hub(home)
@@ -76,6 +80,30 @@ def launch(
         stack.callback(job.kill)  # before the servers that it talks to
         run_id = _follow(home, job, on_event, staged.check if staged else lambda: None)
     return Result.from_summary(study.name, json.loads(home.result(run_id).read_bytes()))
+
+
+@contextmanager
+def _announced(
+    home: Home, study: str, on_event: Callable[[Event], None]
+) -> Iterator[Callable[[Event], None]]:
+    """Sends a notice of how the run ended, even if its process died or never began."""
+    ids: list[str] = []
+
+    def hear(event: Event) -> None:
+        ids.extend([event.run_id] if isinstance(event, Started) else [])
+        on_event(event)
+
+    wanted = notices.recipients()
+    try:
+        yield hear
+    finally:
+        if wanted and (ids or sys.exception()):
+            status = "failed"
+            with suppress(CosiloError, IndexError):
+                status = find_run(home, ids[0]).status.replace("running", "interrupted")
+            body = f"See `cosilo status`{''.join(f' for run {id}' for id in ids)}."
+            if fault := notices.notify(f"a run of {study} has ended: {status}", body):
+                on_event(Note(text=fault))
 
 
 def _events(job: Child | Forked, check: Callable[[], None]) -> Iterator[Event]:

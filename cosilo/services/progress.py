@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..flows.state.events import Event, Lines, RoundEnded
+from ..flows.state.events import Event, EventLines, RoundEnded
 from ..terminal import printable
 
 
 def _lines() -> Callable[[Event], None]:
-    lines = Lines()
+    lines = EventLines()
 
     def show(event: Event) -> None:
         if text := lines.of(event):

@@ -12,7 +12,8 @@ from ..core import logs
 from ..core.errors import CosiloError
 from ..flows.prefect.api import Prefect
 from ..flows.prefect.schedules import Scheduled, Schedules
-from ..flows.run.reconcile import close, close_dead_runs, close_unborn
+from ..flows.run.reconcile import close, close_dead_runs, close_unborn, undo_late_buttons
+from ..flows.state.events import Note
 from ..flows.state.home import Home
 from ..flows.state.runs import Run, all_runs, find_run
 from ..learning.method.study import Study
@@ -35,7 +36,9 @@ class Scheduler:
 
     def tick(self) -> None:
         close_dead_runs(self._home, self._prefect, self._store)
+        busy = {name for name in self._running if self._busy(name)}
         runs = all_runs(self._home)
+        undo_late_buttons(self._prefect, [run for run in runs if run.name not in busy])
         for run in {run.name: run for run in runs}.values():  # each study's latest
             ours = run.scheduled or run.silos_folder is None
             if run.status == "interrupted" and ours and run.resumable and run.resumes < MAX_RESUMES:
@@ -98,7 +101,9 @@ class Scheduler:
                     self._home,
                     lambda: Study.model_validate_json(what.study),
                     Path(what.silos_folder) if what.silos_folder else None,
-                    lambda _: None,
+                    lambda event: (
+                        self._tell(f"{name}: {event.text}") if isinstance(event, Note) else None
+                    ),
                     resume=resume,
                     flow_run=flow_run,
                     prefect=self._prefect.server,

@@ -13,7 +13,7 @@ _LONGEST_PAUSE = 60.0  # before a server that keeps dying is started again
 
 
 @dataclass
-class Supervised:
+class KeptServer:
     name: str
     child: Child
     is_frozen: Callable[[], bool]  # takes a while to find out, if it is

@@ -9,22 +9,24 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from ..core import logs
+from ..core import logs, notices
 from ..core.errors import CosiloError
 from ..flows.hub.control import ANSWER_SECONDS, HubFrozen
 from ..flows.hub.enrolment import Enrolment
 from ..flows.prefect.api import Prefect, PrefectServer
+from ..flows.run.pruning import old_runs, prune
 from ..flows.state.home import Home
 from ..registry.store import Store
 from ..silos.messages import address, parse_address
 from . import servers
+from .monitor import start_monitor
 from .processes import Child, listen
 from .scheduler import Scheduler
 from .status import who_is_online
-from .supervisor import Supervised
+from .supervisor import KeptServer
 from .warm import Standby
 
-_TICK_SECONDS = 2.0
+_TICK_SECONDS, _PRUNING_SECONDS = 2.0, 3600
 _HUB_PATIENCE, _UI_PATIENCE = 2, 12  # looks in a row without an answer
 
 
@@ -35,6 +37,8 @@ class UpOptions:
     public_address: str | None
     prefect_port: int | None
     mlflow_port: int | None
+    monitor: str | None
+    keep_runs: int | None
 
     def public(self, port: int) -> tuple[str, int]:
         """The address that invitations carry."""
@@ -43,19 +47,19 @@ class UpOptions:
         return socket.getfqdn() if self.host in ("0.0.0.0", "::", "") else self.host, port
 
 
-def _start_hub(home: Home, options: UpOptions, stack: ExitStack) -> Supervised:
+def _start_hub(home: Home, options: UpOptions, stack: ExitStack) -> KeptServer:
     def is_frozen() -> bool:
         return isinstance(who_is_online(home), HubFrozen)
 
     public = stack.enter_context(listen(options.host, options.port))
     Enrolment(home.hub).announce(*options.public(public.getsockname()[1]))
     hub = Child("cosilo.flows.hub.server", home.hub, public, log=home.folder("logs") / "hub.log")
-    return Supervised("The hub", stack.enter_context(hub), is_frozen, _HUB_PATIENCE)
+    return KeptServer("The hub", stack.enter_context(hub), is_frozen, _HUB_PATIENCE)
 
 
-def _web(name: str, child: Child, url: str) -> Supervised:
+def _web(name: str, child: Child, url: str) -> KeptServer:
     health = f"{url}/health"
-    return Supervised(
+    return KeptServer(
         name, child, lambda: not servers.answers(health, ANSWER_SECONDS), _UI_PATIENCE
     )
 
@@ -65,7 +69,13 @@ def up(home: Home, options: UpOptions, say: Callable[[str], None]) -> None:
         logs.append(home.path / "logs" / "up.log", text)
         say(logs.stamped(text))
 
+    def tidy() -> None:
+        if options.keep_runs and (runs := old_runs(home, store, options.keep_runs)):
+            prune(home, prefect, store, runs)
+            tell(f"Deleted {len(runs)} old run(s).")
+
     store, outside = Store(home.path), PrefectServer.outside()
+    notices.recipients()  # a wrong address is named now
     with ExitStack() as stack:
         with home.lock("starting"):  # whoever finds us up must find Prefect's port listening
             if servers.is_up(home):
@@ -76,6 +86,8 @@ def up(home: Home, options: UpOptions, say: Callable[[str], None]) -> None:
             stack.enter_context(home.lock(servers.UP_LOCK))
         server = outside or servers.own_prefect(home, listener.getsockname()[1])
 
+        if options.monitor:
+            start_monitor(home, stack.enter_context(listen(*parse_address(options.monitor))))
         kept = [_start_hub(home, options, stack)]
         if outside is None:
             child = stack.enter_context(servers.start_prefect(home, listener, "lasting"))
@@ -84,7 +96,7 @@ def up(home: Home, options: UpOptions, say: Callable[[str], None]) -> None:
         if sys.platform == "linux":  # elsewhere, system libraries do not survive a fork
             given, log = {"COSILO_PREFECT": server.model_dump_json()}, home.path / "logs/run.log"
             child = Child("cosilo.services.worker", home.path, log=log, env=given)
-            kept.append(Supervised("The worker", stack.enter_context(child), lambda: False, 1))
+            kept.append(KeptServer("The worker", stack.enter_context(child), lambda: False, 1))
         if not store.served:
             port = stack.enter_context(servers.claim_port(home, "mlflow", options.mlflow_port))
             child = stack.enter_context(servers.start_mlflow_ui(home, port))
@@ -102,6 +114,7 @@ def up(home: Home, options: UpOptions, say: Callable[[str], None]) -> None:
         for each in kept:
             threading.Thread(target=each.keep, args=(tell, stopping), daemon=True).start()
         _repeat("The scheduler", Scheduler(home, prefect, tell).tick, _TICK_SECONDS, tell)
+        _repeat("Pruning", tidy, _PRUNING_SECONDS, tell)
         stopping.wait()
 
 

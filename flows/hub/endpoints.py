@@ -49,6 +49,7 @@ def _presence(request: web.Request) -> presence.Presence:
 class Hub:
     def __init__(self, folder: Path) -> None:
         self.folder, self.enrolment = folder, Enrolment(folder)
+        self.authority = Authority(folder)
         self.mailboxes: defaultdict[str, Mailbox] = defaultdict(Mailbox)
         self._members: dict[str, Member | None] = {}
         self._failures: deque[tuple[float, str | None]] = deque(maxlen=10_000)
@@ -139,7 +140,7 @@ class Hub:
             self.enrolment.save(member)
         if member.name not in self._outboxes or self._outboxes[member.name].done():
             self._outboxes[member.name] = asyncio.create_task(self._empty_outbox(member.name))
-        authority, there = Authority(self.folder).certificate, self.enrolment.destination()
+        authority, there = self.authority.certificate, self.enrolment.destination()
         welcome = m.Welcome(time=time.time(), authority=authority, host=there.host, port=there.port)
         return web.Response(text=welcome.model_dump_json())
 

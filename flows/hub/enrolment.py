@@ -69,8 +69,9 @@ class Enrolment:
 
     def announce(self, host: str, port: int) -> None:
         Authority(self.folder)
-        (address := Address(host=host, port=port)).write(self.folder / "address.json")
-        if self.destination() == address:
+        address, file = Address(host=host, port=port), self.folder / "address.json"
+        if Address.survey(self.folder, file.name)[0] != [address]:  # it has moved
+            address.write(file)
             (self.folder / "destination.json").unlink(missing_ok=True)
 
     def move(self, host: str, port: int) -> None:

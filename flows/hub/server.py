@@ -104,7 +104,8 @@ async def _keep_fresh(hub: Hub, tls: ssl.SSLContext) -> None:
     while True:
         await asyncio.sleep(_RENEWAL_SECONDS)
         try:
-            Authority(hub.folder).equip(tls)
+            hub.authority = Authority(hub.folder)
+            hub.authority.equip(tls)
         except (OSError, CosiloError):
             logging.exception("The hub's certificates could not be renewed")
 
@@ -116,7 +117,7 @@ async def serve(folder: Path, public: socket.socket) -> None:
         hub.app(), handler_cancellation=True, access_log=None, auto_decompress=False
     )
     await runner.setup()
-    tls = Authority(folder).server_context()
+    tls = hub.authority.server_context()
     await web.SockSite(runner, public, ssl_context=tls, backlog=2048).start()
 
     loopback = socket.create_server(("127.0.0.1", 0))

@@ -6,13 +6,13 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
 
-from ..state.events import Event, Lines, Stopped
+from ..state.events import Event, EventLines, Stopped
 from .api import ENDED, Prefect
 
 
 class FlowRun:
     def __init__(self, prefect: Prefect, id: str) -> None:
-        self.id, self._prefect, self._lines = id, prefect, Lines()
+        self.id, self._prefect, self._lines = id, prefect, EventLines()
         self._unsent: deque[dict[str, object]] = deque(maxlen=1000)
 
     def hear(self, event: Event) -> None:
@@ -31,11 +31,11 @@ class FlowRun:
             self._prefect.call("POST", "/logs/", lines)
 
     def asked(self) -> Literal["cancelled", "paused"] | None:
-        """Whoever gives the flow run a last state, with any button, wants it to stop."""
+        """Whoever gives the flow run a last state, or deletes it, wants it to stop."""
         self.send_log()
         state = self._prefect.state(self.id)
         if state == "SCHEDULED":  # paused and resumed since the last look
             self._prefect.set_state(self.id, "RUNNING")
         if state == "PAUSED":
             return "paused"
-        return "cancelled" if state in ("CANCELLING", *ENDED) else None
+        return "cancelled" if state in ("CANCELLING", None, *ENDED) else None

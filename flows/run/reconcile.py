@@ -6,7 +6,7 @@ from filelock import Timeout
 
 from ...learning.method.study import Study
 from ...registry.store import Store
-from ..prefect.api import Prefect
+from ..prefect.api import FLOW_NAME, Prefect
 from ..prefect.schedules import Scheduled
 from ..state.home import Home
 from ..state.runs import KEPT_DAYS, Run, Status, all_runs, find_run
@@ -57,9 +57,19 @@ def close(home: Home, run: Run, prefect: Prefect, store: Store) -> None:
     run.save(home)
 
 
+def undo_late_buttons(prefect: Prefect, runs: list[Run]) -> None:
+    """From a page that is out of date, Cancel and Pause reach even a run that has ended."""
+    ended = {run.flow_run: run for run in runs}
+    pressed = {"name": {"any_": ["Cancelling", "Paused", "Suspended", "Resuming"]}}
+    query = {"flows": {"name": {"any_": [FLOW_NAME]}}, "flow_runs": {"state": pressed}}
+    for flow_run in prefect.call("POST", "/flow_runs/filter", query):
+        if (run := ended.get(flow_run["id"])) and run.closed and run.status != "paused":
+            prefect.set_state(flow_run["id"], STATES[run.status][0], run.reason or _TOO_LATE)
+
+
 def close_unborn(
     home: Home, prefect: Prefect, store: Store, scheduled: Scheduled, flow_run: str, reason: str
-) -> Run:
+) -> None:
     """Put on record a scheduled run that ended before it had one."""
     from ...registry.tracking import Tracker
 
@@ -84,4 +94,4 @@ def close_unborn(
         closed=True,
     )
     run.save(home)
-    return run
+    prefect.call("PATCH", f"/flow_runs/{flow_run}", {"name": run.title})

@@ -51,7 +51,7 @@ Event = Started | Note | RoundEnded | Finished | Stopped
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
 
-class Lines:
+class EventLines:
     """Events in words."""
 
     _SHOWN = ("loss", "auroc", "accuracy", "rmse", "c_index", "epsilon")

@@ -45,6 +45,11 @@ class Run(Record):
     def is_rehearsal(self) -> bool:
         return self.silos_folder is not None
 
+    @property
+    def title(self) -> str:
+        """The name of its flow runs."""
+        return f"{self.name} {self.id[:8]}"
+
     def folder(self, home: Home) -> Path:
         return home.runs / self.id
 

@@ -8,9 +8,9 @@ from zoneinfo import available_timezones
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, model_validator
 
+from ...core.cron import check_cron
 from ...core.errors import CosiloError
 from ...core.settings import Name, Settings, suggestion, validate
-from ...core.cron import check_cron
 from ..cells.columns import MAX_LEVELS, Column, Condition, Feature, Level
 from ..cells.derived.derivation import Derivation, Expressions, names_in
 from .grid import Grid

@@ -173,7 +173,9 @@ class Approvals:
             old.unlink()
         members = {name: fingerprint(key) for name, key in proposal.members.items()}
         under = {"protocol": study.protocol.name} if study.protocol and study.under_protocol else {}
-        self.audit.append("proposed", binding=True, study=study.name, id=id, members=members, **under)
+        self.audit.append(
+            "proposed", binding=True, study=study.name, id=id, members=members, **under
+        )
         Proposed(proposal=proposal).write(file)
         return True
 

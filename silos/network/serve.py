@@ -3,10 +3,12 @@
 import random
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ...core import notices
 from ...core.disk import disk_fault
 from ...core.errors import CosiloError
 from .. import messages as m
@@ -96,12 +98,23 @@ class Server:
         return self._answer
 
 
+def _serving(home: Path) -> FileLock:
+    return FileLock(home / "serve.lock", timeout=1, mode=0o600)
+
+
+def is_serving(home: Path) -> bool:
+    with suppress(Timeout), _serving(home).acquire(timeout=0) if home.exists() else nullcontext():
+        return False
+    return True
+
+
 def serve(config: SiloConfig, tell: Callable[[str], None]) -> None:
     membership = Membership(config)
     membership.link().close()  # fails at once if the silo has not joined
     keys.identity(config)  # or has lost its keys
+    notices.recipients()  # or has a wrong address for notices
     try:
-        with FileLock(config.home / "serve.lock", timeout=1, mode=0o600):
+        with _serving(config.home):
             Server(Agent(config, tell), membership, tell).forever()
     except Timeout:
         raise CosiloError(f"`cosilo silo serve` is already running for {config.name}.") from None

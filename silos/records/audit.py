@@ -133,6 +133,9 @@ class AuditLog:
         entries = _entries(line for line in _lines(self.file) if mark in line)
         return (entry for entry in entries if entry["event"] == event)
 
+    def has_a_cut(self) -> bool:
+        return any(self.find(_CUT))
+
     def was_cut_since(self, time: float) -> bool:
         with self._at_end() as (log, end, last):  # which notes a cut that nobody has met yet
             log.flush()

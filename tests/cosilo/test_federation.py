@@ -1,6 +1,7 @@
 """Silos that joined a hub, and their operators."""
 
 import json
+from contextlib import ExitStack
 
 import numpy as np
 import polars as pl
@@ -8,6 +9,9 @@ import pytest
 import statsmodels.api as sm
 from deployment import wait_for
 from sites import EVERY_YEAR, LEVELS, patients, study_text
+
+from cosilo.flows.state.home import Home
+from cosilo.silos.messages import MAX_OPEN_RUNS
 
 
 def pooled_fit(frames):
@@ -25,8 +29,13 @@ def test_a_run_waits_for_approval_and_gives_the_pooled_fit(federation):
     shown = federation("silo", "studies", federation.file("north"))
     assert "age, dose, health, died" in shown and "waiting" in shown and "\x1b" not in shown
     assert all(silo["fingerprint"] in shown for silo in federation.json("status")["silos"][-3:])
-    for name in federation.NAMES:
-        federation("silo", "approve", federation.file(name), "exact", "--yes")
+    with ExitStack() as others:  # as many runs as a silo holds the rows of
+        for place in range(MAX_OPEN_RUNS):
+            others.enter_context(Home(federation.home).lock(f"place-{place}"))
+        for name in federation.NAMES:
+            federation("silo", "approve", federation.file(name), "exact", "--yes")
+        next(line for line in run.stderr if "other runs to end" in line)
+        assert "Taking part in exact" not in (federation.folder / "north.log").read_text()
     result = json.loads(federation.finish(run))
 
     fit, design = pooled_fit(patients(i, 400) for i in range(3))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import signal
 import sqlite3
@@ -33,6 +34,10 @@ if role == "hub.server":
     feed = StreamReader.feed_data
     StreamReader.feed_data = lambda self, data, *a: (os.write(log, data), feed(self, data, *a))[1]
 """
+
+
+def on_path(folder):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 def family(process):
@@ -81,7 +86,7 @@ def test_no_cell_reaches_the_coordinator(federation, tmp_path, monkeypatch):
         write_silo(folder, f"m{i}", frame.with_columns(frame["age"].clone().scatter(3, GOOD)))
     (spy := tmp_path / "spy").mkdir()
     (spy / "sitecustomize.py").write_text(SPY)
-    monkeypatch.setitem(federation.env, "PYTHONPATH", str(spy))
+    monkeypatch.setitem(federation.env, "PYTHONPATH", on_path(spy))
     study = federation.write("marked.toml", study_text("marked", top="holdout = 0.2"))
     said = federation("run", study, "--silos", folder)
     (folder / "m1.csv").write_text((folder / "m1.csv").read_text().replace(GOOD, BAD))
@@ -101,7 +106,7 @@ def test_the_coordinator_opens_no_table(federation, tmp_path, monkeypatch):
     for i in range(3):
         write_silo(tmp_path / "marked", f"m{i}", patients(i))
     (tmp_path / "sitecustomize.py").write_text(SPY)
-    monkeypatch.setitem(federation.env, "PYTHONPATH", str(tmp_path))
+    monkeypatch.setitem(federation.env, "PYTHONPATH", on_path(tmp_path))
     training = 'strategy = "fedavg"\nlearning_rate = 1e30\nlocal_epochs = 50'
     study = federation.write("nan.toml", study_text("nan", training, 'kind = "linear"'))
     assert "not finite" in federation("run", study, "--silos", tmp_path / "marked", fails=True)

@@ -40,7 +40,10 @@ def seen(federation):
     silo = federation.file("north")
     commands = [("predict", model, "new.csv") for model in MODELS]
     commands += [("silo", "predict", silo, "both.fit", "new.csv"), ("silo", "budget", silo)]
-    return [*(federation(*words) for words in commands), federation("schedule", "list").split()[:14]]
+    return [
+        *(federation(*words) for words in commands),
+        federation("schedule", "list").split()[:14],
+    ]
 
 
 @pytest.fixture(scope="module")

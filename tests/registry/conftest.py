@@ -1,4 +1,3 @@
-import shutil
 import socket
 import subprocess
 import sys
@@ -122,11 +121,3 @@ def serving():
                 server.terminate()
 
     return serving
-
-
-@pytest.fixture(scope="session")
-def chromium():
-    found = shutil.which("chromium") or shutil.which("chromium-browser")
-    if found is None:
-        pytest.skip("chromium is not on PATH")
-    return found

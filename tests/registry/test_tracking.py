@@ -59,7 +59,9 @@ def test_a_description_that_a_user_writes_during_a_run_is_kept(store, trial, nam
     tracker, client, note = trial.start(store, name), store.client(), "mlflow.note.content"
     tracker.link("flow-7", "http://127.0.0.1:4200/runs/flow-run/flow-7")
     written = "For the board:\n\n- ask *why*"
-    client.set_tag(tracker.run_id, note, f"{client.get_run(tracker.run_id).data.tags[note]}\n{written}")
+    client.set_tag(
+        tracker.run_id, note, f"{client.get_run(tracker.run_id).data.tags[note]}\n{written}"
+    )
     tracker.stop("Stopped.")
     Tracker.resume(store, tracker.run_id).finish(trial.summary(tracker, name, Outcome()), {}, {})
     links, _, kept = client.get_run(tracker.run_id).data.tags[note].split("\n\n", 2)
@@ -75,7 +77,9 @@ def test_runs_that_differ_in_any_setting_differ_in_their_parameters(store, trial
         assert found.tags["mlflow.note.content"] == given["purpose"]
         return found.params
 
-    assert params({"knots": 3}).items() - params({"knots": 4}).items() == {("features.age.knots", "3")}
+    assert params({"knots": 3}).items() - params({"knots": 4}).items() == {
+        ("features.age.knots", "3")
+    }
     many = [f"level {i:0100}" for i in range(99)]
     assert params([*many, "a"]) != params([*many, "b"])
 

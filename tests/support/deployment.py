@@ -1,6 +1,5 @@
 """A real coordinator and real silos, driven through the command line."""
 
-import io
 import json
 import os
 import socket
@@ -8,16 +7,15 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
-from unittest.mock import patch
+from contextlib import suppress
+from subprocess import PIPE
 from urllib.parse import quote
 
+import commands
 import httpx
 import psutil
-import pytest
 from sites import patients, write_silo
 
-from cosilo.cli import main
 from cosilo.flows.state.home import Home
 from cosilo.services.status import who_is_online
 
@@ -47,10 +45,10 @@ class Shell:
     def __init__(self, folder, home="home"):
         self.folder, self.home = folder, folder / home
         self.env = os.environ | {"COSILO_HOME": str(self.home)}
-        self.started = []
+        self.started, self._typists = [], {}
 
     def start(self, *words, **streams):
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+        streams = {"stdout": PIPE, "stderr": PIPE} | streams
         command = [sys.executable, "-P", "-m", "cosilo", *map(str, words)]
         process = subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **streams)
         self.started.append(process)
@@ -61,25 +59,19 @@ class Shell:
         return _checked(process.returncode, out, err, fails)
 
     def typed(self, *words):
-        """A command's exit code, output and errors. It runs in this process, which has loaded
-        cosilo already, unless it is to load other code."""
-        if self.env.get("PYTHONPATH") != os.environ.get("PYTHONPATH"):
-            out, err = (process := self.start(*words)).communicate(timeout=600)
-            return process.returncode, out, err
-        with (
-            chdir(self.folder),
-            patch.dict(os.environ, self.env, clear=True),
-            patch("sys.argv", ["cosilo", *map(str, words)]),
-            patch("signal.signal"),
-            redirect_stdout(io.StringIO()) as out,
-            redirect_stderr(io.StringIO()) as err,
-            pytest.raises(SystemExit) as ended,
-        ):
-            main()
-        code, last_words = ended.value.code, ""
-        if isinstance(code, str):
-            code, last_words = 1, f"{code}\n"
-        return code or 0, out.getvalue(), err.getvalue() + last_words
+        """A command's exit code, output and errors. `start` gives one a process of its own."""
+        command = str(self.folder), self.env, [*map(str, words)]
+        if (path := self.env.get("PYTHONPATH")) == os.environ.get("PYTHONPATH"):
+            return commands.type_here(*command)
+        if path not in self._typists:
+            script, pipes = (
+                [sys.executable, "-P", commands.__file__],
+                {"stdin": PIPE, "stdout": PIPE},
+            )
+            self._typists[path] = subprocess.Popen(script, env=self.env, text=True, **pipes)
+            self.started.append(self._typists[path])
+        print(json.dumps(command), file=self._typists[path].stdin, flush=True)
+        return json.loads(self._typists[path].stdout.readline())
 
     def __call__(self, *words, fails=False):
         return _checked(*self.typed(*words), fails)
@@ -151,14 +143,18 @@ class Proxy:
 
 
 class Federation(Shell):
-    """`cosilo up`, and three silos that have joined. The last dials through a proxy."""
+    """`cosilo up`, and three silos that have joined.
+
+    The first sends any notices, and the last dials through a proxy.
+    """
 
     NAMES = ("north", "south", "west")
 
-    def __init__(self, folder, env=(), consent=("--accept-risk",), home="home"):
+    def __init__(self, folder, env=(), consent=("--accept-risk",), home="home", notify=None):
         super().__init__(folder, home)
         self.env |= env
-        self.consent = consent
+        self.consent, self._notify = consent, notify
+        self.monitor = notify and f"127.0.0.1:{free_port()}"
         self._http = httpx.Client(trust_env=False, verify=False, timeout=60)
         self.port, self.silos = free_port(), {}
         self.proxy = Proxy(self.port)
@@ -171,6 +167,7 @@ class Federation(Shell):
 
     def start_up(self):
         ports = "--port", self.port, "--prefect-port", 0, "--mlflow-port", 0
+        ports += ("--monitor", self.monitor) if self.monitor else ()
         with (self.folder / "up.log").open("w") as log:
             self.up = self.start("up", *ports, stdout=log, stderr=log)
 
@@ -196,6 +193,8 @@ class Federation(Shell):
         env = self.env
         if name == self.NAMES[-1]:
             self.env = env | {"https_proxy": self.proxy.url, "no_proxy": ""}
+        if name == self.NAMES[0] and self._notify:
+            self.env = env | {"COSILO_NOTIFY": self._notify}
         with (self.folder / f"{name}.log").open("a") as log:
             self.silos[name] = self.start("silo", "serve", self.file(name), stdout=log, stderr=log)
         self.env = env

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import uvloop
 
+from cosilo.flows.hub import mailbox
 from cosilo.flows.hub.enrolment import Enrolment
 from cosilo.flows.hub.server import serve
 from cosilo.services.processes import listen
@@ -16,6 +17,7 @@ _FORKS.set_forkserver_preload(["pytest", "cosilo.flows.hub.server", "cosilo.serv
 
 def _serve(folder, listener):
     os.dup2(os.open(folder.parent / "hub.log", os.O_WRONLY | os.O_CREAT), 2)
+    mailbox._GRACE_SECONDS = 0.75  # which tests of dropouts wait out
     uvloop.run(serve(folder, listener))
 
 

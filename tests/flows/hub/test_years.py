@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 import tomllib
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -128,7 +128,10 @@ def test_silos_follow_a_hub_that_moves(tmp_path):
     with hub_in(tmp_path, listener), serving(told_in_time) as told:
         wait_for(lambda: f"Connected to the hub at {m.address(*there)}." in told, 20)
         assert "Cannot reach" in faults(away)
-        with hub_in(tmp_path / "stranger") as other, pytest.raises(CosiloError, match="not the hub"):
+        with (
+            hub_in(tmp_path / "stranger") as other,
+            pytest.raises(CosiloError, match="not the hub"),
+        ):
             away.move("127.0.0.1", other.address().port)
         away.move(*there)
         assert not faults(away)
@@ -156,7 +159,7 @@ def test_a_hub_on_ipv6_is_reached(tmp_path):
     ],
 )
 def test_addresses(text, found):
-    with suppress() if found else pytest.raises(CosiloError, match="is no address"):
+    with nullcontext() if found else pytest.raises(CosiloError, match="is no address"):
         assert m.parse_address(text, 8443) == found
 
 
@@ -167,7 +170,10 @@ def test_a_silo_of_another_protocol_is_named(enrolment, monkeypatch, protocol, b
         patch.setattr(m, "PROTOCOLS", (*m.PROTOCOLS, "99"))  # a later release, which keeps ours
         assert not faults(joined)
         patch.setattr(m, "PROTOCOLS", (protocol,))
-        with closing(joined.link()) as link, pytest.raises(HubRefusal, match=f"{behind} is too old"):
+        with (
+            closing(joined.link()) as link,
+            pytest.raises(HubRefusal, match=f"{behind} is too old"),
+        ):
             joined.greet(link, [])
     shown = status_of_home(Home(enrolment.folder.parent)).silos[0]
     assert shown.status == {"silo": "too old", "hub": "too new"}[behind]

@@ -9,20 +9,14 @@ from subprocess import PIPE
 import httpx
 import psutil
 import pytest
+from browser import QUIET
 from playwright.sync_api import expect, sync_playwright
 
+from cosilo.flows.state.home import Home
 from cosilo.registry.models.lookup import load
 from cosilo.registry.report.export import write_report
 from cosilo.registry.store import Store
-
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
+from cosilo.services.servers import own_prefect
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +34,7 @@ def test_the_link_leads_to_curves_report_and_model(chromium, ui, trial):
     beyond, alerts = [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_page(viewport={"width": 1400, "height": 1200})
+        page = browser.new_page(viewport={"width": 1280, "height": 1200})
         page.set_default_timeout(30_000)
         elsewhere = re.compile(rf"^(?!{re.escape(url)}/)https?:")
         page.route(elsewhere, lambda route: (beyond.append(route.request.url), route.abort()))
@@ -53,6 +47,9 @@ def test_the_link_leads_to_curves_report_and_model(chromium, ui, trial):
         expect(page.get_by_role("link", name="This run in Prefect")).to_have_attribute(
             "href", "http://127.0.0.1:4200/runs/flow-run/flow-1"
         )
+        for label in ("Report", "Curves", "This run in Prefect"):
+            page.get_by_role("link", name=label, exact=True).click(trial=True)  # nothing covers it
+            expect(page.get_by_role("link", name=label, exact=True)).to_be_in_viewport(ratio=1)
         report = page.get_by_role("link", name="Report", exact=True).get_attribute("href")
         expect(page.get_by_placeholder("Ask a question")).to_have_count(0)
 
@@ -86,6 +83,13 @@ def test_the_ui_is_one_guarded_process(ui):
         assert client.get("/ajax-api/3.0/mlflow/assistant/config").status_code == 404
     (process,) = psutil.Process(command.pid).children(recursive=True)
     assert {connection.laddr.ip for connection in process.net_connections()} == {"127.0.0.1"}
+
+
+@pytest.mark.slow
+def test_a_link_to_prefect_works_after_a_run_that_had_a_server_of_its_own(ui, store):
+    link = own_prefect(Home(store.home), 1, temporary=True).run_url("flow-1")
+    page = httpx.get(link, trust_env=False, timeout=180, follow_redirects=True)
+    assert page.status_code == 200 and "Prefect" in page.text
 
 
 def test_a_run_is_tracked_on_an_outside_server(ui, trial, name, tmp_path, monkeypatch):

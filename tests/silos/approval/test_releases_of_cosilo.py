@@ -70,7 +70,11 @@ def test_a_release_with_more_optional_keys_sends_the_same_until_one_is_set(tmp_p
 def test_a_changed_method_needs_the_same_version_everywhere_and_a_new_approval(
     tmp_path, monkeypatch, request
 ):
-    operator, text, other = Operator(tmp_path), study_text("s"), study_text("t", model='kind="linear"')
+    operator, text, other = (
+        Operator(tmp_path),
+        study_text("s"),
+        study_text("t", model='kind="linear"'),
+    )
     for name, each in (("s", text), ("t", other)):
         operator.hears(each)
         operator.types("approve", name, "--yes")

@@ -97,6 +97,8 @@ def test_a_disk_that_takes_nothing_is_named(operator, monkeypatch, code, words):
     for writer in ("os.fsync", "tempfile.TemporaryFile"):
         monkeypatch.setattr(writer, refuse)
     assert f"Its disk is {words}" in operator.is_asked(STUDY, "r1")
-    assert f"FAULT  records: The disk of {operator.config.home} is {words}" in operator.types("check")
+    assert f"FAULT  records: The disk of {operator.config.home} is {words}" in operator.types(
+        "check"
+    )
     assert not list(operator.config.home.rglob(".partial*"))
     assert "Rejected" in operator.types("reject", "s") and operator.hears(STUDY) is not True

@@ -236,3 +236,10 @@ def test_prediction_does_not_import_numba(mixed, tmp_path):
 def test_settings_that_trees_cannot_honour_are_refused(settings, message):
     with pytest.raises(CosiloError, match=message):
         method_of(study(pl.DataFrame({"x": [1], "y": [1]}), **settings))
+
+
+def test_a_kernel_is_compiled_even_where_no_cache_can_be_written():
+    from cosilo.learning.methods.trees.kernels import _compiled
+
+    exec("def double(x): return 2 * x", homeless := {})  # Numba finds no folder for this one
+    assert _compiled(homeless["double"])(21) == 42

@@ -1,0 +1,53 @@
+"""Deleting old runs: from the home, from MLflow and from Prefect."""
+
+import shutil
+import time
+from collections import defaultdict
+
+from ...learning.method.study import Study
+from ...registry.deletion import delete_runs, in_use
+from ...registry.store import Store
+from ..prefect.api import Prefect
+from ..prefect.schedules import Scheduled
+from ..state.home import Home
+from ..state.runs import KEPT_DAYS, Run, all_runs
+
+
+def _warm_starts(home: Home) -> set[str]:
+    """The versions that scheduled studies begin from, as NAME/VERSION."""
+    found = set()
+    for scheduled in Scheduled.survey(home.folder("schedules"))[0]:
+        for name, analysis in Study.model_validate_json(scheduled.study).parts().items():
+            source = str(analysis.training.warm_start)
+            found.add(f"{name}/{source}" if source.isdigit() else source.removeprefix("models:/"))
+    return found
+
+
+def old_runs(home: Home, store: Store, keep: int) -> list[Run]:
+    """All but each study's latest, its latest result, and those that are still of use."""
+    by_study = defaultdict(list)
+    for run in all_runs(home):
+        by_study[run.name, run.is_rehearsal].append(run)
+    old = []
+    for runs in by_study.values():
+        result = [run for run in runs if run.status == "finished"][-1:]
+        old += [run for run in runs[:-keep] if run.closed and run not in result]
+    used = in_use(store, _warm_starts(home)) if old else set()
+    recent = time.time() - KEPT_DAYS * 86400
+
+    def may_go_on(run: Run) -> bool:
+        return run.status == "paused" or (run.resumable and run.started > recent)
+
+    return [run for run in old if run.id not in used and not may_go_on(run)]
+
+
+def prune(home: Home, prefect: Prefect, store: Store, runs: list[Run]) -> None:
+    """The home's record goes last, so that a prune that was cut short can be made again."""
+    delete_runs(store, [run.id for run in runs])
+    for run in runs:
+        query = {"flow_runs": {"name": {"any_": [run.title]}}}
+        attempts = {each["id"] for each in prefect.call("POST", "/flow_runs/filter", query)}
+        for flow_run in attempts:
+            prefect.call("DELETE", f"/flow_runs/{flow_run}")
+        shutil.rmtree(run.folder(home))
+        (home.folder("locks") / run.lock_name).unlink(missing_ok=True)

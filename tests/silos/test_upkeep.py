@@ -1,0 +1,119 @@
+"""A silo's backup, its restore, and the archive of its log."""
+
+import shutil
+
+import pytest
+from operators import Operator
+from sites import study_text
+from typer.testing import CliRunner
+
+from cosilo.cli import app
+from cosilo.core import logs
+from cosilo.learning.method import Agreement
+from cosilo.learning.plan import Plan
+from cosilo.silos.approval.approvals import study_of
+from cosilo.silos.records.audit import AuditLog
+from cosilo.silos.records.ledger import Ledger
+
+PRIVATE = "[privacy]\nepsilon = 1.0\ndelta = 1e-6\nbounds = { age = [0, 110], dose = [0, 20] }"
+STUDY = study_text("s", more=PRIVATE)
+
+
+@pytest.fixture
+def operator(tmp_path):
+    """Of a silo with a budget, which has paid for one run that is still open."""
+    operator = Operator(tmp_path / "silo", "budget = { epsilon = 8, delta = 1e-5 }")
+    operator.hears(STUDY)
+    operator.types("approve", "s", "--yes")
+    operator.is_asked(STUDY, "r1", end=False)
+    spend(operator, "r1")
+    return operator
+
+
+def spend(operator, run):
+    releases = Plan(study_of(operator.proposal(STUDY)), Agreement(3, 3)).releases()
+    Ledger(operator.config, "patients").charge(run, "s", releases)
+
+
+def test_a_backup_is_restored_in_another_folder_once_the_older_ledger_is_accepted(
+    operator, tmp_path
+):
+    backup, before = str(tmp_path / "b.tar.gz"), operator.types("budget")
+    operator.types("backup", backup)
+    (new := tmp_path / "elsewhere").mkdir()
+    shutil.copy(operator.file.with_suffix(".csv"), new)
+    operator.file = new / "s0.toml"
+    assert "could be spent again" in operator.types("restore", backup)
+    assert not operator.file.exists() and not list(new.glob(".cosilo/*"))
+    assert "Restored" in operator.types("restore", backup, "--accept-risk")
+    assert operator.types("budget") == before and "Error" not in operator.types("check")
+    operator.agent = type(operator.agent)(type(operator.config).load(operator.file), print)
+    assert operator.hears(STUDY) is True
+    assert "already ended" in operator.is_asked(STUDY, "r1")
+    assert all(path.stat().st_mode & 0o077 == 0 for path in new.glob(".cosilo/**/*.json*"))
+
+
+def test_a_restore_brings_back_what_is_lost_and_rolls_nothing_back(operator, tmp_path):
+    operator.types("backup", backup := str(tmp_path / "b.tar.gz"))
+    spend(operator, "r2")
+    operator.types("reject", "s")
+    keys, spent = (file := operator.config.home / "keys.json").read_text(), operator.types("budget")
+    file.unlink()
+    assert "Restored 1 file(s)" in operator.types("restore", backup)
+    assert (file.read_text(), operator.types("budget")) == (keys, spent)
+    assert "rejected" in operator.hears(STUDY) and "intact" in operator.types("log")
+    wrong = CliRunner(env={"COSILO_HOME": str(tmp_path / "home")}).invoke(app, ["restore", backup])
+    assert "Use `cosilo silo restore`" in str(wrong.exception)
+
+
+def test_an_archived_log_is_verified_and_the_silo_forgets_nothing_that_it_needs(operator, tmp_path):
+    log, files = AuditLog(operator.config.home), [tmp_path / f"{n}.jsonl" for n in (1, 2)]
+    sent = {"run": "r1", "position": [0, 0, 1, 0], "state": "x"}
+    log.append("sent masked words", **sent)
+    spent, events = operator.types("budget"), [entry["event"] for entry in log.verified()]
+    for file in files:
+        assert "Archived" in operator.types("archive", str(file))
+        log.append("more")
+    assert len(log.file.read_text().splitlines()) == 2 and "intact" in operator.types("log")
+    assert [e["event"] for e in log.verified(files)] == events + ["archived the log", "more"] * 2
+
+    (operator.config.home / "ledger.json").unlink()
+    assert operator.types("budget") == spent
+    operator.agent._runs.clear()
+    assert operator.is_asked(STUDY, "r1", end=False) is None
+    assert operator.agent._runs["r1"].journal._last == (0, 0, 1, 0)
+    offset = log.append("last but one")
+    log.append("last")
+    assert [entry["event"] for entry in log.since(offset)] == ["last"]
+
+    assert "was changed or cut" in operator.types(
+        "log", "--archive", str(files[0])
+    )  # one is missing
+    files[1].write_text(files[1].read_text().replace("more", "less"))
+    assert "was changed or cut" in operator.types("log", "--archive", str(files[1]))
+
+
+def test_a_damaged_log_is_put_aside_with_its_damage(operator, tmp_path):
+    log, file = AuditLog(operator.config.home), tmp_path / "old.jsonl"
+    log.file.write_bytes(log.file.read_bytes()[:-40])
+    assert "cut off at its end" in operator.types("archive", str(file))
+    assert "intact" in operator.types("log")
+    assert "was changed or cut" in operator.types("log", "--archive", str(file))
+
+
+def test_a_monitor_is_told_what_awaits_the_operator(operator):
+    operator.hears(study_text("new", more=PRIVATE))
+    shown = CliRunner().invoke(app, ["silo", "status", str(operator.file)])
+    assert shown.exit_code == 2 and "FAULT  `cosilo silo serve` is not running" in shown.output
+    assert "WAITS  study new" in shown.output and "study s:" not in shown.output
+
+
+def test_logs_have_times_and_stay_small(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "MAX_BYTES", 1000)
+    stream = logs.LogStream(tmp_path / "a.log")
+    for number in range(500):
+        print("line", number, file=stream)
+    assert sorted(f.name for f in tmp_path.iterdir()) == ["a.log", "a.log.1", "a.log.2", "a.log.3"]
+    assert all(file.stat().st_size < 1100 for file in tmp_path.iterdir())
+    assert logs.last_line(tmp_path / "a.log") == "line 499"
+    assert (tmp_path / "a.log").read_text()[:4].isdecimal()
