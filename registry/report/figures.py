@@ -67,12 +67,14 @@ def _times(published: list[dict[float, Cell]], end: float) -> list[float]:
     return max(map(beside, strides), key=lambda found: found[0])[1]
 
 
-def _at_risk(outcome: Outcome, curves: Curves) -> dict[str, dict[float, Cell]]:
-    """Only numbers that the tables publish."""
+def _at_risk(outcome: Outcome, curves: Curves, delayed: bool) -> dict[str, dict[float, Cell]]:
+    """Only numbers that the tables publish. Unless entry is `delayed`, all are at risk at 0."""
     tables = outcome.tables
     if not has(tables, "groups", ("group", "rows")) or len(tables["groups"]) > _MOST_GROUPS:
         return {}
-    published = {str(row["group"]): {0.0: row["rows"]} for row in tables["groups"]}
+    published = {
+        str(row["group"]): {0.0: None if delayed else row["rows"]} for row in tables["groups"]
+    }
     for row in tables.get("kaplan_meier", []):
         if is_number(time := row.get("time")) and row.get("group") in published:
             published[str(row["group"])][time] = row.get("at_risk")
@@ -81,9 +83,9 @@ def _at_risk(outcome: Outcome, curves: Curves) -> dict[str, dict[float, Cell]]:
     return {group: {time: own.get(time) for time in times} for group, own in published.items()}
 
 
-def _incidences(outcome: Outcome, curves: Curves) -> Iterator[Illustration]:
+def _incidences(outcome: Outcome, curves: Curves, delayed: bool) -> Iterator[Illustration]:
     """A figure for each cause, so that a rare one has its own scale."""
-    rows, at_risk = outcome.tables["cumulative_incidence"], _at_risk(outcome, curves)
+    rows, at_risk = outcome.tables["cumulative_incidence"], _at_risk(outcome, curves, delayed)
     causes = list(dict.fromkeys(row["cause"] for row in rows))
     for i, cause in enumerate(causes):
         lines = [line for line in curves.lines if line.label.endswith(f"={cause}")]
@@ -115,12 +117,13 @@ def _forests(
     return [_as_estimates(plot)]
 
 
-def _curves(key: str, plot: Curves, outcome: Outcome) -> Illustration:
+def _curves(key: str, plot: Curves, outcome: Outcome, delayed: bool) -> Illustration:
     own, title = key.removeprefix("cv_"), titled(key, _CAPTIONS, plot.title)
     limits = (0, 1) if own in ("kaplan_meier", "roc", "precision_recall") else (None, None)
-    chart = Chart(plot, limits, _at_risk(outcome, plot) if key == "kaplan_meier" else {})
+    chart = Chart(plot, limits, _at_risk(outcome, plot, delayed) if key == "kaplan_meier" else {})
     if own not in _OF_PREDICTIONS:
-        return Illustration(key, title, chart, "coefficients" if key.startswith("spline_") else key)
+        follows = {"kaplan": "groups", "spline": "coefficients"}.get(key.partition("_")[0], key)
+        return Illustration(key, title, chart, follows)
     scored = {split(name)[0] for name in outcome.metrics}
     rows = next((words for rows, words in _SCORED.items() if rows in scored), "")
     title = title if own != key else f"{_CAPTIONS[own]}{rows}"
@@ -128,7 +131,9 @@ def _curves(key: str, plot: Curves, outcome: Outcome) -> Illustration:
     return Illustration(key, title, chart, "metrics", not is_main)
 
 
-def illustrations(outcome: Outcome, features: Mapping[str, Feature]) -> Iterator[Illustration]:
+def illustrations(
+    outcome: Outcome, features: Mapping[str, Feature], delayed: bool = False
+) -> Iterator[Illustration]:
     for key, plot in outcome.plots.items():
         if isinstance(plot, ForestPlot):
             for i, found in enumerate(_forests(key, plot, outcome, features)):
@@ -136,9 +141,9 @@ def illustrations(outcome: Outcome, features: Mapping[str, Feature]) -> Iterator
                 detail = key == "coefficients" and "effects" in outcome.tables
                 yield Illustration(key + f"_{i + 1}" * bool(i), found.title, found, key, detail)
         elif key == "cumulative_incidence" and has(outcome.tables, key, ("cause",)):
-            yield from _incidences(outcome, plot)
+            yield from _incidences(outcome, plot, delayed)
         else:
-            yield _curves(key, plot, outcome)
+            yield _curves(key, plot, outcome, delayed)
     if has(outcome.tables, "balance", estimates.BALANCE_KEYS):
         found = estimates.largest(estimates.balance(outcome.tables["balance"]), MOST_ROWS)
         yield Illustration("balance", found.title, found, "balance")

@@ -33,7 +33,7 @@ _STANDARDISED = ("logistic", "poisson", "negative_binomial")
 # How the notes begin in which a method says what it decided as it ran.
 _ROBUST = "Standard errors are robust", "The bands and any test are robust"
 _IMPUTED = ("Missing values of",)
-_WEIGHTED = ("Rows are weighted",)
+_WEIGHTED = "Rows are weighted", "Estimates, medians and any test are weighted"
 _CROSS_VALIDATED = ("Scores that start with cv_",)
 _MOST_NAMED = 30
 _Options = Mapping[str, Any]
@@ -100,7 +100,9 @@ def _curves(options: _Options, outcome: Outcome) -> Iterator[str]:
         yield "The 95% bands are pointwise, on the log-log scale."
     if "log_rank" in outcome.tables:
         each = " of each cause's hazard" * bool(competing)
-        yield f"Groups were compared by a log-rank test{each}, not stratified by silo."
+        is_robust = _noted(outcome, _WEIGHTED + _ROBUST)
+        test = "the robust score test of a Cox model" if is_robust else "a log-rank test"
+        yield f"Groups were compared by {test}{each}, not stratified by silo."
 
 
 def _terms(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iterator[str]:
@@ -139,7 +141,8 @@ def _model(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iter
 
 def _missing(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iterator[str]:
     default = method_class(options["kind"], bool(asked.privacy)).default_missing
-    read = [options.get("by")] if options["kind"] == "survival" else asked.features
+    is_curve = options["kind"] == "survival"
+    read = [options.get("by"), *asked.model.further_features()] if is_curve else asked.features
     rules: dict[str, list[str]] = {}
     for name, feature in asked.features.items():
         if name in read:

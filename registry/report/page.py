@@ -94,15 +94,18 @@ def _totals(outcome: Outcome) -> str:
 def _section(title: str, asked: AnalysisSettings, got: AnalysisSummary) -> Section:
     outcome, strata = got.outcome, ", ".join(["silo", *getattr(asked.model, "strata", ())])
     facts = _totals(outcome) + f" Stratified by {strata}." * (got.kind == "cox")
-    facts += " The rows are weighted." * ("weights" in outcome.tables)
+    facts += " Estimates are weighted." * ("weights" in outcome.tables)
+    curves = ("groups", "kaplan_meier", "cumulative_incidence") * ("weights" in outcome.tables)
+    estimated = ("coefficients", "effects", *curves)
     tables = [
         replace(table, note=f"{facts} {table.note}".strip())
-        if table.source in ("coefficients", "effects") and not table.detail
+        if table.source in estimated and not table.detail
         else table
         for table in printed_tables(outcome.tables, outcome.metrics, asked.features)
     ]
+    delayed = bool(getattr(asked.model, "entry", None))
     is_exact = any("std_error" in row for row in outcome.coefficients.values())
-    drawn = [*illustrations(outcome, asked.features), *_by_round(got.history, is_exact)]
+    drawn = [*illustrations(outcome, asked.features, delayed), *_by_round(got.history, is_exact)]
     return Section(title, asked, got, tables, [_picture(about) for about in drawn])
 
 

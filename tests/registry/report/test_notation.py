@@ -76,3 +76,15 @@ def test_a_custom_method_may_use_our_names_for_its_own_tables(name):
     outcome = Outcome(tables={name: [{"mine": "a", "size": 2}]})
     (table,) = printed_tables(outcome.tables, {}, {})
     assert table.rows[0].cells == ["a", "2"]
+
+
+def test_with_delayed_entry_no_number_at_risk_is_made_up_for_time_zero():
+    rng = np.random.default_rng(0)
+    starts = [rng.uniform(1, 5, 100) for _ in range(3)]
+    silos = [{"a": a, "t": a + rng.exponential(9, 100), "y": np.ones(100, int)} for a in starts]
+    outcome = fit('model = { kind = "survival", time = "t", event = "y", entry = "a" }', silos)[2]
+    (curve,) = illustrations(outcome, {}, delayed=True)
+    (zero, none), *later = curve.content.at_risk["overall"].items()
+    assert (zero, none) == (0, None) and len(later) > 2
+    for time, rows in later:
+        assert rows == sum(((s["a"] < time) & (time <= s["t"])).sum() for s in silos)
