@@ -17,7 +17,7 @@ from ...leverage.published import Role
 from ...method import Array, Arrays, Outcome, Predictor, Rows, Sum, Sums
 from ...method.interface import method_for
 from ...method.rules import Censored, Group, Informative, Rule
-from .scoring import NAME, OfRows, Scoring, Weights, on_grid
+from .scoring import NAME, OfRows, Scoring, Weights, check_spread, moments, on_grid
 
 _SCORE = "__score__"
 _STEP, _FARTHEST = 2.0**-20, 1e9  # of the grid
@@ -74,6 +74,13 @@ class HazardScores(Scoring):
         scores = on_grid(np.clip(self._scores(frame), -_FARTHEST, _FARTHEST), _STEP)
         return frame.with_columns(pl.Series(_SCORE, scores))
 
+    def census(self, frame: pl.DataFrame) -> Array:
+        return moments(self._scored(frame)[_SCORE].to_numpy())
+
+    def found(self, census: Array) -> Arrays:
+        check_spread(census)
+        return {}
+
     def weights(self, found: Arrays, frame: pl.DataFrame) -> Weights:
         """A pair that changes places between two runs is plain in the ranks."""
         scores = self._scored(frame)[_SCORE]
@@ -84,6 +91,7 @@ class HazardScores(Scoring):
         if self._at is not None:
             events = frame.select(self._events()).to_series().to_numpy()
             yield f"{self._event} by {self._at:g}", Role.EVENT, events
+            yield f"followed past {self._at:g}", Role.EVENT, frame[self._time].to_numpy() > self._at
             yield "(risk)", Role.NUMBER, on_grid(self._risks(frame), _STEP)
 
     def _pairs(self, shown: Arrays, rows: Rows) -> Arrays:

@@ -6,7 +6,7 @@ import polars as pl
 from ...evaluation.calibration import INTERCEPT, SLOPE
 from ...leverage.published import Role
 from ...method import Array, Arrays, Outcome, Rows, Sum, Sums
-from .scoring import NAME, OfRows, Scoring, Weights, on_grid
+from .scoring import NAME, OfRows, Scoring, Weights, check_spread, moments, on_grid
 
 _FARTHEST = 1e18  # of a prediction, so that its square fits in a masked sum
 _BITS = 22  # of a typical one
@@ -24,10 +24,12 @@ class MeanScores(Scoring):
         return np.clip(self._means(frame), -_FARTHEST, _FARTHEST)
 
     def census(self, frame: pl.DataFrame) -> Array:
-        return np.array([frame.height, np.abs(self._bounded(frame)).sum()])
+        sizes = np.abs(self._bounded(frame))
+        return np.append(moments(np.log(np.maximum(sizes, 1e-300)) * self._counts), sizes.sum())
 
     def found(self, census: Array) -> Arrays:
-        return {"step": np.ldexp(1.0, np.frexp(census[1] / census[0])[1] - _BITS)}
+        check_spread(census[:3])
+        return {"step": np.ldexp(1.0, np.frexp(census[3] / census[0])[1] - _BITS)}
 
     def weights(self, found: Arrays, frame: pl.DataFrame) -> Weights:
         means = on_grid(self._bounded(frame), step := float(found["step"]))

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from ....core.errors import CosiloError
 from ...disclosure.patients import by_code
 from ...evaluation import calibration, delong
 from ...evaluation.cuts import middles
@@ -20,11 +21,12 @@ from ...evaluation.steps import starts_of, steps_of
 from ...evaluation.thresholds import at_thresholds, average_precision, spread
 from ...leverage.published import Role
 from ...method import Array, Arrays, Method, Outcome, Rows, Sum, Sums
-from .scoring import NAME, OfRows, Scoring, Weights
+from .scoring import NAME, TOO_STEEP, OfRows, Scoring, Weights
 
 # Steps of 1e-4 in the log odds near zero. Their number is even, so a risk of a half is no cut.
 _GRID = np.sinh(np.linspace(-1, 1, 65_534) * np.arcsinh(40))
 _LOGITS = middles(_GRID)
+_CERTAIN, _MOST_CERTAIN = 35, 0.05  # log odds that are cut off, and their share of the rows
 _MOST_BANDS = 30
 _CELLS_A_BAND = 8  # a band holds at least so many times `min_cell` rows
 
@@ -74,6 +76,8 @@ class RiskScores(Scoring):
 
     def found(self, census: Array) -> Arrays:
         sizes = census[cells := np.flatnonzero(census).astype(np.int32)]
+        if sizes @ (np.abs(_LOGITS[cells]) > _CERTAIN) > _MOST_CERTAIN * sizes.sum():
+            raise CosiloError(TOO_STEEP)
         bands = _bands(sizes, _CELLS_A_BAND * max(self._min_cell, 1))
         return {"cells": cells, "sizes": sizes, "bands": bands}
 

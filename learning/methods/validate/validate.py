@@ -61,7 +61,7 @@ class Validate(Method[ValidateOptions]):
             own = {"model": validate(AnalysisSettings, {"model": options.of_family()}, "It").model}
         own |= {"training": Training(), "validation": None}
         scored = None if own["model"].code() else method_for(analysis.model_copy(update=own))
-        if not isinstance(scored, Predictor) or len(scored.outcomes()) == 0:
+        if not isinstance(scored, Predictor) or any(c.kind == "text" for c in scored.columns()):
             raise self._unfit()
         self._scored, self._model = scored, None
         if not registered:
@@ -143,7 +143,7 @@ class Validate(Method[ValidateOptions]):
         ]
 
     def sums(self) -> list[Sum]:
-        reveals = "how the model's predictions are spread, which the other members see too"
+        reveals = "how the model's predictions are spread; of risks, finely, which the other members see too"
         self._census = Sum(
             lambda _, rows: {"census": self._scoring.census(rows.train)}, reveals, name=NAME
         )

@@ -142,9 +142,20 @@ def told(archives, text):
     return outcome
 
 
+@pytest.mark.parametrize(
+    ("family", "roles"),
+    [("logistic", 'target = "died"'), ("poisson", 'target = "visits"'), ("cox", COX)],
+)
+def test_a_model_that_turns_within_a_few_patients_is_refused(family, roles):
+    model = {"id": 1.0} | ({} if family == "cox" else {"Intercept": -300})
+    with pytest.raises(CosiloError, match="too extreme"):
+        fit(stated(model, family, roles, '[features]\nid = "number"\n'), [*FRAMES.values()])
+
+
 def step_at(centre):
-    model = {"id": 1000, "Intercept": -1000 * centre}
-    return stated(model, features='[features]\nid = "number"\n')
+    step = f"CASE WHEN id < {centre} THEN -1 WHEN id > {centre} THEN 1 ELSE 0 END"
+    features = f'[derive]\nstep = "{step}"\n[features]\nstep = "number"\n'
+    return stated({"step": 2.0, "Intercept": 0.0}, features=features)
 
 
 def test_a_step_cannot_be_moved_past_one_patient(tmp_path):
