@@ -7,12 +7,14 @@ from importlib.metadata import packages_distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 
+NOT_INSTALLED = "not installed"
+
 
 def package_version(package: str) -> str:
     """With a digest of its source, since a file on the path, or one being edited, has no number."""
     spec = (PathFinder.find_spec(package) or find_spec(package)) if package.isidentifier() else None
     if spec is None:
-        return "not installed"
+        return NOT_INSTALLED
     folders = map(Path, spec.submodule_search_locations or ())
     files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
     files = files or [Path(spec.origin)] * spec.has_location  # type: ignore[arg-type]

@@ -22,6 +22,9 @@ _MODELS = {
     "trees": "gradient-boosted trees",
     "mlp": "a multilayer perceptron",
     "torch": "a PyTorch network",
+    "recipe": "a network that was trained by a package's own recipe",
+    "image": "a pretrained image network under a new head",
+    "text": "a pretrained text encoder under a new head",
     "multitask": "a multitask network on molecular fingerprints",
     "next_word": "a network that predicts the next word",
 }
@@ -52,6 +55,7 @@ def _noted(outcome: Outcome, beginnings: tuple[str, ...]) -> list[str]:
 
 def _outcome(options: _Options) -> str:
     name = options.get("target") or options.get("event") or _all(options.get("targets", ()))
+    name = name if isinstance(name, str) else _all(name)
     name += f" = {options['positive']}" if options.get("positive") else ""
     return f"the time ({options['time']}) to {name}" if "time" in options else str(name)
 

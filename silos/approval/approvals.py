@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import CosiloError
-from ...core.package_version import package_version
+from ...core.package_version import NOT_INSTALLED, package_version
 from ...core.record import Record, Unreadable
 from ...core.release import release
 from ...core.settings import suggestion, validate
@@ -266,7 +266,13 @@ class Approvals:
         decision = Decision(
             approved=True, expires=now + days * DAY, runs=runs, since=now, accepted=accepted
         )
-        decision.packages = {name: package_version(name) for name in self.config.policy.packages}
+        versions = {name: package_version(name) for name in self.config.policy.packages}
+        decision.packages = {n: v for n, v in versions.items() if v != NOT_INSTALLED}
+        for name in self.changed_packages(decision, entry.study):
+            raise CosiloError(
+                f"Nothing was approved: an approval binds the version of {name!r}, which must be "
+                "installed for this command too, and listed in [policy] packages."
+            )
         terms: dict[str, Any] = {"days": days, "runs": runs, "accepted_risks": accepted}
         terms |= {"packages": decision.packages} if decision.packages else {}
         decision.versions = entry.study.versions()

@@ -38,7 +38,7 @@ class ImageOptions(BaseOptions):
 
 
 class _Backbone(FineTuning):
-    rounds, warmup, side = 12, 10, _SMALLEST
+    rounds, warmup, side = 10, 10, _SMALLEST
     encoder_rate = {"all": 1.0, "lora": 1.0}
 
     def encoder(self) -> Any:

@@ -28,8 +28,8 @@ class TextOptions(BaseOptions):
 
 
 class _Encoder(FineTuning):
-    rounds, batch_size = 5, 16
-    encoder_rate = {"all": 0.02, "lora": 0.2}
+    rounds, batch_size, learning_rate = 5, 16, 0.003
+    encoder_rate = {"all": 0.01, "lora": 0.1}
     private_learning_rate = 0.002
 
     def __init__(self, method: "Text") -> None:

@@ -61,6 +61,7 @@ class TimmEncoder(nn.Module):  # type: ignore[misc]
         if 0 < len(useful) < len(stages) and hasattr(self.model, "prune_intermediate_layers"):
             self.stage = useful[-1]
             self.model.prune_intermediate_layers([self.stage], prune_norm=True)
+        self.model.to(memory_format=torch.channels_last)  # timm's convolutions are faster so
         with torch.no_grad():
             self.width = self.eval()(torch.zeros(1, 3, side, side)).shape[1]
 

@@ -143,7 +143,9 @@ class Validate(Method[ValidateOptions]):
         ]
 
     def sums(self) -> list[Sum]:
-        reveals = "how the model's predictions are spread; of risks, finely, which the other members see too"
+        reveals = (
+            "how the model's predictions are spread (risks finely), which other members see too"
+        )
         self._census = Sum(
             lambda _, rows: {"census": self._scoring.census(rows.train)}, reveals, name=NAME
         )

@@ -40,6 +40,14 @@ def test_an_approval_binds_the_packages_source(tmp_path):
     assert operator.hears(STUDY) is True
 
 
+def test_a_package_that_is_not_there_cannot_be_approved(tmp_path):
+    operator = Operator(tmp_path, ALLOWED.replace("bakery", "absent"))
+    assert (
+        operator.hears(study_text("s", model='kind = "torch"\npackage = "absent:build"')) is False
+    )
+    assert "must be installed" in operator.types("approve", "s", "--accept-risk", "--yes")
+
+
 def test_noise_does_not_spare_a_package_the_operators_consent(tmp_path):
     operator = Operator(tmp_path, ALLOWED)
     operator.approve_in_advance()
