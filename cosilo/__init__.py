@@ -19,7 +19,17 @@ if TYPE_CHECKING:
     from .learning.method.study import Study
     from .services.readiness import Readiness
 
-__all__ = ["Analysis", "CosiloError", "Result", "check", "export", "predict", "resume", "run"]
+__all__ = [
+    "Analysis",
+    "CosiloError",
+    "Result",
+    "cancel",
+    "check",
+    "export",
+    "predict",
+    "resume",
+    "run",
+]
 
 
 def run(
@@ -32,8 +42,11 @@ def run(
     """Run a study: on the hub's silos, or on the silo files in the folder `silos`.
 
     `study` is a file, or a dictionary of the same keys. Without `register`, the run and its scores
-    are kept, and its model is not.
+    are kept, and its model is not. Nor is a rehearsal's on an analyst's machine, where a model's
+    name always means the hub's.
     """
+    from .analyst import remote_hub
+    from .flows.state.events import Note
     from .flows.state.home import Home
     from .services.launch import launch
     from .services.progress import progress
@@ -44,18 +57,26 @@ def run(
         return load_study(study)
 
     with progress(quiet) as show:
-        folder = None if silos is None else Path(silos)
-        return launch(Home.default(), load, folder, show, registers=register)
+        if silos is None and (hub := remote_hub()):
+            return hub.run(load(), register, show)
+        home, folder = Home.default(), None if silos is None else Path(silos)
+        if register and home.is_analysts:
+            show(Note(text="A rehearsal on an analyst's machine keeps its scores, and no model."))
+        return launch(home, load, folder, show, registers=register and not home.is_analysts)
 
 
 def resume(run: str, *, quiet: bool = False) -> Result:
     """Carry on a run from its last checkpoint, given its id or its study's name."""
+    from .analyst import remote_hub
     from .flows.state.home import Home
     from .flows.state.runs import find_run
     from .learning.method.study import Study
     from .services.launch import launch
     from .services.progress import progress
 
+    if hub := remote_hub(run):
+        with progress(quiet) as show:
+            return hub.resume(run, show)
     home = Home.default()
     found = find_run(home, run)
     silos = None if found.silos_folder is None else Path(found.silos_folder)
@@ -64,25 +85,40 @@ def resume(run: str, *, quiet: bool = False) -> Result:
         return launch(home, lambda: study, silos, show, resume=found.id)
 
 
+def cancel(run: str) -> str:
+    """Stop a run that is under way, given its id or its study's name. Gives its id."""
+    from .analyst import remote_hub
+    from .flows.state.home import Home
+    from .flows.state.runs import find_run
+    from .services.cancelling import cancel
+
+    if hub := remote_hub(run):
+        return hub.cancel(run)
+    return cancel(home := Home.default(), find_run(home, run).id)
+
+
 def check(study: str | Path | Mapping[str, Any], silos: str | Path | None = None) -> Readiness:
     """Who is ready for a study, and who would refuse it and why."""
+    from pydantic import TypeAdapter
+
+    from .analyst import remote_hub
     from .flows.state.home import Home
-    from .services.readiness import readiness
+    from .services.readiness import Readiness, readiness
     from .studies import load_study
 
+    if silos is None and (hub := remote_hub()):
+        return TypeAdapter(Readiness).validate_json(hub.check(load_study(study)))
     folder = None if silos is None else Path(silos)
     return readiness(Home.default(), load_study(study), folder)
 
 
 def export(model: str, file: str | Path) -> str:
     """Write a model as `.onnx`, or a network's `state_dict` as `.safetensors`. Gives its URI."""
-    from .flows.state.home import Home
+    from .registered import find_model
     from .registry.export.files import format_of, write_model
-    from .registry.models.lookup import load
-    from .registry.store import Store
 
     format_of(Path(file))  # before MLflow is loaded
-    found, uri = load(Store(Home.default().path), model)
+    found, uri = find_model(model)
     write_model(found, uri, Path(file))
     return uri
 
@@ -97,13 +133,11 @@ def predict(
     import polars as pl
 
     from .core.images import Folder
-    from .flows.state.home import Home
     from .learning.predict import predict
-    from .registry.models.lookup import load
-    from .registry.store import Store
+    from .registered import find_model
     from .silos.tables.rows import predict_file
 
-    found, _ = load(Store(Home.default().path), model)
+    found, _ = find_model(model)
     if isinstance(rows, str | Path):
         return predict_file(found, Path(rows), files=Path(files) if files else None)
     frame = rows if isinstance(rows, pl.DataFrame) else pl.from_pandas(rows)

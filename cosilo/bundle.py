@@ -21,6 +21,7 @@ from .core.settings import suggestion
 
 _COORDINATORS = {"aiohttp", "flask", "httpx", "jinja2", "matplotlib", "mlflow", "pandas", "pip"}
 _COORDINATORS |= {"platformdirs", "prefect", "prometheus-client", "sqlalchemy", "uvicorn", "uvloop"}
+_COORDINATORS |= {"yarl"}
 # Numba and Arrow would each add a third to its size.
 _ONLY_WITH = {"trees": ["numba"], "parquet": ["pyarrow"], "excel": ["fastexcel", "pyarrow", "xlrd"]}
 _PROJECT = """

@@ -9,7 +9,12 @@ from .learning.methods.validate.options import Registered, digest_of
 from .learning.model import Model
 
 
-def _found(reference: str) -> tuple[Model, str]:
+def find_model(reference: str) -> tuple[Model, str]:
+    """With its versioned URI. On an analyst's machine, it is the hub's."""
+    from .analyst import remote_hub
+
+    if hub := remote_hub():
+        return hub.model(reference)
     from .flows.state.home import Home
     from .registry.models.lookup import load
     from .registry.store import Store
@@ -55,7 +60,7 @@ def with_registered(study: dict[str, Any], source: str) -> dict[str, Any]:
         if analysis.get("features"):
             raise CosiloError(f"{source}: a registered model has its own features. Remove these.")
         try:
-            model, uri = _found(options["registered"])
+            model, uri = find_model(options["registered"])
         except CosiloError as error:
             raise CosiloError(f"{source}: registered: {error}") from None
         fitted = {"model": model.analysis.model, "privacy": model.analysis.privacy}

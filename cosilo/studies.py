@@ -30,6 +30,11 @@ def load_study(source: str | Path | Mapping[str, Any]) -> Study:
         is_beside = base.startswith(".") or (base and (file.parent / base).is_dir())
         model["base"] = str((file.parent / base).resolve()) if is_beside else base
     study = validate(Study, with_registered(given, str(file)), str(file))
+    return checked(study, file)
+
+
+def checked(study: Study, file: object) -> Study:
+    """Builds its methods, which imports any package and reads any base that it names."""
     if len(study.model_dump_json()) > MAX_FILE_BYTES:
         raise CosiloError(f"{file}: a study may be at most {MAX_FILE_BYTES >> 20} MiB. Shorten it.")
     try:

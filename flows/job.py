@@ -116,13 +116,14 @@ class Job:
         silos = list(study.silos or ())
         with suppress(CosiloError):  # the flow will meet that again, and put it on record
             silos = list(proposal_for(Path(order.hub), study).members)
-        tracker = Tracker.start(self._store, study, silos)
+        tracker = Tracker.start(self._store, study, silos, order.analyst)
         run = Run(
             id=tracker.run_id,
             name=study.name,
             study=order.study,
             silos_folder=order.silos_folder,
             registers=order.registers,
+            analyst=order.analyst,
             scheduled=order.flow_run is not None,
             flow_run=order.flow_run,
         )

@@ -133,11 +133,15 @@ class Tracker:
         self._batches = Batches(store.client(), run_id)
 
     @classmethod
-    def start(cls, store: Store, study: Study, silos: list[str]) -> Self:
+    def start(
+        cls, store: Store, study: Study, silos: list[str], analyst: str | None = None
+    ) -> Self:
         client, experiment_id = store.client(), _experiment(store, study)
         from mlflow.entities import Param
 
         tags = {"mlflow.source.name": "cosilo", "mlflow.source.type": "JOB"}
+        if analyst:
+            tags |= {"mlflow.user": analyst, "analyst": analyst}
         if study.purpose:
             tags |= {_PURPOSE: study.purpose, _NOTE: markdown(study.purpose[:600])}
         name = f"{study.name} {datetime.now():%Y-%m-%d %H:%M:%S}"

@@ -44,6 +44,7 @@ Id = Annotated[str, Field(pattern=r"^[0-9a-zA-Z-]{1,64}$")]
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]*$", max_length=512)]
 Exponent = Annotated[int, Field(ge=-2 * MAX_EXPONENT, le=MAX_EXPONENT)]
 Text = Annotated[str, Field(max_length=5000)]
+Role = Literal["silo", "analyst"]
 
 
 class Message(BaseModel):
@@ -70,6 +71,7 @@ class Token(Message):
     port: int
     authority: str  # PEM
     secret: str
+    role: Role = "silo"
 
     def text(self) -> str:
         encoded = base64.urlsafe_b64encode(self.model_dump_json().encode())
@@ -117,6 +119,7 @@ class Enrol(Message):
     identity: Hex
     signing_request: Text
     tables: list[Text]
+    role: Role = "silo"
 
 
 class Renew(Message):
@@ -151,6 +154,7 @@ class Propose(Message):
     op: Literal["propose"] = "propose"
     proposal: Proposal
     inspect: bool = False  # also read the table, to tell whether a run could start
+    analyst: Name | None = None  # who asks, if not the coordinator
 
 
 class Open(Message):
@@ -162,6 +166,7 @@ class Open(Message):
     proposal: Proposal
     min_silos: int
     min_cell: int
+    analyst: Name | None = None
 
 
 class InSession(Message):

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..core.errors import CosiloError
+
 if TYPE_CHECKING:
     from ..flows.state.home import Home
     from ..silos.config import SiloConfig
@@ -31,9 +33,15 @@ Out = Annotated[
 
 
 def default_home() -> "Home":
+    """For a command that only a coordinator has."""
     from ..flows.state.home import Home
 
-    return Home.default()
+    if (home := Home.default()).is_analysts:
+        raise CosiloError(
+            f"That command is the coordinator's, and {home.path} has joined a hub as an analyst. "
+            "Ask the coordinator, or set COSILO_HOME to another folder."
+        )
+    return home
 
 
 def silo_config(file: Path) -> "SiloConfig":

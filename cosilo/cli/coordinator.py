@@ -11,7 +11,9 @@ from ..terminal import say, say_table
 from .arguments import Json, default_home
 
 app = typer.Typer()
-SiloName = Annotated[str, typer.Argument(metavar="NAME", help="The name in the silo's file.")]
+MemberName = Annotated[
+    str, typer.Argument(metavar="NAME", help="The name in the silo's file, or an analyst's.")
+]
 UiPort = Annotated[int | None, typer.Option(min=0, max=65535, help="Its port, on loopback.")]
 
 
@@ -30,24 +32,55 @@ def up(
     keep_runs: Annotated[
         int | None, typer.Option(min=1, help="Prune each study to this many runs, every hour.")
     ] = None,
+    analyst_package: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A package that analysts' studies may run here."),
+    ] = None,
 ) -> None:
     """Run the hub, the scheduler and both UIs, until stopped."""
     from ..services.up import UpOptions, up
 
-    options = UpOptions(host, port, public_address, prefect_port, mlflow_port, monitor, keep_runs)
+    options = UpOptions(
+        host,
+        port,
+        public_address,
+        prefect_port,
+        mlflow_port,
+        monitor,
+        keep_runs,
+        analyst_package or (),
+    )
     with suppress(KeyboardInterrupt):
         up(default_home(), options, say)
 
 
 @app.command()
-def ui(port: UiPort = None) -> None:
-    """Serve MLflow's and Prefect's UIs, to browse runs and models."""
+def ui(
+    port: UiPort = None,
+    local: Annotated[
+        bool, typer.Option("--local", help="For an analyst: this machine's own rehearsals.")
+    ] = False,
+) -> None:
+    """Serve MLflow's and Prefect's UIs, or for an analyst the hub's MLflow, to browse runs."""
+    from ..analyst import remote_hub
+    from ..analyst.viewer import view
+    from ..flows.state.home import Home
     from ..registry.store import Store
     from ..services import servers
+    from ..services.processes import listen
     from ..services.up import browse
 
-    home = default_home()
+    home = Home.default()
     store = Store(home.path)
+    if not local and (hub := remote_hub()):
+
+        def show_own(url: str) -> None:
+            say(store.home_url(url))
+            print("Open that link, and keep it to yourself. Ctrl-C ends it.", file=sys.stderr)
+
+        with suppress(KeyboardInterrupt), listen(servers.LOOPBACK, port or 0) as listener:
+            view(hub, listener, show_own)
+        return
 
     def show() -> None:
         say(store.home_url(servers.mlflow_url(home)))
@@ -62,13 +95,16 @@ def ui(port: UiPort = None) -> None:
 
 @app.command()
 def invite(
-    name: SiloName,
+    name: MemberName,
     hours: Annotated[float, typer.Option(min=0, max=8760, help="How long it is good for.")] = 72,
+    analyst: Annotated[
+        bool, typer.Option("--analyst", help="Invite a person who runs studies, not a silo.")
+    ] = False,
 ) -> None:
-    """Print a one-use token with which a silo joins."""
+    """Print a one-use token with which a silo or an analyst joins."""
     from ..flows.hub.enrolment import Enrolment
 
-    enrolment = Enrolment(default_home().hub)
+    enrolment = Enrolment(default_home().hub, "analyst" if analyst else "silo")
     token = enrolment.invite(name, hours)
     if (member := enrolment.member(name)) and not member.revoked:
         print(f"{name} has already joined; whoever uses this token replaces it.", file=sys.stderr)
@@ -79,22 +115,36 @@ def invite(
 
 
 @app.command()
-def revoke(name: SiloName) -> None:
-    """Cut a silo off at once, and cancel its invitation."""
+def join(token: Annotated[str, typer.Argument(help="From `cosilo invite --analyst`.")]) -> None:
+    """Join a hub as an analyst. This machine's commands then go to that hub."""
+    from ..analyst.client import RemoteHub
+    from ..flows.state.home import Home
+    from ..silos.messages import Token
+
+    RemoteHub(Home.default()).join(invitation := Token.parse(token))
+    say(f"Joined as the analyst {invitation.name}. Next: cosilo status")
+
+
+@app.command()
+def revoke(name: MemberName) -> None:
+    """Cut a silo or an analyst off at once. It cancels their invitation, and an analyst's runs."""
     import asyncio
 
     from ..flows.hub.control import Control, HubAway
-    from ..flows.hub.enrolment import Enrolment
+    from ..flows.hub.enrolment import Enrolment, role_of
+    from ..services.cancelling import cancel_all_of
 
     async def cut() -> None:
         async with Control(hub) as control:
             with suppress(HubAway):
                 await control.forget(name)
 
-    hub = default_home().hub
-    Enrolment(hub).revoke(name)
+    hub = (home := default_home()).hub
+    Enrolment(hub, role_of(hub, name) or "silo").revoke(name)
     asyncio.run(cut())
     say(f"Revoked {name}.")
+    for run in cancel_all_of(home, name):
+        say(f"Cancelled run {run}.")
 
 
 @app.command()
@@ -105,10 +155,11 @@ def status(
     ] = False,
 ) -> None:
     """Show the hub's silos, studies and recent runs, and what needs attention."""
+    from ..analyst import remote_hub
     from ..services.status import status_of_home
     from .output import print_json
 
-    found = asdict(status_of_home(default_home()))
+    found = hub.status() if (hub := remote_hub()) else asdict(status_of_home(default_home()))
     troubles = [*found["faults"], *found["warnings"]]
     if json:
         print_json(found)
@@ -116,8 +167,9 @@ def status(
         say("\n".join(troubles) or "All is well.")
     else:
         say(f"Hub: {found['hub']}, cosilo {found['version']}")
-        for heading in ("silos", "studies", "runs"):
-            rows = found[heading]
+        for heading in ("silos", "analysts", "studies", "runs"):
+            if not (rows := found[heading]) and heading == "analysts":
+                continue
             say(f"\n{heading.title()}:{'' if rows else ' none'}")
             if rows:
                 header = [key.replace("_", " ") for key in rows[0]]

@@ -13,7 +13,7 @@ import cosilo
 
 from ..core.errors import CosiloError
 from ..terminal import say, say_table
-from .arguments import Json, Out, RowsFile, RunName, Silos, StudyFile, default_home
+from .arguments import Json, Out, RowsFile, RunName, Silos, StudyFile
 from .output import check_out, print_json, print_result, write_predictions
 
 app = typer.Typer()
@@ -26,7 +26,9 @@ _LEFTOVERS = shutil.ignore_patterns(".cosilo", "__pycache__")
 def demo(json: Json = False) -> None:
     """Train a model on real data from six sites, on this machine."""
 
-    folder = default_home().path / "demo"
+    from ..flows.state.home import Home
+
+    folder = Home.default().path / "demo"
     shutil.copytree(EXAMPLES / DEMO, folder, dirs_exist_ok=True, ignore=_LEFTOVERS)
     print(
         "Who is admitted to hospital? Six sites of the RAND Health Insurance Experiment each\n"
@@ -126,6 +128,12 @@ def resume(run: RunName, json: Json = False) -> None:
 
 
 @app.command()
+def cancel(run: RunName) -> None:
+    """Stop a run that is under way. It can be resumed."""
+    say(f"Cancelled run {cosilo.cancel(run)}.")
+
+
+@app.command()
 def predict(
     model: Annotated[str, typer.Argument(help="A study's name, or a models:/ URI.")],
     file: RowsFile,
@@ -157,12 +165,18 @@ def report(
     """Write a run's HTML report, its tables as CSV and its plots as SVG."""
     from contextlib import suppress
 
+    from ..analyst import remote_hub
+    from ..flows.state.home import Home
     from ..flows.state.runs import find_run
-    from ..registry.report.export import write_report
+    from ..registry.report.export import report_files, save_report
     from ..registry.store import Store
 
-    home = default_home()
-    with suppress(CosiloError):  # an outside MLflow may hold runs that this home does not
-        run = find_run(home, run).id
-    for file in write_report(Store(home.path), run, out):
+    if hub := remote_hub(run):
+        files = hub.report(run)
+    else:
+        home = Home.default()
+        with suppress(CosiloError):  # an outside MLflow may hold runs that this home does not
+            run = find_run(home, run).id
+        files = report_files(Store(home.path), run)
+    for file in save_report(files, out):
         say(file)

@@ -39,7 +39,7 @@ def restore(file: BackupFile) -> None:
 
     made = datetime.fromtimestamp(restore(home := default_home(), file).made)
     say(f"Restored {home.path} as it was on {made:%Y-%m-%d at %H:%M}.")
-    say("Revoke again any silo that you have revoked since. Then start `cosilo up`.")
+    say("Revoke again any silo or analyst that you have revoked since. Then start `cosilo up`.")
 
 
 @app.command()
@@ -67,9 +67,13 @@ def prune(
 
 @app.command()
 def move(address: Address) -> None:
-    """Tell the silos where the hub is going to be, so that they follow it."""
+    """Tell the silos where the hub is going to be, so that they follow it.
+
+    On an analyst's machine: dial the same hub at a new address.
+    """
     import asyncio
 
+    from ..analyst import remote_hub
     from ..flows.hub.control import Control
     from ..flows.hub.enrolment import Enrolment
     from ..services.servers import require_hub
@@ -81,6 +85,10 @@ def move(address: Address) -> None:
                 await control.forget(name)  # it hears the news as it connects again
             return online
 
+    if hub := remote_hub():
+        hub.move(*parse_address(address))
+        say(f"The hub is at {address}, where this machine dials it from now on.")
+        return
     require_hub(home := default_home())
     (enrolment := Enrolment(home.hub)).move(*parse_address(address))
     told = asyncio.run(redial())

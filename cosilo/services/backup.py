@@ -8,7 +8,7 @@ from pathlib import Path
 from ..core.atomic import private_folder
 from ..core.backup import Manifest, files_in, read_backup, require_new, write_backup
 from ..core.errors import CosiloError
-from ..flows.hub.enrolment import Enrolment
+from ..flows.hub.enrolment import ROLES, Enrolment
 from ..flows.state.home import Home
 from ..flows.state.runs import all_runs
 
@@ -17,6 +17,7 @@ _DATABASES = ("mlflow.db", "prefect/prefect.db")
 _LEFT_OUT = (
     *("hub/invitations/*", "runs/*/checkpoint-*", "runs/*/totals-*", "runs/*/pins.json"),
     *("logs/*", "locks/*", "orders/*", "prefect/ui/*", "worker.json", "hub/control.json"),
+    "hub/gateway.json",
     *("hub/server.pem", "*.lock", "*.partial-*", ".backup-*", *(f"{db}*" for db in _DATABASES)),
 )
 
@@ -48,8 +49,9 @@ def restore(home: Home, file: Path) -> Manifest:
         )
     with tempfile.TemporaryDirectory(dir=home.path, prefix=".backup-") as scratch:
         manifest = read_backup(file, "coordinator", (unpacked := Home(Path(scratch))).path)
-        for member in (enrolment := Enrolment(unpacked.hub)).members():
-            enrolment.save(member.model_copy(update={"unsure_since": manifest.made - 1}))
+        for enrolment in (Enrolment(unpacked.hub, role) for role in ROLES):
+            for member in enrolment.members():
+                enrolment.save(member.model_copy(update={"unsure_since": manifest.made - 1}))
         for run in (run for run in all_runs(unpacked) if run.resumable):
             if run.status in ("running", "paused", "interrupted"):
                 run.stop("failed", "It had not ended when the backup was made. Run it afresh.")

@@ -42,6 +42,7 @@ def launch(
     prefect: PrefectServer | None = None,
     workers: int | None = None,
     registers: bool = True,
+    analyst: str | None = None,
 ) -> Result:
     with ExitStack() as stack:
         # The run's process takes longest to load, so it starts first and waits for its order.
@@ -75,6 +76,7 @@ def launch(
             resume=resume,
             flow_run=flow_run,
             registers=registers,
+            analyst=analyst,
         )
         write_atomically(file, order.model_dump_json().encode())
         stack.callback(job.kill)  # before the servers that it talks to

@@ -52,14 +52,14 @@ def _readiness(answer: m.Answer, identity: str, study: Study) -> SiloReadiness:
 
 
 async def _ask(
-    hub: Path, study: Study, inspect: bool, staged: Rehearsal | None = None
+    hub: Path, study: Study, inspect: bool, analyst: str | None, staged: Rehearsal | None = None
 ) -> Readiness:
     async with Control(hub) as control:
         if staged:
             await control.all_online(staged.names, staged.check)
         proposal = proposal_for(hub, study)
         await control.online_soon(set(proposal.members), 3)
-        answers = await propose(control, study, proposal, inspect)
+        answers = await propose(control, study, proposal, inspect, analyst)
     silos = {n: _readiness(a, proposal.members[n], study) for n, a in answers.items()}
     try:
         plan = Plan(study, strictest(study, answers))
@@ -69,11 +69,15 @@ async def _ask(
     return Readiness(silos, None, cost)
 
 
-def readiness(home: Home, study: Study, silos: Path | None, inspect: bool = True) -> Readiness:
+def readiness(
+    home: Home, study: Study, silos: Path | None, inspect: bool = True, analyst: str | None = None
+) -> Readiness:
     # A notebook's own event loop is already running, so ours gets a thread.
     with ThreadPoolExecutor(1) as thread:
         if silos is None:
             require_hub(home)
-            return thread.submit(asyncio.run, _ask(home.hub, study, inspect)).result()
+            return thread.submit(asyncio.run, _ask(home.hub, study, inspect, analyst)).result()
         with rehearsal(silos_in(silos, study)) as staged:
-            return thread.submit(asyncio.run, _ask(staged.hub, study, inspect, staged)).result()
+            return thread.submit(
+                asyncio.run, _ask(staged.hub, study, inspect, None, staged)
+            ).result()

@@ -40,6 +40,14 @@ class SiloStatus:
 
 
 @dataclass(frozen=True)
+class AnalystStatus:
+    name: str
+    status: Literal["joined", "expired", "revoked"]
+    last_seen: str | None
+    certificate_ends: str | None
+
+
+@dataclass(frozen=True)
 class StudyStatus:
     name: str
     runs: int
@@ -52,6 +60,7 @@ class RunStatus:
     id: str
     study: str
     started: str
+    analyst: str | None
     status: Status
     reason: str
 
@@ -61,6 +70,7 @@ class HomeStatus:
     hub: str
     version: str
     silos: list[SiloStatus]
+    analysts: list[AnalystStatus]
     studies: list[StudyStatus]
     runs: list[RunStatus]
     faults: list[str]  # no study can run
@@ -111,6 +121,16 @@ def _silo(home: Home, member: Member, online: set[str]) -> tuple[SiloStatus, str
     return found, trouble and f"Silo {name}: {trouble}"
 
 
+def _analyst(home: Home, member: Member) -> AnalystStatus:
+    ends = seen.certificate_ends if (seen := presence_of(home.hub, member.name)) else None
+    return AnalystStatus(
+        member.name,
+        "revoked" if member.revoked else "expired" if ends and ends < time.time() else "joined",
+        _time(last_seen(home.hub, member.name)),
+        _time(ends),
+    )
+
+
 def _ask_prefect(home: Home) -> list[str]:
     """Bring runs and schedules up to date with it. Gives any fault."""
     left_open = any(run.left_open(home) for run in all_runs(home))
@@ -149,9 +169,11 @@ def status_of_home(home: Home) -> HomeStatus:
         return StudyStatus(name, made[name], latest.get(name, ""), scheduled)
 
     def recent(run: Run) -> RunStatus:
-        return RunStatus(run.id, run.name, _time(run.started) or "", run.status, run.reason)
+        started = _time(run.started) or ""
+        return RunStatus(run.id, run.name, started, run.analyst, run.status, run.reason)
 
     warnings = [*enrolment.faults().values(), *unreadable.values(), *damaged_runs(home)]
+    warnings += (invited := Enrolment(home.hub, "analyst")).faults().values()
     warnings += [trouble for _, trouble in silos if trouble and hub.startswith("up")]
     for name, status in timed.items():
         if status == "deleted":
@@ -159,5 +181,5 @@ def status_of_home(home: Home) -> HomeStatus:
         elif status == "active" and latest.get(name) in ("failed", "interrupted"):
             warnings.append(f"The latest run of the scheduled study {name} did not finish.")
     studies, last = map(study, sorted({*latest, *timed})), map(recent, runs[-_RECENT_RUNS:])
-    listed = [silo for silo, _ in silos]
-    return HomeStatus(hub, own_version(), listed, [*studies], [*last], faults, warnings)
+    listed, analysts = [silo for silo, _ in silos], [_analyst(home, a) for a in invited.members()]
+    return HomeStatus(hub, own_version(), listed, analysts, [*studies], [*last], faults, warnings)

@@ -1,18 +1,20 @@
 """`cosilo up`: the hub, the scheduler and both UIs, kept running."""
 
+import secrets
 import select
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ..core import logs, notices
 from ..core.errors import CosiloError
-from ..flows.hub.control import ANSWER_SECONDS, HubFrozen
+from ..flows.hub.control import ANSWER_SECONDS, Contact, HubFrozen
 from ..flows.hub.enrolment import Enrolment
+from ..flows.hub.relay import GATEWAY_FILE
 from ..flows.prefect.api import Prefect, PrefectServer
 from ..flows.run.pruning import old_runs, prune
 from ..flows.state.home import Home
@@ -39,6 +41,7 @@ class UpOptions:
     mlflow_port: int | None
     monitor: str | None
     keep_runs: int | None
+    analyst_packages: Sequence[str] = ()
 
     def public(self, port: int) -> tuple[str, int]:
         """The address that invitations carry."""
@@ -55,6 +58,15 @@ def _start_hub(home: Home, options: UpOptions, stack: ExitStack) -> KeptServer:
     Enrolment(home.hub).announce(*options.public(public.getsockname()[1]))
     hub = Child("cosilo.flows.hub.server", home.hub, public, log=home.folder("logs") / "hub.log")
     return KeptServer("The hub", stack.enter_context(hub), is_frozen, _HUB_PATIENCE)
+
+
+def _start_gateway(home: Home, options: UpOptions, stack: ExitStack) -> KeptServer:
+    listener, log = stack.enter_context(listen(servers.LOOPBACK, 0)), home.path / "logs/gateway.log"
+    port = listener.getsockname()[1]
+    Contact(port=port, secret=secrets.token_hex(32)).write(home.hub / GATEWAY_FILE)
+    module, packages = "cosilo.services.gateway.server", options.analyst_packages
+    child = stack.enter_context(Child(module, home.path, listener, *packages, log=log))
+    return _web("The analysts' gateway", child, f"http://{servers.LOOPBACK}:{port}")
 
 
 def _web(name: str, child: Child, url: str) -> KeptServer:
@@ -88,7 +100,7 @@ def up(home: Home, options: UpOptions, say: Callable[[str], None]) -> None:
 
         if options.monitor:
             start_monitor(home, stack.enter_context(listen(*parse_address(options.monitor))))
-        kept = [_start_hub(home, options, stack)]
+        kept = [_start_hub(home, options, stack), _start_gateway(home, options, stack)]
         if outside is None:
             child = stack.enter_context(servers.start_prefect(home, listener, "lasting"))
             kept.append(_web("Prefect", child, server.api_url))

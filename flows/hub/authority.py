@@ -1,4 +1,4 @@
-"""The hub's own certificate authority, which vouches for the hub and its silos and nobody else."""
+"""The hub's own certificate authority, which vouches for the hub and its members and no other."""
 
 import ssl
 from datetime import UTC, datetime, timedelta
@@ -11,6 +11,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
+from ...silos.messages import Role
 
 SILO_LIFE = timedelta(days=90)
 _OWN_LIFE = timedelta(days=20 * 365)
@@ -66,21 +67,28 @@ class Authority:
         self._key, self.certificate = key, own.public_bytes(_PEM).decode()
 
     def _issue(
-        self, name: str, key: ec.EllipticCurvePublicKey, use: x509.ObjectIdentifier, life: timedelta
+        self,
+        name: str,
+        key: ec.EllipticCurvePublicKey,
+        use: x509.ObjectIdentifier,
+        life: timedelta,
+        unit: str | None = None,
     ) -> x509.Certificate:
-        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+        parts = (NameOID.COMMON_NAME, name), (NameOID.ORGANIZATIONAL_UNIT_NAME, unit)
+        subject = x509.Name([x509.NameAttribute(kind, text) for kind, text in parts if text])
         builder = _certificate(subject, key, life)
         return builder.add_extension(x509.ExtendedKeyUsage([use]), True).sign(
             self._key, hashes.SHA256()
         )
 
-    def certify_silo(self, name: str, signing_request: str) -> x509.Certificate:
-        """For client use alone, so that no silo can pose as the hub."""
+    def certify(self, name: str, signing_request: str, role: Role = "silo") -> x509.Certificate:
+        """For client use alone, so that no member can pose as the hub. An analyst's says so."""
+        unit = None if role == "silo" else role
         try:
             request = x509.load_pem_x509_csr(signing_request.encode())
             key = request.public_key()
             if request.is_signature_valid and isinstance(key, ec.EllipticCurvePublicKey):
-                return self._issue(name, key, ExtendedKeyUsageOID.CLIENT_AUTH, SILO_LIFE)
+                return self._issue(name, key, ExtendedKeyUsageOID.CLIENT_AUTH, SILO_LIFE, unit)
         except ValueError:
             pass
         raise CosiloError("The request for a certificate is not valid.")

@@ -1,4 +1,4 @@
-"""The hub as silos see it: enrolment, and a long poll over mutual TLS."""
+"""The hub's public port: enrolment, a long poll for silos, and a relay for analysts."""
 
 import asyncio
 import io
@@ -24,6 +24,7 @@ from . import presence
 from .authority import CLOCK_SKEW, Authority
 from .enrolment import Enrolment, Member, pem
 from .mailbox import Letter, Mailbox
+from .relay import Relay
 
 MAX_FAILED_ENROLMENTS = 10  # a minute, from one address
 MAX_PLAIN_BYTES = 64 << 10  # any request but an answer
@@ -46,10 +47,21 @@ def _presence(request: web.Request) -> presence.Presence:
     )
 
 
+def _subject(request: web.Request) -> tuple[str, m.Role]:
+    if not (certificate := request.get_extra_info("peercert")):
+        raise CosiloError(
+            "The hub needs a silo's certificate, or an analyst's. Run `cosilo silo join`, or "
+            "`cosilo join`, first."
+        )
+    parts = dict(part for (part,) in certificate["subject"])
+    is_analyst = parts.get("organizationalUnitName") == "analyst"
+    return parts["commonName"], "analyst" if is_analyst else "silo"
+
+
 class Hub:
     def __init__(self, folder: Path) -> None:
         self.folder, self.enrolment = folder, Enrolment(folder)
-        self.authority = Authority(folder)
+        self.authority, self._relay = Authority(folder), Relay(folder)
         self.mailboxes: defaultdict[str, Mailbox] = defaultdict(Mailbox)
         self._members: dict[str, Member | None] = {}
         self._failures: deque[tuple[float, str | None]] = deque(maxlen=10_000)
@@ -61,6 +73,7 @@ class Hub:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_PLAIN_BYTES)
         for handler in (self.enrol, self.renew, self.hello, self.exchange):
             app.router.add_post(f"/{handler.__name__}", handler)
+        app.router.add_post("/analyst/{wish:[a-z]+}", self.analyst)
         return app
 
     @web.middleware
@@ -81,33 +94,35 @@ class Hub:
             raise web.HTTPBadRequest(text="The hub could not read the message.") from None
 
     def forget(self, name: str) -> None:
-        """Cut a silo's connections, and read its record again when it next calls."""
+        """Cut a member's connections, and read its record again when it next calls."""
         self._members.pop(name, None)
+        self._relay.cut(name)
         for connection in self.mailboxes[name].connections:
             connection.abort()
 
-    def _caller(self, request: web.Request) -> Member:
+    def _caller(self, request: web.Request, wanted: m.Role | None = None) -> Member:
         """Known by its certificate alone: nothing in a message says who sent it."""
-        certificate = request.get_extra_info("peercert")
-        if not certificate:
-            raise CosiloError("The hub needs a silo's certificate. Run `cosilo silo join` first.")
-        name, serial = certificate["subject"][0][0][1], int(certificate["serialNumber"], 16)
-        if name not in self._members:
-            self._members[name] = self.enrolment.member(name)
-        member = self._members[name]
+        (name, role), certificate = _subject(request), request.get_extra_info("peercert")
+        if wanted not in (None, role):
+            raise CosiloError(f"That is for {wanted}s alone, and not for this {role}.")
+        serial = int(certificate["serialNumber"], 16)
+        enrolment = self.enrolment if role == "silo" else Enrolment(self.folder, role)
+        if role == "silo" and name not in self._members:
+            self._members[name] = enrolment.member(name)
+        member = self._members[name] if role == "silo" else enrolment.member(name)
         if member and member.unsure_since and serial not in member.certificates:
             issued = ssl.cert_time_to_seconds(certificate["notBefore"]) + CLOCK_SKEW.total_seconds()
             if issued >= member.unsure_since:
                 member.certificates, member.unsure_since = [serial], issued + 1
-                self.enrolment.save(member)
+                enrolment.save(member)
         if member is None or member.revoked or serial not in member.certificates:
             raise CosiloError(
-                "This silo's certificate has been revoked or replaced. Ask the coordinator for a "
-                "new invitation."
+                f"This {role}'s certificate has been revoked or replaced. Ask the coordinator for "
+                "a new invitation."
             )
         if serial != member.certificates[0]:
             member.certificates, member.unsure_since = [serial], None
-            self.enrolment.save(member)
+            enrolment.save(member)
         if request.path == "/hello" or time.monotonic() > self._noted.get(name, 0):
             self._noted[name] = time.monotonic() + _PRESENCE_SECONDS
             presence.note(self.folder, name, _presence(request))
@@ -121,7 +136,7 @@ class Hub:
             raise web.HTTPTooManyRequests(text="Too many failed attempts to join. Wait a minute.")
         try:
             enrol = m.Enrol.model_validate_json(await request.read())
-            certificate = self.enrolment.enrol(enrol)
+            certificate = Enrolment(self.folder, enrol.role).enrol(enrol)
         except Exception:
             self._failures.append((now, request.remote))
             raise
@@ -130,16 +145,21 @@ class Hub:
 
     async def renew(self, request: web.Request) -> web.Response:
         renew = m.Renew.model_validate_json(await request.read())
-        return web.Response(text=pem(self.enrolment.renew(self._caller(request), renew)))
+        enrolment = Enrolment(self.folder, _subject(request)[1])
+        return web.Response(text=pem(enrolment.renew(self._caller(request), renew)))
+
+    async def analyst(self, request: web.Request) -> web.StreamResponse:
+        return await self._relay.pass_on(request, self._caller(request, "analyst").name)
 
     async def hello(self, request: web.Request) -> web.Response:
         hello = m.Hello.model_validate_json(await request.read())
         member = self._caller(request)
-        if member.tables != hello.tables:
-            member.tables = hello.tables
-            self.enrolment.save(member)
-        if member.name not in self._outboxes or self._outboxes[member.name].done():
-            self._outboxes[member.name] = asyncio.create_task(self._empty_outbox(member.name))
+        if _subject(request)[1] == "silo":
+            if member.tables != hello.tables:
+                member.tables = hello.tables
+                self.enrolment.save(member)
+            if member.name not in self._outboxes or self._outboxes[member.name].done():
+                self._outboxes[member.name] = asyncio.create_task(self._empty_outbox(member.name))
         authority, there = self.authority.certificate, self.enrolment.destination()
         welcome = m.Welcome(time=time.time(), authority=authority, host=there.host, port=there.port)
         return web.Response(text=welcome.model_dump_json())
@@ -155,7 +175,7 @@ class Hub:
             path.unlink()
 
     async def exchange(self, request: web.Request) -> web.StreamResponse:
-        mailbox = self.mailboxes[name := self._caller(request).name]
+        mailbox = self.mailboxes[name := self._caller(request, "silo").name]
         if request.transport:
             mailbox.connected(request.transport)
         if request.content_length:

@@ -17,6 +17,7 @@ from ...silos import messages as m
 from .authority import Authority
 
 INVITATION_HOURS = 72.0
+ROLES: tuple[m.Role, ...] = ("silo", "analyst")
 
 
 class Address(Record):
@@ -46,26 +47,36 @@ def _hash(secret: str) -> str:
 
 
 class Enrolment:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """Of the silos, or of the analysts. No name is in both."""
 
-    def _file(self, kind: str, name: str) -> Path:
-        return self.folder / kind / f"{name}.json"
+    def __init__(self, folder: Path, role: m.Role = "silo") -> None:
+        self.folder, self.role, self._records = folder, role, folder / f"{role}s"
+        self._invitations = folder / ("invitations" if role == "silo" else "invitations/analysts")
+
+    def _record(self, name: str) -> Path:
+        return self._records / f"{name}.json"
+
+    def _invitation(self, name: str) -> Path:
+        return self._invitations / f"{name}.json"
+
+    def names(self) -> set[str]:
+        """All who are invited, have joined, or have been revoked."""
+        return {f.stem for own in (self._records, self._invitations) for f in own.glob("*.json")}
 
     def member(self, name: str) -> Member | None:
-        return Member.read(self._file("silos", name))
+        return Member.read(self._record(name))
 
     def members(self) -> list[Member]:
-        return Member.survey(self.folder / "silos")[0]
+        return Member.survey(self._records)[0]
 
     def faults(self) -> dict[str, str]:
-        """For each silo whose record cannot be read, why."""
-        remedy = "Or invite that silo again, or revoke it."
-        found = Member.survey(self.folder / "silos")[1]
+        """For each member whose record cannot be read, why."""
+        remedy = f"Or invite that {self.role} again, or revoke it."
+        found = Member.survey(self._records)[1]
         return {file.stem: f"{fault} {remedy}" for file, fault in found.items()}
 
     def save(self, member: Member) -> None:
-        member.write(self._file("silos", member.name))
+        member.write(self._record(member.name))
 
     def announce(self, host: str, port: int) -> None:
         Authority(self.folder)
@@ -94,25 +105,34 @@ class Enrolment:
         except ValueError as error:
             raise CosiloError(f"{error}.") from None
         address = self.address()
-        others = {file.stem for file in (self.folder / "silos").glob("*.json")} - {name}
+        if (role := role_of(self.folder, name)) not in (None, self.role):
+            raise CosiloError(f"{name} is already the name of one of the {role}s. Choose another.")
+        others = {file.stem for file in self._records.glob("*.json")} - {name}
         if len(others) >= MAX_SILOS and sum(not x.revoked for x in self.members()) >= MAX_SILOS:
-            raise CosiloError(f"A hub takes at most {MAX_SILOS} silos. Revoke one first.")
+            raise CosiloError(f"A hub takes at most {MAX_SILOS} {self.role}s. Revoke one first.")
         secret = secrets.token_urlsafe(32)
         invitation = Invitation(secret_hash=_hash(secret), expires=time.time() + 3600 * hours)
-        invitation.write(self._file("invitations", name))
+        invitation.write(self._invitation(name))
         authority = Authority(self.folder).certificate
         return m.Token(
-            name=name, host=address.host, port=address.port, authority=authority, secret=secret
+            name=name,
+            host=address.host,
+            port=address.port,
+            authority=authority,
+            secret=secret,
+            role=self.role,
         )
 
     def enrol(self, request: m.Enrol) -> x509.Certificate:
-        file = self._file("invitations", request.name)
+        file = self._invitation(request.name)
         invitation, again = Invitation.read(file), "Ask the coordinator for a new one."
         if not (invitation and hmac.compare_digest(invitation.secret_hash, _hash(request.secret))):
             raise CosiloError(f"This invitation has been used, replaced or revoked. {again}")
         if invitation.expires < time.time():
             raise CosiloError(f"This invitation has expired. {again}")
-        certificate = Authority(self.folder).certify_silo(request.name, request.signing_request)
+        certificate = Authority(self.folder).certify(
+            request.name, request.signing_request, self.role
+        )
         file.unlink()
         self.save(
             Member(
@@ -126,22 +146,28 @@ class Enrolment:
 
     def renew(self, member: Member, request: m.Renew) -> x509.Certificate:
         """The old certificate holds until the new one is first used."""
-        certificate = Authority(self.folder).certify_silo(member.name, request.signing_request)
+        certificate = Authority(self.folder).certify(
+            member.name, request.signing_request, self.role
+        )
         member.certificates = [member.certificates[0], certificate.serial_number]
         self.save(member)
         return certificate
 
     def revoke(self, name: str) -> None:
-        known = {file.stem for file in self.folder.glob("[si]*/*.json")}
-        if name not in known:
+        if name not in self.names():
+            known = {each for role in ROLES for each in Enrolment(self.folder, role).names()}
             hint = suggestion(name, known) if known else "none has been invited"
-            raise CosiloError(f"There is no silo {name!r}; {hint}")
-        self._file("invitations", name).unlink(missing_ok=True)
+            raise CosiloError(f"There is no silo {name!r}, nor such an analyst; {hint}")
+        self._invitation(name).unlink(missing_ok=True)
         if name in self.faults():
-            self._file("silos", name).unlink()
+            self._record(name).unlink()
         if member := self.member(name):
             member.revoked = True
             self.save(member)
+
+
+def role_of(folder: Path, name: str) -> m.Role | None:
+    return next((role for role in ROLES if name in Enrolment(folder, role).names()), None)
 
 
 def pem(certificate: x509.Certificate) -> str:

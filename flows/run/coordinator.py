@@ -81,7 +81,7 @@ class Coordinator:
         else:
             run.proposal = proposal_for(self._control.folder, study)
             agreed, silos = await assemble(
-                self._control, study, run.proposal, self.tell, run.scheduled
+                self._control, study, run.proposal, self.tell, run.scheduled, run.analyst
             )
             await self._queue()
             comparable, run.champions = champions(

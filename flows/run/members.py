@@ -100,9 +100,14 @@ def compatible(hub: Path, study: Study, answers: Mapping[str, m.Answer]) -> dict
 
 
 async def propose(
-    control: Control, study: Study, proposal: m.Proposal, inspect: bool = False
+    control: Control,
+    study: Study,
+    proposal: m.Proposal,
+    inspect: bool = False,
+    analyst: str | None = None,
 ) -> dict[str, m.Answer]:
-    request, names = m.Propose(proposal=proposal, inspect=inspect), list(proposal.members)
+    request = m.Propose(proposal=proposal, inspect=inspect, analyst=analyst)
+    names = list(proposal.members)
     answers = await control.ask(dict.fromkeys(names, request), study.training.deadline)
     answers = compatible(control.folder, study, answers)
     approved = any(isinstance(a, m.Verdict) and a.approved for a in answers.values())
@@ -124,6 +129,7 @@ async def assemble(
     proposal: m.Proposal,
     tell: Callable[[str], None],
     unattended: bool,
+    analyst: str | None = None,
 ) -> tuple[Agreement, list[str]]:
     """Wait for the members and their approval. Gives the terms, and who starts the run."""
     patience = min(study.training.deadline, 20) if unattended else study.training.deadline
@@ -134,7 +140,7 @@ async def assemble(
     await control.online_soon(set(proposal.members), min(patience, 3))
     while True:
         try:
-            answers = await propose(control, study, proposal)
+            answers = await propose(control, study, proposal, analyst=analyst)
         except HubAway:
             answers = dict.fromkeys(proposal.members, m.Absent())
         refusals(answers, spare=len(answers) - needed)

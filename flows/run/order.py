@@ -14,5 +14,6 @@ class Order(BaseModel):
     silos_folder: str | None = None
     silos: list[str] = []  # of a rehearsal, which are still starting
     registers: bool = True  # its models
+    analyst: str | None = None  # who asked for it, if not the coordinator
     resume: str | None = None  # a run's id
     flow_run: str | None = None  # one that Prefect has scheduled

@@ -83,6 +83,7 @@ class Sessions:
             proposal=self.run.proposal,
             min_silos=self.run.min_silos,
             min_cell=self.run.min_cell,
+            analyst=self.run.analyst,
         )
         offers = await self.ask(
             names, lambda _: opening, m.Offer, fewest, dict.fromkeys(names, self.champions)

@@ -36,6 +36,15 @@ class Home:
     def runs(self) -> Path:
         return self.path / "runs"
 
+    @property
+    def analyst(self) -> Path:
+        """The credentials with which this machine uses another's hub."""
+        return self.path / "analyst"
+
+    @property
+    def is_analysts(self) -> bool:
+        return (self.analyst / "hub.json").exists()
+
     def result(self, run: str) -> Path:
         return self.runs / run / "result.json"
 

@@ -27,6 +27,7 @@ class Run(Record):
     study: str  # JSON
     silos_folder: str | None  # of a rehearsal
     scheduled: bool = False
+    analyst: str | None = None  # who asked for it, if not the coordinator
     registers: bool = True  # its models
     started: float = Field(default_factory=time.time)
     status: Status = "running"

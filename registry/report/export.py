@@ -1,7 +1,6 @@
 """Copying a run's report and tables out of MLflow."""
 
 import re
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -36,8 +35,8 @@ def _spare_other_files(out: Path, names: list[str]) -> None:
             raise CosiloError(f"The report would replace {out / name}. Choose another folder.")
 
 
-def write_report(store: Store, run_id: str, out: Path) -> list[Path]:
-    """Writes report.html, the CSV tables and the SVG plots into the folder `out`."""
+def report_files(store: Store, run_id: str) -> dict[str, bytes]:
+    """report.html, the CSV tables and the SVG plots, by name."""
     run_id = find_run(store, run_id)
     client = store.client()
     if REPORT not in {file.path for file in client.list_artifacts(run_id)}:
@@ -52,11 +51,21 @@ def write_report(store: Store, run_id: str, out: Path) -> list[Path]:
     ]
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(client.download_artifacts(run_id, path, folder)) for path in paths]
-        try:
-            _spare_other_files(out, [file.name for file in files])
-            out.mkdir(parents=True, exist_ok=True)
-            return [shutil.copyfile(file, out / file.name) for file in files]
-        except OSError as error:
-            raise CosiloError(
-                f"The report cannot be written to {out}: {error.strerror}. Choose another folder."
-            ) from None
+        return {file.name: file.read_bytes() for file in files}
+
+
+def save_report(files: dict[str, bytes], out: Path) -> list[Path]:
+    try:
+        _spare_other_files(out, list(files))
+        out.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (out / name).write_bytes(content)
+    except OSError as error:
+        raise CosiloError(
+            f"The report cannot be written to {out}: {error.strerror}. Choose another folder."
+        ) from None
+    return [out / name for name in files]
+
+
+def write_report(store: Store, run_id: str, out: Path) -> list[Path]:
+    return save_report(report_files(store, run_id), out)

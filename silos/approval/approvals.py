@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -26,11 +27,13 @@ DAY = 86400
 DEFAULT_DAYS = 365
 UNSCHEDULED_RUNS_A_DAY = 100
 MAX_WAITING = 100
+_MOST_ASKERS = 20  # that are kept with a proposal; the log has them all
 ID_DIGITS = 20  # too many for a coordinator to find another proposal that begins the same
 
 
 class Proposed(Record):
     proposal: Proposal
+    askers: list[str | None] = [None]  # analysts; None is the coordinator
 
 
 class Decision(Record):
@@ -50,6 +53,11 @@ def proposal_id(proposal: Proposal) -> str:
     if not study.under_protocol:
         return own
     return f"{digest('protocol', study.terms(), proposal.members)[:32]}-{own}"
+
+
+def asker(analyst: str | None) -> dict[str, Any]:
+    """For an entry of the audit log. One without an analyst is the coordinator's own."""
+    return {"analyst": analyst} if analyst else {}
 
 
 def approval_of(id: str) -> str:
@@ -119,6 +127,7 @@ class Candidate:
     proposal: Proposal
     study: Study
     decision: Decision | None
+    askers: Sequence[str | None] = (None,)
 
     @property
     def status(self) -> str:
@@ -158,12 +167,16 @@ class Approvals:
         except Unreadable as error:
             raise Unreadable(f"{error} Or its operator can approve or reject again.") from None
 
-    def receive(self, proposal: Proposal, study: Study) -> bool:
+    def receive(self, proposal: Proposal, study: Study, analyst: str | None = None) -> bool:
         """Tells whether it is new."""
         id = proposal_id(proposal)
         file = self.folder / f"{id}.proposal.json"
         with suppress(Unreadable):  # then it is written again
-            if Proposed.read(file):
+            if known := Proposed.read(file):
+                if analyst not in known.askers:
+                    self.audit.append("asked", study=study.name, id=id, **asker(analyst))
+                    known.askers = [*known.askers, analyst][-_MOST_ASKERS:]
+                    known.write(file)
                 file.touch()
                 return False
         earlier = self._proposed()
@@ -173,10 +186,11 @@ class Approvals:
             old.unlink()
         members = {name: fingerprint(key) for name, key in proposal.members.items()}
         under = {"protocol": study.protocol.name} if study.protocol and study.under_protocol else {}
+        under |= asker(analyst)
         self.audit.append(
             "proposed", binding=True, study=study.name, id=id, members=members, **under
         )
-        Proposed(proposal=proposal).write(file)
+        Proposed(proposal=proposal, askers=[analyst]).write(file)
         return True
 
     def status(self, id: str, proposal: Proposal, study: Study) -> str:
@@ -207,7 +221,9 @@ class Approvals:
                     id, proposal, decision = _id_of(file), record.proposal, None
                     with suppress(Unreadable):  # `status` refuses it
                         decision = self.decision(id)
-                    listed.append(Candidate(id, proposal, study_of(proposal), decision))
+                    listed.append(
+                        Candidate(id, proposal, study_of(proposal), decision, record.askers)
+                    )
         return listed
 
     def faults(self) -> list[str]:

@@ -213,6 +213,7 @@ def in_words(config: SiloConfig, entry: Candidate, faults: Callable[[Plan], list
         ("Vocabulary", [" ".join(map(named, words)) for words in lists]),
         ("Study", [f"{study.name}  (id {entry.id[:ID_DIGITS]})"]),
         ("Status", status),
+        ("Asked by", [f"the analyst {who}" if who else "the coordinator" for who in entry.askers]),
         ("Purpose", [quoted(study.purpose) if study.purpose else "none given"]),
         ("Table", [named(study.table) + held_out]),
         ("Members", _members(config, entry)),

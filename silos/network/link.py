@@ -54,8 +54,9 @@ class Link:
         authority: str,
         certificate: Path | None,
         timeout: float = TIMEOUT,
+        role: m.Role = "silo",
     ) -> None:
-        self.address, self._certificate = m.address(host, port), certificate
+        self.address, self._certificate, self._role = m.address(host, port), certificate, role
         # The pinned authority gives a server certificate to the hub alone, whatever its address.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
@@ -111,21 +112,22 @@ class Link:
         route = f" through the proxy {self.proxy}" if self.proxy else ""
         text = getattr(error, "strerror", None) or str(error) or type(error).__name__
         now, ends = datetime.now(UTC), self._certificate and life_of(self._certificate)[1]
+        own = f"this {self._role}"
         clock = f"this machine's clock, which says {now:%Y-%m-%d %H:%M} UTC"
         if getattr(error, "verify_code", None) in _OUT_OF_DATE:
             cause = f"its certificate is not valid now. Check {clock}, or ask for a new invitation"
         elif isinstance(error, ssl.SSLCertVerificationError):
             cause = (
-                "the server is not the hub that invited this silo. If a proxy inspects TLS, exempt "
+                f"the server is not the hub that invited {own}. If a proxy inspects TLS, exempt "
                 "this address"
             )
         elif ends and ends < now:
             cause = (
-                f"this silo's certificate expired on {ends:%Y-%m-%d}. If {clock}, is right, ask "
+                f"{own}'s certificate expired on {ends:%Y-%m-%d}. If {clock}, is right, ask "
                 "the coordinator for a new invitation and join again; your approvals stay"
             )
         elif isinstance(error, ssl.SSLError) and "CERTIFICATE" in str(error.reason):
-            cause = "it refused this silo's certificate. Ask the coordinator for a new invitation"
+            cause = f"it refused {own}'s certificate. Ask the coordinator for a new invitation"
         elif self.proxy:
             cause = (
                 f"{text}. Check HTTPS_PROXY, which holds any login as http://user:password@host:"

@@ -1,9 +1,11 @@
 """Joining a hub with an invitation, and keeping the certificate fresh."""
 
 import time
-from contextlib import closing
+from abc import ABC, abstractmethod
+from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -53,33 +55,39 @@ def clock_fault(skew: float) -> str | None:
     )
 
 
-class Membership:
-    def __init__(self, config: SiloConfig, rehearsal_folder: Path | None = None) -> None:
-        """A rehearsal keeps its short-lived certificate apart from the silo's real one."""
-        self.config, self._real = config, rehearsal_folder is None
-        folder = rehearsal_folder or config.home
+class Credentials(ABC):
+    """The hub's address and a certificate from it: a silo's, or an analyst's."""
+
+    role: m.Role
+
+    def __init__(self, folder: Path) -> None:
         self._hub, self._certificate = folder / "hub.json", folder / "tls.pem"
+
+    @abstractmethod
+    def _join_command(self) -> str: ...
+
+    def _tables(self) -> list[str]:
+        return []
+
+    def _note(self, event: str, **facts: Any) -> None:
+        """For whoever keeps an audit log."""
+        return None
 
     @property
     def joined(self) -> bool:
         return self._hub.exists()
 
-    def join(self, token: m.Token) -> None:
-        config = self.config
-        if token.name != config.name:
-            raise CosiloError(
-                f"The invitation is for {token.name!r}, but this silo's file says "
-                f"{config.name!r}. Change the name, or ask for another invitation."
-            )
+    def _enrol(self, token: m.Token, identity: str = "") -> None:
         key, request = _new_key()
         enrol = m.Enrol(
-            name=config.name,
+            name=token.name,
             secret=token.secret,
-            identity=keys.identity(config, joining=self._real).public,
+            identity=identity,
             signing_request=request,
-            tables=list(config.tables),
+            tables=self._tables(),
+            role=self.role,
         )
-        link = Link(token.host, token.port, token.authority, None)
+        link = Link(token.host, token.port, token.authority, None, role=self.role)
         try:
             certificate = link.call("/enrol", enrol)
         except NETWORK_ERRORS as error:
@@ -87,26 +95,27 @@ class Membership:
         finally:
             link.close()
         write_atomically(self._certificate, key, certificate.encode())
-        if self._real:
-            AuditLog(config.home).append("joined", hub=link.address)
+        self._note("joined", hub=link.address)
         HubAddress(host=token.host, port=token.port, authority=token.authority).write(self._hub)
 
     def address(self) -> HubAddress:
         if (hub := HubAddress.read(self._hub)) is None:
             raise CosiloError(
-                "This silo has not joined a hub. Ask the coordinator for an invitation, then run "
-                f"`cosilo silo join {self.config.file.name} TOKEN`."
+                f"This {self.role} has not joined a hub. Ask the coordinator for an invitation, "
+                f"then run `{self._join_command()} TOKEN`."
             )
         return hub
 
     def link(self, timeout: float = TIMEOUT, to: tuple[str, int] | None = None) -> Link:
         hub = self.address()
+        host, port = to or (hub.host, hub.port)
         try:
-            return Link(*to or (hub.host, hub.port), hub.authority, self._certificate, timeout)
+            return Link(host, port, hub.authority, self._certificate, timeout, self.role)
         except OSError:
+            same = "; this silo's fingerprint stays the same" * (self.role == "silo")
             raise CosiloError(
                 f"{self._certificate} is missing or damaged. Ask for a new invitation and join "
-                "again; this silo's fingerprint stays the same."
+                f"again{same}."
             ) from None
 
     def greet(self, link: Link, tables: list[str]) -> float:
@@ -129,11 +138,19 @@ class Membership:
         """Dial the hub at another address from now on, if it is indeed there."""
         with closing(self.link(timeout, (host, port))) as link:
             try:
-                self.greet(link, list(self.config.tables))
+                self.greet(link, self._tables())
             except NETWORK_ERRORS as error:
                 raise CosiloError(link.explain(error)) from None
         HubAddress(host=host, port=port, authority=self.address().authority).write(self._hub)
-        AuditLog(self.config.home).append("followed the hub", hub=link.address)
+        self._note("followed the hub", hub=link.address)
+
+    def has_followed(self, timeout: float) -> bool:
+        """Whether the hub is at the address that it announced."""
+        with suppress(CosiloError, OSError):
+            if other := self.address().other:
+                self.move(*other, timeout=timeout)
+                return True
+        return False
 
     def expiry(self) -> datetime:
         return life_of(self._certificate)[1]
@@ -147,4 +164,33 @@ class Membership:
         key, request = _new_key()
         certificate = link.call("/renew", m.Renew(signing_request=request))
         write_atomically(self._certificate, key, certificate.encode())
-        AuditLog(self.config.home).append("renewed the certificate")
+        self._note("renewed the certificate")
+
+
+class Membership(Credentials):
+    role = "silo"
+
+    def __init__(self, config: SiloConfig, rehearsal_folder: Path | None = None) -> None:
+        """A rehearsal keeps its short-lived certificate apart from the silo's real one."""
+        super().__init__(rehearsal_folder or config.home)
+        self.config, self._real = config, rehearsal_folder is None
+
+    def _join_command(self) -> str:
+        return f"cosilo silo join {self.config.file.name}"
+
+    def _tables(self) -> list[str]:
+        return list(self.config.tables)
+
+    def _note(self, event: str, **facts: Any) -> None:
+        if self._real:
+            AuditLog(self.config.home).append(event, **facts)
+
+    def join(self, token: m.Token) -> None:
+        if token.role != self.role:
+            raise CosiloError("That invitation is an analyst's. Use it with `cosilo join TOKEN`.")
+        if token.name != self.config.name:
+            raise CosiloError(
+                f"The invitation is for {token.name!r}, but this silo's file says "
+                f"{self.config.name!r}. Change the name, or ask for another invitation."
+            )
+        self._enrol(token, keys.identity(self.config, joining=self._real).public)

@@ -42,21 +42,13 @@ class Server:
                 except NETWORK_ERRORS as error:
                     fault = disk_fault(error)
                     trouble = f"This silo's disk {fault}." if fault else link.explain(error)
-                    if self._has_followed():
+                    if self._membership.has_followed(_LONGEST_WAIT):
                         continue
             if trouble != self._trouble and self._wait > _FIRST_WAIT:  # once is no cause for alarm
                 self._tell(f"{trouble} Trying again.")
                 self._trouble = trouble
             time.sleep(self._wait * random.uniform(0.5, 1))
             self._wait = min(2 * self._wait, _LONGEST_WAIT)
-
-    def _has_followed(self) -> bool:
-        """Whether the hub is at the address that it announced."""
-        with suppress(CosiloError, OSError):
-            if other := self._membership.address().other:
-                self._membership.move(*other, timeout=_LONGEST_WAIT)
-                return True
-        return False
 
     def _converse(self, link: Link) -> None:
         """For an hour, or until the tables on offer change."""

@@ -14,6 +14,7 @@ from ..approval.approvals import (
     DAY,
     Approvals,
     approval_of,
+    asker,
     has_ended,
     proposal_id,
     runs_a_day,
@@ -66,13 +67,15 @@ class Admission:
         plan = allowed_plan(config, study, len(proposal.members))
         ledger = Ledger(config, study.table)
         ledger.check(plan.releases())
-        if not self.rehearsal and self.approvals.receive(proposal, study):
+        if not self.rehearsal and self.approvals.receive(proposal, study, request.analyst):
             self.tell(f"The study {study.name} is proposed. Read it: `cosilo silo studies`.")
         approved = self.status(id := proposal_id(proposal), proposal, study) == "approved"
         if approved:
             self._check_protocol(id, study, begins=False, counts=request.inspect)
         if approved and request.inspect:
-            AuditLog(config.home).append("checked the table", study=study.name)
+            AuditLog(config.home).append(
+                "checked the table", study=study.name, **asker(request.analyst)
+            )
             read_rows(config, plan, only_checks=True)
         return m.Verdict(
             approved=approved,

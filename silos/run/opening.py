@@ -12,7 +12,7 @@ from ...learning.method import Method, Predictor, Rows
 from ...learning.plan import Plan, unpack_models
 from ...privacy.identity import Violation, digest
 from .. import messages as m
-from ..approval.approvals import proposal_id
+from ..approval.approvals import asker, proposal_id
 from ..approval.policy import allowed_plan, barred_columns
 from ..records import keys, sizes
 from ..records.audit import AuditLog
@@ -108,6 +108,7 @@ class Opening:
                 study=study.name,
                 id=id,
                 approval=grounds,
+                **asker(request.analyst),
             )
             record = RunRecord(
                 run=request.run,

@@ -73,7 +73,7 @@ def aged(enrolment, name, days):
     """A member whose certificate was issued so long ago."""
     joined, (key, request) = member(enrolment, name), membership_module._new_key()
     with issuing(days):
-        old = authority.Authority(enrolment.folder).certify_silo(name, request)
+        old = authority.Authority(enrolment.folder).certify(name, request)
     joined._certificate.write_bytes(key + old.public_bytes(membership_module.Encoding.PEM))
     enrolment.save(enrolment.member(name).model_copy(update={"certificates": [old.serial_number]}))
     return joined

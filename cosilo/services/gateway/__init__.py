@@ -1,0 +1,1 @@
+"""What the coordinator does for analysts, whose requests the hub passes on."""
