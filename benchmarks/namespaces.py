@@ -88,6 +88,7 @@ class Host:
             "HOME": str(self.folder),
             "OMP_NUM_THREADS": "1",
             "PYTHONUNBUFFERED": "1",
+            "PYTHONPATH": str(EXAMPLE.parents[2]),  # the same cosilo as this script's
         }
         ip(f"netns add {self.namespace}")
         stack.callback(ip, f"netns delete {self.namespace}")
@@ -227,19 +228,29 @@ def federate(stack: ExitStack, root: Path, cut: str, seconds: float) -> dict:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--cut", choices=FOUNDERS, default="seattle", help="whose link to cut")
-    parser.add_argument("--seconds", type=float, default=40, help="for how long")
-    parser.add_argument("--keep", type=Path, help="a new folder in which to leave all hosts' files")
-    options = parser.parse_args()
-    if os.geteuid() or not all(map(shutil.which, ("ip", "nft", "tinyproxy"))):
-        sys.exit("Run this as root, with iproute2, nftables and tinyproxy installed.")
+def parser(about: str) -> argparse.ArgumentParser:
+    found = argparse.ArgumentParser(description=about.partition("\n")[0])
+    found.add_argument("--keep", type=Path, help="a new folder in which to leave all hosts' files")
+    return found
+
+
+def stage(stack: ExitStack, options: argparse.Namespace, *programs: str) -> Path:
+    """The folder for the hosts' files."""
+    if os.geteuid() or not all(map(shutil.which, programs)):
+        sys.exit(f"Run this as root, with these installed: {', '.join(programs)}.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if options.keep:
+        options.keep.mkdir()
+    return Path(options.keep or stack.enter_context(tempfile.TemporaryDirectory())).absolute()
+
+
+def main() -> None:
+    words = parser(__doc__)
+    words.add_argument("--cut", choices=FOUNDERS, default="seattle", help="whose link to cut")
+    words.add_argument("--seconds", type=float, default=40, help="for how long")
+    options = words.parse_args()
     with ExitStack() as stack:
-        if options.keep:
-            options.keep.mkdir()
-        root = Path(options.keep or stack.enter_context(tempfile.TemporaryDirectory())).absolute()
+        root = stage(stack, options, "ip", "nft", "tinyproxy")
         figures = federate(stack, root, options.cut, options.seconds)
     print(json.dumps(figures))
 

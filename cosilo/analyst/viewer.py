@@ -79,7 +79,8 @@ class _Request(BaseHTTPRequestHandler):
 
 def view(hub: RemoteHub, listener: socket.socket, ready: Callable[[str], None]) -> None:
     """Serves until it is interrupted. `ready` is given the address."""
-    hub.keep_fresh()  # whoever has been revoked is told here, and not by a blank page
+    with hub.asking("browse", Visit(method="GET", target="/version")) as page:
+        page.read()  # so that any refusal is told here, and not by a blank page
     viewer, (host, port) = _Viewer(hub, listener), listener.getsockname()
     ready(f"http://{host}:{port}/{viewer.secret}")
     viewer.serve_forever()

@@ -232,7 +232,7 @@ def test_a_study_names_no_file_of_the_coordinators(tmp_path, monkeypatch):
     (tmp_path / "shelf" / "small").mkdir(parents=True)
     monkeypatch.setenv("COSILO_BASES", str(tmp_path / "shelf"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    for base in (str(tmp_path), "small/..", "", "~", "someone/large"):
+    for base in (str(tmp_path), "small/..", "/", "~", "someone/large"):
         with pytest.raises(CosiloError, match=r"not among the coordinator's \(small\)"):
             vet(Home(tmp_path), study(kind="text", base=base), "ana", ())
     with pytest.raises(CosiloError, match="unknown key 'words_file'"):
