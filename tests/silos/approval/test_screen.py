@@ -56,7 +56,17 @@ def test_a_studys_text_forges_and_hides_no_line(tmp_path, monkeypatch, forged):
     study = study_text("s", top=f"purpose = {text}", features=features, more=f"[where]\nx = {text}")
     lines = shown(tmp_path, study).split("\n")
     assert [line[:13].strip() for line in lines if line[:13].strip()] == [
-        *("Study", "Status", "Purpose", "Table", "Members", "Columns", "Features", "Analysis"),
+        *(
+            "Study",
+            "Status",
+            "Asked by",
+            "Purpose",
+            "Table",
+            "Members",
+            "Columns",
+            "Features",
+            "Analysis",
+        ),
         *("What leaves", "Checks", "Privacy", "How often"),
     ]
     assert all(line.isprintable() and "\u3164" not in line for line in lines)
