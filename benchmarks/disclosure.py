@@ -5,19 +5,18 @@ uv run python benchmarks/disclosure.py weekly             a year of a model on a
 """
 
 import argparse
-import os
-import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-from kinds import COLUMNS, table
-from startup import COSILO, seconds, up
+from federation import approve, enrolled
+from startup import COSILO, seconds
 
 import cosilo
 
+COLUMNS = [f"x{i}" for i in range(20)]
 SILOS = [f"s{i}" for i in range(4)]
 
 
@@ -29,35 +28,23 @@ def configure(folder, min_cell):
         )
 
 
-def command(*words):
-    return subprocess.run([COSILO, *words], capture_output=True, text=True, check=False).stdout
+def files(folder):
+    return [folder / f"{name}.toml" for name in SILOS]
 
 
-@contextmanager
-def enrolled(folder):
-    os.environ["COSILO_HOME"] = str(folder / "home")
-    configure(folder, 5)
-    with ExitStack() as stack:
-        stack.enter_context(up(folder / "home"))
-        for name in SILOS:
-            command(
-                "silo", "join", file := folder / f"{name}.toml", command("invite", name).strip()
-            )
-            silo = subprocess.Popen([COSILO, "silo", "serve", file], stderr=subprocess.DEVNULL)
-            stack.callback(silo.terminate)
-        yield
+def table(count, rng):
+    x = rng.normal(size=(count, len(COLUMNS))).round(3)
+    died = rng.logistic(size=count) < 0.5 * x[:, 0] - 0.3 * x[:, 1]
+    return pl.DataFrame(x, COLUMNS).with_columns(died=died.astype(int))
 
 
 def approved(folder, name, terms):
     features = "".join(f'{column} = "number"\n' for column in COLUMNS[:terms])
-    model = '[model]\nkind = "logistic"\ntarget = "logistic"\n'
+    model = '[model]\nkind = "logistic"\ntarget = "died"\n'
     (study := folder / f"{name}.toml").write_text(
         f'name = "{name}"\ntable = "t"\n[features]\n{features}{model}'
     )
-    while any(silo.status == "away" for silo in cosilo.check(study).silos.values()):
-        pass
-    for silo in SILOS:
-        command("silo", "approve", folder / f"{silo}.toml", name, "--yes")
+    approve(study, name, files(folder))
     return study
 
 
@@ -67,8 +54,8 @@ def memory(folder):
 
 def cost(folder, rows, rng):
     for name in SILOS:
-        table("logistic", rows // len(SILOS), rng).write_csv(folder / f"{name}.csv")
-    with enrolled(folder):
+        table(rows // len(SILOS), rng).write_csv(folder / f"{name}.csv")
+    with enrolled(folder, files(folder)):
         study = approved(folder, "large", len(COLUMNS))
         for label, min_cell in [("warm-up", 1), ("off", 1), ("first", 5), ("off", 1), ("again", 5)]:
             configure(folder, min_cell)
@@ -77,13 +64,13 @@ def cost(folder, rows, rng):
 
 
 def weekly(folder, rows, rng):
-    frames = {name: table("logistic", rows // len(SILOS), rng) for name in SILOS}
+    frames = {name: table(rows // len(SILOS), rng) for name in SILOS}
     with ExitStack() as stack:
         for week in range(1, 53):
             for name, frame in frames.items():
                 frame.write_csv(folder / f"{name}.csv")
             if week == 1:
-                stack.enter_context(enrolled(folder))
+                stack.enter_context(enrolled(folder, files(folder)))
                 study = approved(folder, "weekly", 6)
             size, result = sum(map(len, frames.values())), cosilo.run(study, quiet=True)
             print(
@@ -91,7 +78,7 @@ def weekly(folder, rows, rng):
                 flush=True,
             )
             for name, frame in frames.items():
-                frames[name] = pl.concat([frame, table("logistic", round(0.02 * len(frame)), rng)])
+                frames[name] = pl.concat([frame, table(round(0.02 * len(frame)), rng)])
 
 
 def main():
@@ -101,6 +88,7 @@ def main():
     args = parser.parse_args()
     measure, rows = {"cost": (cost, 2e6), "weekly": (weekly, 1e4)}[args.what]
     with tempfile.TemporaryDirectory() as name:
+        configure(Path(name), 5)
         measure(Path(name), int(args.rows or rows), np.random.default_rng(0))
 
 

@@ -15,6 +15,52 @@ def regression(kind, rows, x):
     return model(rows[kind], sm.add_constant(x)).fit().bse
 
 
+def negative_binomial(_, rows, x):
+    import statsmodels.api as sm
+
+    return sm.NegativeBinomial(rows["poisson"], sm.add_constant(x)).fit(maxiter=200).bse
+
+
+def ordinal(_, rows, x):
+    from statsmodels.miscmodels.ordinal_model import OrderedModel
+
+    return OrderedModel(rows["grade"], x, distr="logit").fit(method="bfgs").bse
+
+
+def mixed(_, rows, x):
+    import statsmodels.api as sm
+
+    return sm.MixedLM(rows["linear"], sm.add_constant(x), rows["site"]).fit().bse
+
+
+def imputed(_, rows, x):
+    import statsmodels.api as sm
+    from statsmodels.imputation.mice import MICE, MICEData
+
+    data, formula = MICEData(x.join(rows["logistic"])), f"logistic ~ {' + '.join(x)}"
+    return MICE(formula, sm.Logit, data).fit(n_imputations=20).bse
+
+
+def weighted(_, rows, x):
+    import statsmodels.api as sm
+
+    treated = rows["logistic"]
+    chance = sm.Logit(treated, sm.add_constant(x.filter(regex=r"^x\d"))).fit().predict()
+    weights = treated / chance + (1 - treated) / (1 - chance)
+    return sm.WLS(rows["linear"], sm.add_constant(treated), weights).fit(cov_type="HC0").bse
+
+
+def validate(_, rows, x):
+    import statsmodels.api as sm
+    from scipy.special import expit
+    from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
+
+    logits = 0.5 * x["x0"] - 0.3 * x["x1"]
+    for score in (roc_auc_score, average_precision_score, brier_score_loss):
+        score(rows["logistic"], expit(logits))
+    return sm.Logit(rows["logistic"], sm.add_constant(logits)).fit().params
+
+
 def cox(_, rows, x):
     from lifelines import CoxPHFitter
 
@@ -86,4 +132,6 @@ if __name__ == "__main__":
     files = sorted(Path(folder).glob("*.csv"))
     rows = pd.concat((pd.read_csv(f).assign(site=f.stem) for f in files), ignore_index=True)
     kind = "logistic" if kind == "private" else kind
-    globals().get(kind, regression)(kind, rows, rows.filter(regex=r"^x\d"))
+    x = rows.filter(regex="^x")
+    x = x if x.empty else pd.get_dummies(x, drop_first=True, dtype=float)
+    globals().get(kind, regression)(kind, rows, x)
