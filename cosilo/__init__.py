@@ -62,7 +62,9 @@ def run(
         home, folder = Home.default(), None if silos is None else Path(silos)
         if register and home.is_analysts:
             show(Note(text="A rehearsal on an analyst's machine keeps its scores, and no model."))
-        return launch(home, load, folder, show, registers=register and not home.is_analysts)
+        file = None if isinstance(study, Mapping) else Path(study)
+        registers = register and not home.is_analysts
+        return launch(home, load, folder, show, registers=registers, study_file=file)
 
 
 def resume(run: str, *, quiet: bool = False) -> Result:

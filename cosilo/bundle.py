@@ -19,9 +19,9 @@ from typing import NamedTuple
 from .core.errors import CosiloError
 from .core.settings import suggestion
 
-_COORDINATORS = {"aiohttp", "flask", "httpx", "jinja2", "matplotlib", "mlflow", "pandas", "pip"}
-_COORDINATORS |= {"platformdirs", "prefect", "prometheus-client", "sqlalchemy", "uvicorn", "uvloop"}
-_COORDINATORS |= {"yarl"}
+_COORDINATORS = {"aiohttp", "certifi", "flask", "httpx", "jinja2", "matplotlib", "mlflow", "pandas"}
+_COORDINATORS |= {"pip", "platformdirs", "prefect", "prometheus-client", "sqlalchemy", "uvicorn"}
+_COORDINATORS |= {"uvloop", "yarl"}
 # Numba and Arrow would each add a third to its size.
 _ONLY_WITH = {"trees": ["numba"], "parquet": ["pyarrow"], "excel": ["fastexcel", "pyarrow", "xlrd"]}
 _PROJECT = """

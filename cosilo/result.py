@@ -1,5 +1,6 @@
 """What a run gives back."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -31,7 +32,8 @@ class Result(Analysis):
     analyses: dict[str, Analysis] = field(default_factory=dict)
 
     @classmethod
-    def from_summary(cls, name: str, summary: dict[str, Any]) -> Self:
+    def from_summary(cls, summary: dict[str, Any]) -> Self:
+        name = json.loads(summary["study"])["name"]
         parts = {
             key: {
                 "model_uri": part["model_uri"],

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
@@ -67,7 +68,7 @@ class Job:
     def main(self) -> None:
         load(self._home, self._order.prefect)  # which overlaps the start of Prefect's server
         self._store.client()
-        self._prefect.flow_id()
+        self._flow_id = self._prefect.flow_id()
         uvloop.run(self._await_rehearsal())
         close_dead_runs(self._home, self._prefect, self._store)
         with ExitStack() as locks:
@@ -136,7 +137,7 @@ class Job:
             self._prefect.call("PATCH", f"/flow_runs/{given}", {"name": run.title})
             return given
         made = {
-            "flow_id": self._prefect.flow_id(),
+            "flow_id": self._flow_id,
             "name": run.title,
             "parameters": {"study": run.name},
             "tags": [run.name],
@@ -240,8 +241,8 @@ def _reason(error: BaseException, home: Path | None) -> str:
     )
 
 
-def main(file: Path) -> None:
-    """Its order will be written to `file`."""
+def main(file: Path, read: Callable[[str], Study] | None = None) -> None:
+    """Its order will be written to `file`. A warm worker can also `read` a study's file."""
     events = Events(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # stray output goes to the log
     home = None
@@ -249,10 +250,12 @@ def main(file: Path) -> None:
         with LOADING:
             import_module("mlflow")
         while not file.exists():
-            time.sleep(0.01)
+            time.sleep(0.002)
         order = Order.model_validate_json(file.read_bytes())
         file.unlink()  # it holds a password, and its sender may be killed
         home = Path(order.home)
+        if read and order.study_file:
+            order.study = read(order.study_file).model_dump_json()
         Job(order, events).main()
     except KeyboardInterrupt:
         events.send(Stopped(reason="The run was cancelled before it began."))

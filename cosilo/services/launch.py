@@ -19,7 +19,6 @@ from ..flows.prefect.api import PrefectServer
 from ..flows.run.order import Order
 from ..flows.state.events import EVENT, Event, Finished, Note, Started, Stopped
 from ..flows.state.home import Home
-from ..flows.state.runs import find_run
 from ..result import Result
 from . import servers
 from .processes import Child
@@ -43,7 +42,9 @@ def launch(
     workers: int | None = None,
     registers: bool = True,
     analyst: str | None = None,
+    study_file: Path | None = None,
 ) -> Result:
+    """A warm worker reads `study_file` itself, in less time than `load` takes to import."""
     with ExitStack() as stack:
         # The run's process takes longest to load, so it starts first and waits for its order.
         orders = None if silos else home.folder("orders")  # a service may have its own /tmp
@@ -54,25 +55,29 @@ def launch(
         warm = Forked.ask(home, file, log) if servers.is_up(home) else None
         job = warm or Child("cosilo.flows.job", file, log=log, listens=True)
         stack.enter_context(job)
-        from .rehearsal import rehearsal, silos_in, turn_to_spend
-
-        study = load()
-        on_event = stack.enter_context(_announced(home, study.name, on_event))
-        configs = silos_in(silos, study) if silos else []
+        study_file = study_file if warm and silos is None else None
+        study = None if study_file else load()
+        on_event = stack.enter_context(_announced(home, study.name if study else None, on_event))
         if silos is None:
             servers.require_hub(home)
-        if configs and study.privacy:
-            stack.enter_context(turn_to_spend(configs))
         server = prefect or stack.enter_context(servers.prefect_server(home))
-        staged = stack.enter_context(rehearsal(configs, workers)) if silos else None
+        staged = None
+        if silos and study:
+            from .rehearsal import rehearsal, silos_in, turn_to_spend
+
+            configs = silos_in(silos, study)
+            if study.privacy:
+                stack.enter_context(turn_to_spend(configs))
+            staged = stack.enter_context(rehearsal(configs, workers))
         order = Order(
             home=str(home.path),
             hub=str(staged.hub if staged else home.hub),
             prefect=server,
             mlflow_url=servers.mlflow_url(home),
-            study=study.model_dump_json(),
+            study=study.model_dump_json() if study else "",
+            study_file=study_file and str(study_file),
             silos_folder=str(silos.absolute()) if silos else None,
-            silos=[config.name for config in configs],
+            silos=sorted(staged.names) if staged else [],
             resume=resume,
             flow_run=flow_run,
             registers=registers,
@@ -81,12 +86,12 @@ def launch(
         write_atomically(file, order.model_dump_json().encode())
         stack.callback(job.kill)  # before the servers that it talks to
         run_id = _follow(home, job, on_event, staged.check if staged else lambda: None)
-    return Result.from_summary(study.name, json.loads(home.result(run_id).read_bytes()))
+    return Result.from_summary(json.loads(home.result(run_id).read_bytes()))
 
 
 @contextmanager
 def _announced(
-    home: Home, study: str, on_event: Callable[[Event], None]
+    home: Home, study: str | None, on_event: Callable[[Event], None]
 ) -> Iterator[Callable[[Event], None]]:
     """Sends a notice of how the run ended, even if its process died or never began."""
     ids: list[str] = []
@@ -99,10 +104,13 @@ def _announced(
     try:
         yield hear
     finally:
-        if wanted and (ids or sys.exception()):
+        if wanted and (ids or (study and sys.exception())):
+            from ..flows.state.runs import find_run
+
             status = "failed"
             with suppress(CosiloError, IndexError):
-                status = find_run(home, ids[0]).status.replace("running", "interrupted")
+                run = find_run(home, ids[0])
+                study, status = run.name, run.status.replace("running", "interrupted")
             body = f"See `cosilo status`{''.join(f' for run {id}' for id in ids)}."
             if fault := notices.notify(f"a run of {study} has ended: {status}", body):
                 on_event(Note(text=fault))

@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
-from ..flows.state.events import Event, EventLines, RoundEnded
+from ..flows.state.events import Event, EventLines, RoundEnded, Started
 from ..terminal import printable
 
 
@@ -14,6 +15,8 @@ def _lines() -> Callable[[Event], None]:
     def show(event: Event) -> None:
         if text := lines.of(event):
             print(printable(text), file=sys.stderr)
+        if isinstance(event, Started):  # what prints the results loads while the silos work
+            import_module("cosilo.registry.report.results")
 
     return show
 

@@ -6,11 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import httpx
-
 from ..core.errors import CosiloError
 from ..core.record import Record, Unreadable
-from ..flows.hub.control import HubAway
 from ..flows.prefect.api import PrefectServer, password_of
 from ..flows.state.home import Home
 from ..registry.store import Store
@@ -61,6 +58,8 @@ def is_up(home: Home) -> bool:
 
 def require_hub(home: Home) -> None:
     if not is_up(home):
+        from ..flows.hub.control import HubAway
+
         raise HubAway
 
 
@@ -112,6 +111,8 @@ def start_mlflow_ui(home: Home, listener: socket.socket) -> Child:
 
 
 def answers(url: str, seconds: float) -> bool:
+    import httpx
+
     try:
         return httpx.get(url, trust_env=False, verify=False, timeout=seconds).is_success
     except httpx.HTTPError:

@@ -1,12 +1,14 @@
 """The warm worker: it loads Prefect and MLflow once, and forks a process for each run.
 
-It opens no database and starts no thread that a run needs, since neither survives a fork.
+It opens no database and starts no thread that a run needs, since neither survives a fork. So the
+next run's process is forked ahead of time, and opens MLflow's store while it waits.
 """
 
 import gc
 import hmac
 import os
 import secrets
+import select
 import signal
 import socket
 import sys
@@ -19,17 +21,23 @@ from ..flows import job
 from ..flows.prefect.api import PrefectServer
 from ..flows.state.home import Home
 from ..learning.method.kinds import KINDS, method_class
+from ..registry.models.lookup import registered
+from ..registry.store import Store
+from ..studies import load_study
 from .child import follow_parent
 from .servers import LOOPBACK
 from .warm import Errand, Standby, setting
 
 _MOST_BYTES = 1 << 20
+_QUIET_SECONDS = 1.0  # that a spare leaves to the run which has just begun
 _OFTEN_NEEDED = ("scipy.linalg", "scipy.special", "anyio._backends._asyncio")
 
 
 def _load_the_rest() -> None:
     """What only some runs need, and a run that starts afresh would not wait for."""
     from mlflow.utils.requirements_utils import warn_dependency_requirement_mismatches
+    from prefect.client.schemas import FlowRun, OrchestrationResult, State, TaskRun
+    from prefect.events import Event
 
     for module in _OFTEN_NEEDED:
         import_module(module)
@@ -37,26 +45,63 @@ def _load_the_rest() -> None:
         if path.startswith(("regression", "descriptive")):
             method_class(kind)
     warn_dependency_requirement_mismatches(["mlflow"])  # which scans every package, once
+    for schema in (FlowRun, TaskRun, State, OrchestrationResult, Event):
+        schema.model_rebuild()
     gc.freeze()
 
 
-def _run(connection: socket.socket, errand: Errand) -> NoReturn:
+def _run(connection: socket.socket, errand: Errand) -> None:
+    os.chdir(errand.folder)
+    own = {key: value for key, value in os.environ.items() if key.startswith("PREFECT_")}
+    os.environ.clear()
+    os.environ.update(errand.environment | own)
+    log = os.open(errand.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    connection.setblocking(True)
+    for stream, descriptor in enumerate((connection.fileno(), connection.fileno(), log)):
+        os.dup2(descriptor, stream)
+    os.write(1, b"%d\n" % os.getpid())
+    follow_parent()
+    job.main(Path(errand.order), load_study)
+
+
+def _stand_by(home: Home, worker: socket.socket) -> NoReturn:
+    """Until the worker hands over a caller's connection and errand, or ends."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.setpgid(0, 0)
-        os.chdir(errand.folder)
-        own = {key: value for key, value in os.environ.items() if key.startswith("PREFECT_")}
-        os.environ.clear()
-        os.environ.update(errand.environment | own)
-        log = os.open(errand.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        connection.setblocking(True)
-        for stream, descriptor in enumerate((connection.fileno(), connection.fileno(), log)):
-            os.dup2(descriptor, stream)
-        os.write(1, b"%d\n" % os.getpid())
-        follow_parent()
-        job.main(Path(errand.order))
+        if not select.select([worker], [], [], _QUIET_SECONDS)[0]:
+            with suppress(Exception):  # the run will meet it again, and tell its caller
+                if not (store := Store(home.path)).empty and not store.outside:
+                    registered(store, "none")
+        _, (descriptor,), *_ = socket.recv_fds(worker, 1, 1)
+        with worker, worker.makefile("rb") as stream:
+            errand = Errand.model_validate_json(stream.read())
+        _run(socket.socket(fileno=descriptor), errand)
     finally:
         os._exit(1)
+
+
+def _spare(home: Home, listener: socket.socket) -> socket.socket:
+    ours, theirs = socket.socketpair()
+    if os.fork() == 0:
+        listener.close()
+        ours.close()
+        _stand_by(home, theirs)
+    theirs.close()
+    return ours
+
+
+def _next_errand(listener: socket.socket, secret: str) -> tuple[socket.socket, bytes]:
+    while True:
+        with suppress(OSError, ValueError), listener.accept()[0] as connection:
+            connection.settimeout(1)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with connection.makefile("rb") as lines:
+                errand = Errand.model_validate_json(line := lines.readline(_MOST_BYTES))
+            # Under a service manager, the caller's temporary files may be out of reach.
+            allowed = hmac.compare_digest(errand.secret.encode(), secret.encode())
+            if allowed and Path(errand.order).parent.is_dir():
+                return connection.dup(), line
 
 
 def serve(home: Home, prefect: PrefectServer) -> None:
@@ -68,16 +113,11 @@ def serve(home: Home, prefect: PrefectServer) -> None:
     listener, secret = socket.create_server((LOOPBACK, 0)), secrets.token_hex(32)
     Standby(port=listener.getsockname()[1], secret=secret, setting=loaded).write(Standby.file(home))
     while True:
-        with suppress(OSError, ValueError), listener.accept()[0] as connection:
-            connection.settimeout(1)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            with connection.makefile("rb") as lines:
-                errand = Errand.model_validate_json(lines.readline(_MOST_BYTES))
-            # Under a service manager, the caller's temporary files may be out of reach.
-            allowed = hmac.compare_digest(errand.secret.encode(), secret.encode())
-            if allowed and Path(errand.order).parent.is_dir() and os.fork() == 0:
-                listener.close()
-                _run(connection, errand)
+        with _spare(home, listener) as spare, suppress(OSError):
+            connection, errand = _next_errand(listener, secret)
+            with connection:  # if the spare has died, the caller starts a process of its own
+                socket.send_fds(spare, [b"!"], [connection.fileno()])
+                spare.sendall(errand)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import secrets
 import time
 from typing import Any, Self
 
-import httpx
 from pydantic import BaseModel
 
 from ...core.atomic import write_atomically
@@ -52,6 +51,8 @@ class PrefectServer(BaseModel):
 
 class Prefect:
     def __init__(self, server: PrefectServer, seconds: float = _START_SECONDS) -> None:
+        import httpx  # which a command that hands its run to the warm worker does without
+
         self.server, headers = server, {}
         if server.password:
             headers["Authorization"] = (
@@ -70,6 +71,8 @@ class Prefect:
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         """The answer's JSON, or None if there is no such thing."""
+        import httpx
+
         try:
             for pause in _PAUSES:
                 response = self._http.request(method, path, json=body)

@@ -4,6 +4,9 @@ import os
 from contextlib import chdir
 from importlib import import_module
 
+import certifi
+
+from ...core.atomic import write_atomically
 from ..state.home import Home
 from .api import PrefectServer
 
@@ -26,5 +29,11 @@ def load_prefect(home: Home, server: PrefectServer) -> None:
     )
     if server.password:
         os.environ["PREFECT_API_AUTH_STRING"] = server.password
+    if server.api_url.startswith("http:"):
+        # Each of a run's four clients would take 25 ms to load certificates that it never needs.
+        first = "".join(certifi.contents().partition("-----END CERTIFICATE-----")[:2])
+        if not (file := home.folder("prefect") / "unused.pem").exists():
+            write_atomically(file, first.encode())
+        os.environ["PREFECT_API_SSL_CERT_FILE"] = str(file)
     with chdir(home.folder("prefect")):
         import_module("prefect.context")

@@ -11,6 +11,7 @@ class Order(BaseModel):
     prefect: PrefectServer
     mlflow_url: str
     study: str  # JSON
+    study_file: str | None = None  # in its place, for a warm worker to read
     silos_folder: str | None = None
     silos: list[str] = []  # of a rehearsal, which are still starting
     registers: bool = True  # its models

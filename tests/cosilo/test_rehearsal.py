@@ -128,7 +128,7 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes(federation, tmp_path):
     run = federation.start("run", federation.write("stopped.toml", text), "--silos", tmp_path)
     next(line for line in run.stderr if line.startswith("round"))
     worker = child_of(federation.up, "cosilo.services.worker")
-    (job,) = family(worker)
+    job, _spare = sorted(family(worker), key=lambda process: process.create_time())
     children = [job, *family(run)]
     run.send_signal(signal.SIGINT)
     assert "cosilo resume" in federation.finish(run, fails=True)
