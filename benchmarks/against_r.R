@@ -46,13 +46,12 @@ weighted <- function(analysis, d, tilt) {
     p <- drop(plogis(model.matrix(ps) %*% b))
     tilt(p) / ifelse(d$arm == 1, p, 1 - p)
   }
-  fit <- function(b) svyglm(y ~ arm, svydesign(~1, weights = weights_at(b), data = d),
-                            influence = TRUE)
+  fit <- function(b) lm(y ~ arm, cbind(d, weight = weights_at(b)), weights = weight)
   m <- fit(coef(ps))
-  drift <- numDeriv::jacobian(function(b) coef(lm(y ~ arm, d, weights = weights_at(b))), coef(ps),
-                              "simple", method.args = list(eps = 1e-8))
+  own <- (model.matrix(m) * weights(m) * resid(m)) %*% summary(m)$cov.unscaled
+  drift <- numDeriv::jacobian(function(b) coef(fit(b)), coef(ps), "simple", NULL, list(eps = 1e-8))
   moved <- (model.matrix(ps) * (d$arm - fitted(ps))) %*% vcov(ps) %*% t(drift)
-  terms_of(analysis, coef(m), crossprod(attr(m, "influence") + moved) * nrow(d) / (nrow(d) - 1))
+  terms_of(analysis, coef(m), crossprod(own + moved) * nrow(d) / (nrow(d) - 1))
 }
 
 scored <- function(analysis, prefix, b, eta) {

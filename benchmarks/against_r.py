@@ -2,8 +2,8 @@
 
     python benchmarks/against_r.py DATA [SET ...]
 
-Each set is one study, which `cosilo run --silos --json` rehearses. DATA has the folder `ist`, with a
-CSV file a site. It needs Rscript, with lme4, MASS, brglm2, survey, pROC, metafor, Hmisc and numDeriv.
+Each set is one study, which `cosilo run --silos --json` rehearses. DATA has the folder `ist`, with
+a CSV file a site. It needs Rscript, with lme4, brglm2, survey, pROC, metafor, Hmisc and numDeriv.
 """
 
 import argparse

@@ -119,15 +119,16 @@ def _test_scores(rows: pl.DataFrame, had: Array, events: Array, at_risk: Array) 
     return np.asarray(np.array(scores) * rows["weight"].to_numpy())
 
 
-def _some(intervals: Array, levers: int) -> Array:
+def _some(intervals: Array, levers: int, copies: int) -> Array:
     """As many as a correction is made at."""
-    count = min(len(intervals), max(100, _MOST_LEVERED // levers)) if levers else 0
+    count = min(len(intervals), max(100, _MOST_LEVERED // (levers * copies))) if levers else 0
     return np.asarray(intervals[np.linspace(0, len(intervals) - 1, count).round().astype(int)])
 
 
 class Jackknife:
-    def __init__(self, tabulation: Tabulation) -> None:
-        self._tabulation = tabulation
+    def __init__(self, tabulation: Tabulation, copies: int = 1) -> None:
+        """So many `copies` of it share a sum."""
+        self._tabulation, self._copies = tabulation, copies
         reveals = (
             "for robust bands, the summed squares of each patient's influence on the curves and "
             "the test, for which silos are shown those pooled counts"
@@ -151,7 +152,8 @@ class Jackknife:
             for c, curve in enumerate(_curves(frame.filter(group=g), events[:, g], at_risk[g])):
                 sums[f"curve.{c}.{g}"] = curve.squares()[own]
                 if levers.shape[1]:
-                    sums[f"levered.{c}.{g}"] = curve.levered(levers, _some(own, levers.shape[1]))
+                    some = _some(own, levers.shape[1], self._copies)
+                    sums[f"levered.{c}.{g}"] = curve.levered(levers, some)
         patients = np.unique(frame[UNIT].to_numpy(), return_inverse=True)[1]
         for c, tested in enumerate(events[1:] if len(events) > 1 else events, 1):
             scores = _test_scores(frame, frame["cause"].to_numpy() == c, tested, at_risk)
@@ -168,7 +170,7 @@ class Jackknife:
         for c, g in np.ndindex(curves.shape[:2]):
             own, squares = np.flatnonzero(events[0, g]), np.maximum(total[f"curve.{c}.{g}"], 0)
             if weighed and len(levered := total.get(f"levered.{c}.{g}", np.zeros(0))):
-                some = _some(own, levered.shape[1])
+                some = _some(own, levered.shape[1], self._copies)
                 more = weighed.correction(levered[:, None]).ravel()
                 squares *= 1 + np.interp(own, some, share(more, squares[own.searchsorted(some)]))
             curves[c, g] = np.append(0, np.maximum(squares, 0))[_running(events[0, g] > 0)]

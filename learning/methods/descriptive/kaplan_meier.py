@@ -22,7 +22,6 @@ from ...method import Agreement, AnalysisSettings, Array, Arrays, Method, Outcom
 from ...method.outcome import SUPPRESSED, Cell, Curves, Line, Plot, Table
 from ...method.rules import Censored, Group, Pooled, Reported, Rule
 from ...weighting.options import WeightOptions
-from ...weighting.weighing import Weighing
 from ...weighting.weighting import Weighable, weighting_for
 from .aalen_johansen import Incidence, aalen_johansen
 from .groups import Groups
@@ -33,7 +32,8 @@ from .product_limit import ProductLimit, product_limit
 from .published_steps import Showable, showable
 from .round_times import nearest, spaced
 from .shared_steps import SharedSteps, Times
-from .weighted_table import Heft, WeightedTable
+from .weighted_curves import ImputedWeights, Weighted
+from .weighted_table import Heft
 
 _MEDIANS = ("median", "median_low", "median_high")
 _COMPETING = (
@@ -62,13 +62,9 @@ _THIN = (
     "For {groups}, an event came while very few rows had entered, which can move the whole curve. "
     "To start it later, derive an entry such as GREATEST(entry, 60)."
 )
-_STAND_INS = (
-    "In the propensity model, the pooled mean or commonest level stands in for a missing value. "
-    'Curves are not multiply imputed. With missing = "level", being missing is balanced too.'
-)
 _WEIGHTED = (
     "Estimates, medians and any test are weighted, with robust variances. The numbers at risk and "
-    "the events count the rows that have any weight."
+    "the events count {}."
 )
 
 
@@ -150,16 +146,24 @@ class Survival(Weighable, Method[SurvivalOptions]):
                 rules.append(Group(f"The group {label!r}, counting {what} only,", events))
         return rules
 
+    @property
+    def _imputes(self) -> bool:
+        return any(Design(part).imputed for part in self.parts)
+
     def sums(self) -> list[Sum]:
-        self.tabulation = Tabulation(self.options, self.groups, self.weighting)
-        self.weighing = self.weighting and Weighing(self, self.weighting)
-        self.weighted_table = WeightedTable(self.tabulation)
-        self.jackknife = Jackknife(self.tabulation)
-        self.steps = SharedSteps(self.tabulation, len(self.causes))
-        sums = self.tabulation.sums
-        if self.weighing:
-            sums = [*self.weighing.sums, *sums, self.weighted_table.sum]
-        return [*sums, self.jackknife.sum, self.tabulation.search, *self.steps.sums]
+        self.tabulation = tabulation = Tabulation(self.options, self.groups, self.weighting)
+        self.steps = SharedSteps(tabulation, len(self.causes))
+        self._robust: Jackknife | Weighted | ImputedWeights
+        if self.weighting is None:
+            self._robust = Jackknife(tabulation)
+            sums = [*tabulation.sums, self._robust.sum]
+        elif self._imputes:
+            self._robust = ImputedWeights(self, self.weighting, tabulation)
+            sums = [*tabulation.sums, *self._robust.sums]
+        else:
+            self._robust = Weighted(self, self.weighting, tabulation)
+            sums = [*self._robust.weighing.sums, *tabulation.sums, *self._robust.sums]
+        return [*sums, tabulation.search, *self.steps.sums]
 
     @property
     def _leading(self) -> Array:
@@ -167,20 +171,25 @@ class Survival(Weighable, Method[SurvivalOptions]):
 
     def run(self) -> Sums[Outcome]:
         clustered, variances, heft = self.counts.clustered, None, None
+        robust, stated, weights = self._robust, self._leading, Outcome()
         if clustered and self.causes:
             raise CosiloError(
                 "Cumulative incidence needs one row a patient, and some have several. Keep each "
                 "patient's first event with a [where] filter, or remove competing."
             )
-        weighed = (yield from self.weighing.run()) if self.weighing else None
-        table = yield from self.tabulation.run(
-            _median_intervals, self._leading, weighed.shown if weighed else {}, clustered=clustered
-        )
-        risks = table.risks()
-        if weighed:
-            risks, heft = yield from self.weighted_table.run(table, self._leading)
-        if clustered or weighed or (self.causes and table.delayed):
-            variances = yield from self.jackknife.run(table, risks, weighed)
+        tabulate = partial(self.tabulation.run, _median_intervals, stated, clustered=clustered)
+        if isinstance(robust, Weighted):
+            weighed = yield from robust.weighing.run()
+            table = yield from tabulate(weighed.shown)
+            risks, heft, variances, weights = yield from robust.run(table, stated, weighed)
+        elif isinstance(robust, ImputedWeights):
+            table = yield from tabulate({})
+            risks, heft, variances, weights = yield from robust.run(table, stated)
+        else:
+            risks = (table := (yield from tabulate({}))).risks()
+            if clustered or (self.causes and table.delayed):
+                variances = yield from robust.run(table, risks, None)
+        if variances:
             wanted = partial(_median_intervals, risks=risks, variances=variances)
             table = yield from self.tabulation.narrowed(table, wanted)
         used, estimates = np.flatnonzero(table.sizes), _estimates(table, risks, variances)
@@ -210,13 +219,13 @@ class Survival(Weighable, Method[SurvivalOptions]):
         causes += [(_HIDDEN, curves[place].line.label) for place in np.flatnonzero(hidden)]
         counts = self.counts
         outcome = Outcome(counts.rows, counts.dropped, {}, {}, tables, plots, self._notes(causes))
-        outcome |= self._tests(risks, used, variances if clustered or weighed else None)
-        return outcome | weighed.outcome if weighed else outcome
+        outcome |= self._tests(risks, used, variances if clustered or heft else None)
+        return outcome | weights
 
     def _tests(self, risks: Risks, used: Array, variances: Variances | None) -> Outcome:
         """One for each cause. The metrics are those of the event itself."""
         tests = []
-        for c, events in enumerate(risks.events[1:] if self.causes else risks.events):
+        for c, events in enumerate(risks.tested):
             robust = variances.tests[c][np.ix_(used, used)] if variances else None
             tests.append(log_rank(events[used], risks.at_risk[used], robust))
         named = [{"cause": cause} for cause in self.causes] or [{}]
@@ -281,8 +290,8 @@ class Survival(Weighable, Method[SurvivalOptions]):
             for note in dict.fromkeys(note for note, _ in causes)
         ]
         notes += [_COMPETING] * bool(self.causes)
-        notes += [_WEIGHTED] * bool(self.weighting)
-        notes += [_STAND_INS] * any(Design(part).imputed for part in self.parts)
+        counted = "all rows" if self._imputes else "the rows that have any weight"
+        notes += [_WEIGHTED.format(counted)] * bool(self.weighting)
         if self.counts.clustered:
             notes.append("The bands and any test are robust, clustered by patient.")
         others = self.analysis.features.keys() - {column.name for column in self.columns()}

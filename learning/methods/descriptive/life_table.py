@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ....core.arrays import within
+from ....core.arrays import under, within
 from ...cells.columns import ROW, UNIT
 from ...features.follow_up import FollowUpOptions
 from ...features.ties import Clock, magnitudes
 from ...method import Array, Arrays, Rows, Sum, Sums
 from ...method.rules import MOST_TIMES
 from ...training.validation import GOLDEN
-from ...weighting.weighting import Weighting
+from ...weighting.weighting import WEIGHTING, Weighting
 from .groups import Groups
 from .round_times import round_times
 
@@ -42,6 +42,11 @@ class Risks(NamedTuple):
     events: Array  # of any cause, and then of each that competes
     at_risk: Array
     counted: "Risks | None" = None  # if these are weights
+
+    @property
+    def tested(self) -> Array:
+        """The events of each cause, or else the one kind."""
+        return self.events[1:] if len(self.events) > 1 else self.events
 
     def weighted(self, events: Array, at_risk: Array) -> "Risks":
         """These counts under weights. Rounding must neither make events nor spare a last row."""
@@ -207,7 +212,9 @@ class Tabulation:
         frame, clock, entry = rows.train, Clock(int(shown["power"])), self._options.entry
         ticks = clock.ticks(frame[self._options.time].to_numpy())
         entries = clock.ticks(frame[entry].to_numpy()) if entry else ticks * 0 - 1
-        weights = self.weighting.weights(shown, frame) if self.weighting else np.ones(len(ticks))
+        weights = np.ones(len(ticks))
+        if self.weighting and under(WEIGHTING, shown):
+            weights = self.weighting.weights(shown, frame)
         every = frame.select(ROW, UNIT).with_columns(
             place=np.arange(len(ticks)),
             group=self.groups.codes(frame),

@@ -7,6 +7,12 @@ from ...method.outcome import Cell
 from .product_limit import share
 
 
+def excess_events(events: Array, at_risk: Array) -> Array:
+    """Each group's observed less expected events."""
+    expected = share(at_risk, at_risk.sum(axis=0)) * events.sum(axis=0)
+    return np.asarray((events - expected).sum(axis=1))
+
+
 def log_rank(events: Array, at_risk: Array, robust: Array | None = None) -> dict[str, Cell]:
     """From counts by group and time. Empty where no two groups can be compared.
 
@@ -16,7 +22,7 @@ def log_rank(events: Array, at_risk: Array, robust: Array | None = None) -> dict
 
     deaths, rows = events.sum(axis=0), at_risk.sum(axis=0).astype(np.float64)
     shares = share(at_risk, rows)
-    excess = (events - shares * deaths).sum(axis=1)[1:]
+    excess = excess_events(events, at_risk)[1:]
     weighted = shares * deaths * (rows - deaths) / np.maximum(rows - 1, 1)
     usual = np.diag(weighted.sum(axis=1)) - weighted @ shares.T
     covariance = (usual if robust is None else robust)[1:, 1:]

@@ -53,10 +53,15 @@ class WeightedTable:
             "squares": np.array([_before(part, "tick", "square", ticks) for part in each]),
         }
 
+    def _ends(self, shown: Arrays) -> Array:
+        """The ticks at which a step can begin or end."""
+        ticks = self._tabulation.around_times(shown)
+        return np.union1d(0, ticks[np.isin(ticks - 1, ticks)])
+
     def _weights(self, shown: Arrays, rows: Rows) -> Arrays:
         tabulation, starts = self._tabulation, shown["starts"]
         within(starts.size, tabulation.finest)
-        frame, ticks = tabulation.ticked(shown, rows), tabulation.around_times(shown)
+        frame, ticks = tabulation.ticked(shown, rows), self._ends(shown)[shown["needed"]]
         groups = range(len(tabulation.groups))
         sums = [self._of_group(frame.filter(group=g), starts, ticks) for g in groups]
         return {name: np.stack([own[name] for own in sums], axis=1) for name in sums[0]}
@@ -64,7 +69,9 @@ class WeightedTable:
     def run(self, table: LifeTable, stated: Array) -> Sums[tuple[Risks, Heft]]:
         counted = table.risks()
         shown = table.shown | {"starts": counted.starts, "stated": stated}
-        total = yield from self.sum(shown)
-        ticks = self._tabulation.around_times(shown)
+        ticks, left = self._ends(shown), table.before.sum(axis=(0, 1))
+        before = left[np.minimum(table.cuts.searchsorted(ticks), len(left) - 1)]
+        needed = np.diff(before, append=left[-1]) > 0  # any other has the sums of the next
+        total = yield from self.sum(shown | {"needed": needed})
         risks = counted.weighted(total["events"], total["at_risk"][0])
-        return risks, Heft(ticks, total["weights"], total["squares"])
+        return risks, Heft(ticks[needed], total["weights"], total["squares"])

@@ -14,11 +14,11 @@ from ....core.settings import listed
 from ...cells.columns import UNIT
 from ...disclosure.groups import cells_of_columns, singled_out
 from ...features.design import Design
+from ...features.products import symmetric, upper
 from ...method import Agreement, Arrays, Outcome
 from ...method.outcome import SUPPRESSED, Table
 from ...method.rules import Counts, Terms
 from .inference import Coefficients
-from .likelihood import symmetric, upper
 
 MOST_TERMS = 100
 _ROWS_AT_ONCE = 50_000

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...imputation.pooling import pooled_table
+from ...imputation.rubin import pooled
 from ...method import Array, Arrays, Outcome, Rows, Sum, Sums
 from ...method.outcome import ForestPlot, Table
 from ...weighting.weighting import Weighting
 from .heterogeneity import FEWEST_SILOS, heterogeneity, moments, own_estimates
-from .imputation.pooling import pooled_table
 from .inference import INTERVAL, Coefficients, in_words, wald
 from .joint_tests import joint_test
 from .likelihood import Likelihood
 from .objective import Solved
-from .rubin import pooled
 from .standardisation import Standardisation, as_ratio
 from .treatment import Treatment
 

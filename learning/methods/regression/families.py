@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ....core.arrays import Array
-from .likelihood import Likelihood, Pieces, gram
+from ...features.products import gram
+from .likelihood import Likelihood, Pieces
 
 # A step that overshoots must give a large loss, to be halved, and not an infinite one.
 _LARGEST_LOG = 50.0

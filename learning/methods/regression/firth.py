@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....core.errors import CosiloError
+from ...features.products import gram, symmetric, upper
 from ...method import Arrays, Rows, Sum, Sums, Total
 from .families import Independent
-from .likelihood import gram, symmetric, upper
 from .newton import not_converged, overshot
 from .objective import Objective, Solution
 

@@ -12,9 +12,10 @@ import numpy as np
 import polars as pl
 
 from ....core.errors import CosiloError
+from ...features.products import gram
 from ...method import Array, Arrays, Rows, Sum, Sums
 from .families import Independent
-from .likelihood import Pieces, gram
+from .likelihood import Pieces
 
 BASELINE = "baseline"  # the common intercept in a model, and a silo's own in its `local`
 _SETTLED = 1e-10

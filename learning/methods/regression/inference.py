@@ -1,7 +1,7 @@
 """Coefficients in the columns' own units, with Wald intervals, as a table and a forest plot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
@@ -10,10 +10,10 @@ import numpy as np
 
 from ...cells.columns import Column
 from ...features.design import Design
+from ...imputation.rubin import barnard_rubin, between
 from ...method import Array, Arrays, Outcome
 from ...method.outcome import ForestPlot, Table
 from .freedom import Freedom, variances
-from .rubin import barnard_rubin
 
 INTERCEPT = "Intercept"
 INTERVAL = ("estimate", "ci_low", "ci_high")
@@ -147,3 +147,12 @@ def coefficient_outcome(found: Coefficients) -> Outcome:
         tables={"coefficients": table},
         plots={"coefficients": forest} if labels else {},
     )
+
+
+def pooled_coefficients(each: Sequence[Coefficients]) -> Coefficients:
+    if len(each) == 1:
+        return each[0]
+    values = np.array([own.values for own in each])
+    added, within = between(values), np.array([own.covariance for own in each]).mean(axis=0)
+    found = replace(each[0], values=values.mean(axis=0), covariance=within + added)
+    return replace(found, imputations=len(each), between=added)

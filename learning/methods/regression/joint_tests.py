@@ -7,18 +7,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from ...imputation.rubin import chi2_test, joint_degrees
 from ...method.outcome import Cell, Table
 from .freedom import ratios
 from .inference import Coefficients
-from .rubin import joint_degrees
-
-
-def chi2_test(chi2: float, df: int, freedom: float) -> dict[str, Cell]:
-    """Where intervals use Student's t, the p-value is that of F, so that the two agree."""
-    from scipy import special
-
-    p = special.chdtrc(df, chi2) if freedom > 1e9 else special.fdtrc(df, freedom, chi2 / df)
-    return {"chi2": chi2, "df": df, "p_value": float(p)}
 
 
 def joint_test(found: Coefficients, term: str, places: list[int]) -> dict[str, Cell]:

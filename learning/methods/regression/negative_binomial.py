@@ -6,8 +6,8 @@ Lawless, "Negative binomial and mixed Poisson regression" (Canadian Journal of S
 import numpy as np
 
 from ....core.errors import CosiloError
+from ...features.products import gram, symmetric, upper
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sums
-from .likelihood import gram, symmetric, upper
 from .objective import NullModel, Objective, Solution
 from .poisson import Poisson
 from .variance import VARIANCE, Profile, WithVariance, contribution

@@ -12,8 +12,9 @@ import numpy as np
 
 from ....core.errors import CosiloError
 from ....core.settings import listed
+from ...features.products import symmetric, upper
 from ...method import Array, Arrays, Rows, Sum, Sums, Total
-from .likelihood import Likelihood, symmetric, upper
+from .likelihood import Likelihood
 from .objective import Objective, Solution, bfgs
 
 ROUNDS = 50

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...features.products import gram
 from ...features.scaling import scaling_key
 from ...method import Array, Arrays, Rows, Sums
 from ...noisy.bounds import Bounds
@@ -22,7 +23,6 @@ from ...noisy.patients import finite, in_blocks, norms, row_weights
 from ...noisy.scaling import Spread
 from ...noisy.sums import Noisy
 from .glm import Glm
-from .likelihood import gram
 from .objective import NullModel
 from .solving import objective_of
 

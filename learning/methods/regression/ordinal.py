@@ -13,10 +13,10 @@ from pydantic import Field
 from ....core.errors import CosiloError
 from ...cells.columns import UNIT, Column, Level
 from ...evaluation.scores import METRICS, metrics_of, multiclass_sums, sigmoid
+from ...features.products import gram
 from ...method import Array, Arrays, Rows
 from .families import Binomial, Independent
 from .inference import own_units
-from .likelihood import gram
 from .objective import NullModel
 from .options import RegressionOptions
 from .regression import Regression

@@ -13,12 +13,13 @@ import polars as pl
 
 from ....core.errors import CosiloError
 from ....core.settings import listed
+from ...features.products import gram, symmetric, upper
 from ...method import Array, Arrays, Loop, Rows, Sum, Sums, Total
 from ...training.learner import Learner
 from ...training.stopping import stopped, went_back
 from ...training.strategies import strategy_for
 from ...training.trainer import Problem
-from .likelihood import Likelihood, gram, symmetric, upper
+from .likelihood import Likelihood
 from .objective import Objective, Solution, bfgs
 
 _NEAR = 0.01  # of the linear predictor, for one deviation of a term

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from ...features.products import gram, symmetric, upper
 from ...method import Array, Arrays, Outcome, Rows, Sum, Sums
 from ...method.outcome import Table
 from ...weighting.weighing import Weighed
 from ...weighting.weighting import Weighting
-from .likelihood import gram, symmetric, upper
 from .risk_sets import Strata, Stratum
 from .sandwich import meat, summed_products
 

@@ -7,9 +7,9 @@ in S and S-PLUS" (2000): section 2.2 for the linear model, and 7.2 for adaptive 
 import numpy as np
 
 from ....core.errors import CosiloError
+from ...features.products import gram, symmetric, upper
 from ...method import Array, Arrays, Total
 from .freedom import of_sites
-from .likelihood import gram, symmetric, upper
 from .objective import Solution
 from .site_effect import SiteEffect
 from .variance import Profile, WithVariance, contribution, solved

@@ -5,13 +5,13 @@ from typing import NamedTuple, Self
 
 from ...evaluation.exact import Evaluation
 from ...features.design import Design
+from ...imputation.imputations import Imputations
+from ...imputation.pooling import pooled_fit
 from ...method import Array, Arrays, Fit, Outcome, Sum, Sums
 from ...method.abreast import Abreast
 from .effects import Effects, Measured, effects_outcome
 from .freedom import Freedom
-from .imputation.imputations import Imputations
-from .imputation.pooling import pooled_coefficients, pooled_fit
-from .inference import Coefficients, coefficient_outcome
+from .inference import Coefficients, coefficient_outcome, pooled_coefficients
 from .joint_tests import joint_tests
 from .objective import NullModel, Solved
 from .solving import Solving
@@ -76,7 +76,7 @@ class Regression(Specification[Regressed]):
             return [*self.fit_sums(), *self.evaluation.sums]
         others = range(1, self.options.imputations)
         self._copies = [self, *(type(self)(self.analysis, self.agreed) for _ in others)]
-        self._imputations = Imputations(self, [copy.fit_sums() for copy in self._copies])
+        self._imputations = Imputations(self, [c.fit_sums() for c in self._copies], self.has_sites)
         return [*self._imputations.sums, *self.evaluation.sums]
 
     def _estimated(self) -> Sums[Estimated]:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ....core.arrays import Array
-from .likelihood import Likelihood, Pieces, gram
+from ...features.products import gram
+from .likelihood import Likelihood, Pieces
 
 _LEAST_LOG = -300.0  # keeps every risk set's sum, and its square, above zero
 

@@ -12,10 +12,10 @@ import polars as pl
 
 from ....core.errors import CosiloError
 from ...cells.columns import UNIT
+from ...features.products import symmetric, upper
 from ...method import Array, Arrays, Rows, Sum, Sums
 from ...weighting.weighing import Weighed
 from ...weighting.weighting import Weighting
-from .likelihood import symmetric, upper
 
 Scores = Callable[[Arrays, Rows], tuple[Array, Array]]
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ....core.errors import CosiloError
+from ...features.products import symmetric, upper
 from ...method import Array, Arrays, Rows, Sum, Sums, Total
-from .likelihood import symmetric, upper
 from .newton import ROUNDS, check_separation, not_converged, overshot
 from .objective import Objective, Solution
 

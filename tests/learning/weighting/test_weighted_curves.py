@@ -92,3 +92,27 @@ def test_a_weighted_curve_after_a_plain_one_in_a_whole_study(tmp_path):
 def test_by_and_treatment_must_agree():
     with pytest.raises(ValueError, match="keep one"):
         method_of(ARMS.replace("weights", 'by = "arm", weights'))
+
+
+def confounded_times(size, seed):
+    """The treatment does nothing. Half of the confounder is missing, more of it in the treated."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=size)
+    treated = 1 * (rng.logistic(x) > 0)
+    time = np.minimum(rng.exponential(np.exp(-0.7 * x)).round(2) + 0.01, 2)
+    columns = {"treated": treated, "time": time, "event": 1 * (time < 2), "whole": x}
+    columns["x"] = np.where(rng.random(size) < 0.35 + 0.3 * treated, np.nan, x)
+    return [pl.DataFrame(columns).fill_nan(None)[i::3] for i in range(3)]
+
+
+def test_a_missing_confounder_is_imputed_from_the_outcome_too(tmp_path):
+    silos = Archives(tmp_path, {f"h{i}": f for i, f in enumerate(confounded_times(3000, 0))})
+    model = 'by = "treated", grid = [1], propensity.features = ["x"]'
+    text = 'features = { treated = [0, 1], x = { missing = "impute" } }\n' + ONE(model)
+    imputed = silos.run(text).outcome
+    whole = fit(text.replace('["x"]', '["whole"]'), confounded_times(3000, 0))[2]
+    own, full = (pl.DataFrame(outcome.tables["kaplan_meier"]) for outcome in (imputed, whole))
+    widths = [table["ci_high"] - table["ci_low"] for table in (own, full)]
+    assert (own["survival"] - full["survival"]).abs().max() < 0.02
+    assert (widths[0] > widths[1]).all() and imputed.tables["log_rank"][0]["p_value"] > 0.05
+    assert any("imputed 20 times" in note for note in imputed.notes)

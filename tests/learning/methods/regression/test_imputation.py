@@ -15,8 +15,8 @@ from simulations import IMPUTED, bent, confounded, covered
 from cosilo.core.arrays import under
 from cosilo.core.errors import CosiloError
 from cosilo.learning.cells.columns import UNIT
-from cosilo.learning.methods.regression import rubin
-from cosilo.learning.methods.regression.imputation.outcome_terms import nelson_aalen
+from cosilo.learning.imputation import rubin
+from cosilo.learning.imputation.outcome_terms import nelson_aalen
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
 from cosilo.learning.procedure import Procedure

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ....cells.columns import Column, exactly
-from ....features.follow_up import FollowUpOptions
-from ....method import Array, Options
+from ..cells.columns import Column, exactly
+from ..features.follow_up import FollowUpOptions
+from ..method import Array, Options
 
 
 class OutcomeTerm(NamedTuple):

@@ -9,20 +9,9 @@ from typing import cast
 
 import numpy as np
 
-from ....method import Fit, Outcome
-from ....method.outcome import Cell, Table
-from ..inference import Coefficients
-from ..joint_tests import chi2_test
-from ..rubin import between, pooled_chi2
-
-
-def pooled_coefficients(each: Sequence[Coefficients]) -> Coefficients:
-    if len(each) == 1:
-        return each[0]
-    values = np.array([own.values for own in each])
-    added, within = between(values), np.array([own.covariance for own in each]).mean(axis=0)
-    found = replace(each[0], values=values.mean(axis=0), covariance=within + added)
-    return replace(found, imputations=len(each), between=added)
+from ..method import Fit, Outcome
+from ..method.outcome import Cell, Table
+from .rubin import chi2_test, pooled_chi2
 
 
 def _cell(cells: list[Cell]) -> Cell:

@@ -11,10 +11,10 @@ from itertools import groupby
 import numpy as np
 import polars as pl
 
-from .....core.arrays import under
-from ....cells.columns import UNIT
-from ....method import Array, Arrays, Rows
-from ..likelihood import gram, upper
+from ...core.arrays import under
+from ..cells.columns import UNIT
+from ..features.products import gram, upper
+from ..method import Array, Arrays, Rows
 from .predictors import Equation, Factor, Layout
 from .residuals import FEWEST_DONORS, local_residuals
 

@@ -6,7 +6,7 @@ Analysis, 1996).
 
 import numpy as np
 
-from ....method import Array
+from ..method import Array
 
 FEWEST_DONORS = 30  # in a group of like rows
 _MOST_GROUPS = 20

@@ -11,16 +11,15 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
-from .....core.arrays import under
-from .....core.errors import CosiloError
-from .....core.settings import listed
-from ....cells.columns import exactly
-from ....disclosure.patients import head_counts
-from ....features.moments import Moments
-from ....features.scaling import Scaling
-from ....method import Array, Arrays, Rows, Sum, Sums
-from ..likelihood import symmetric
-from ..specification import Specification
+from ...core.arrays import under
+from ...core.errors import CosiloError
+from ...core.settings import listed
+from ..cells.columns import exactly
+from ..disclosure.patients import head_counts
+from ..features.moments import Moments
+from ..features.products import symmetric
+from ..features.scaling import Scaling
+from ..method import Array, Arrays, Method, Rows, Sum, Sums
 from .chains import EXTRAS, HESSIAN_UNIT, PAST, Chains
 from .predictors import Equation, Layout, Predictors
 
@@ -57,9 +56,11 @@ class ChainedEquations:
     cycles = 0
     settled = True
 
-    def __init__(self, method: Specification, count: int) -> None:
+    def __init__(self, method: Method, count: int, has_sites: bool) -> None:
+        self.has_sites = has_sites
         self._method, self._count, self._predictors = method, count, Predictors(method)
         self._design = design = self._predictors.design
+        self.terms = len(design.names) + 1
         reveals = "how many rows have each imputed column, and whether only a few lack it"
         self._lacking = Sum(self._missing, reveals, name="impute")
         self._scaling = Scaling(design, None, exact=True, scaled=False)
@@ -84,8 +85,8 @@ class ChainedEquations:
         key = self, *(a.tobytes() for n, a in sorted(shown.items()) if not n.startswith(PAST))
         chains = rows.memo.get(key)
         if not (isinstance(chains, Chains) and chains.leads_to(shown)):
-            layout, has_sites = Layout(self._predictors, shown), self._method.has_sites
-            chains = rows.memo[key] = Chains(layout, rows, self._count, has_sites)
+            layout = Layout(self._predictors, shown)
+            chains = rows.memo[key] = Chains(layout, rows, self._count, self.has_sites)
         chains.advance(shown)
         return chains
 

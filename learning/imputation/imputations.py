@@ -5,13 +5,12 @@ from dataclasses import fields
 from functools import partial
 from typing import Any, TypeVar
 
-from .....core.arrays import nested, under
-from .....core.settings import listed
-from ....features.scaling import Completed
-from ....method import Arrays, Outcome, Rows, Sum, Sums
-from ....method.abreast import Abreast
-from ....method.sums import Measure
-from ..specification import Specification
+from ...core.arrays import nested, under
+from ...core.settings import listed
+from ..features.scaling import Completed
+from ..method import Arrays, Method, Outcome, Rows, Sum, Sums
+from ..method.abreast import Abreast
+from ..method.sums import Measure
 from .equations import ChainedEquations
 
 T = TypeVar("T")
@@ -22,9 +21,9 @@ _MOST_KEPT = 10_000_000  # cells of all the imputations' terms, which a silo kee
 class Imputations:
     """`parts` has the sums of a fit once for each imputation. They will see its completed rows."""
 
-    def __init__(self, method: Specification, parts: Sequence[Sequence[Sum]]) -> None:
+    def __init__(self, method: Method, parts: Sequence[Sequence[Sum]], has_sites: bool) -> None:
         self._method, self._count = method, len(parts)
-        self._equations = ChainedEquations(method, len(parts))
+        self._equations = ChainedEquations(method, len(parts), has_sites)
         for chain, sums in enumerate(parts):
             for sum in sums:  # in place, since its fit holds on to it
                 sum.measure = partial(self._on_completed, chain, sum.measure)
@@ -44,7 +43,7 @@ class Imputations:
         def completed() -> dict[str, Any]:
             return {"train": self._equations.completed(own, rows, chain), "memo": {}}
 
-        is_small = rows.train.height * len(self._method.names) * self._count <= _MOST_KEPT
+        is_small = rows.train.height * self._equations.terms * self._count <= _MOST_KEPT
         changes = rows.remember((self, key, chain), completed) if is_small else completed()
         same = {field.name: getattr(rows, field.name) for field in fields(Rows)}
         return dict(measure(shown, Completed(**same | changes, recorded=rows.train)))
@@ -60,11 +59,13 @@ class Imputations:
         equations, method, notes = self._equations, self._method, []
         if equations.drawn:
             sources = "the other features, the outcome and the silo"
-            sources = sources if method.has_sites else "the other features and the outcome"
+            sources = sources if equations.has_sites else "the other features and the outcome"
             notes.append(
                 f"Missing values of {', '.join(equations.drawn)} were imputed {self._count} times "
                 f"by chained equations ({equations.cycles} cycles), from {sources}. The results "
-                "are combined by Rubin's rules, with Barnard and Rubin's degrees of freedom."
+                "are combined by Rubin's rules"
+                + ", with Barnard and Rubin's degrees of freedom" * method.fits
+                + "."
             )
         if not equations.settled:
             notes.append(

@@ -6,7 +6,8 @@ imputation they change nothing.
 
 import numpy as np
 
-from ...method import Array
+from ..method import Array
+from ..method.outcome import Cell
 
 
 def between(estimates: Array) -> Array:
@@ -51,3 +52,11 @@ def pooled_chi2(statistics: Array, terms: int) -> tuple[float, float]:
     rise = max(between(np.sqrt(statistics)[:, None]).item(), 1e-9)
     chi2 = (statistics.mean() - terms * (count + 1) / (count - 1) * rise) / (1 + rise)
     return max(float(chi2), 0.0), terms ** (-3 / count) * (count - 1) * (1 + 1 / rise) ** 2
+
+
+def chi2_test(chi2: float, df: int, freedom: float) -> dict[str, Cell]:
+    """Where intervals use Student's t, the p-value is that of F, so that the two agree."""
+    from scipy import special
+
+    p = special.chdtrc(df, chi2) if freedom > 1e9 else special.fdtrc(df, freedom, chi2 / df)
+    return {"chi2": chi2, "df": df, "p_value": float(p)}

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ....features.design import Design
-from ....method import Array, Arrays, Method
-from ....method.rules import Terms
+from ..features.design import Design
+from ..method import Array, Arrays, Method
+from ..method.rules import Terms
 from .outcome_terms import outcome_terms
 
 _CUTS = (-1.2, -0.4, 0.4, 1.2)  # between the bands of a number without knots, in deviations
