@@ -61,7 +61,7 @@ def run(
             return hub.run(load(), register, show)
         home, folder = Home.default(), None if silos is None else Path(silos)
         if register and home.is_analysts:
-            show(Note(text="A rehearsal on an analyst's machine keeps its scores, and no model."))
+            show(Note(text="This rehearsal keeps no model. `cosilo ui --local` shows its scores."))
         file = None if isinstance(study, Mapping) else Path(study)
         registers = register and not home.is_analysts
         return launch(home, load, folder, show, registers=registers, study_file=file)

@@ -148,7 +148,8 @@ def _choice(choice: Condition) -> object:
 def _history(record: Standing) -> Facts:
     ran = []
     for run in record.runs:
-        ran.append(f"{_minute(run.started)}, run {run.run}" + ", not cleared" * (not run.cleared))
+        more = f", by {run.analyst}" * bool(run.analyst) + ", not cleared" * (not run.cleared)
+        ran.append(f"{_minute(run.started)}, run {run.run}{more}")
         for name, analysis in study_of(run.proposal).parts().items():
             ran.append(f"  {'; '.join(_analysis(name, analysis))}")
     refusals = [f"{_minute(each.time)}: {quoted(each.reason)}" for each in record.refusals]

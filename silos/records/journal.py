@@ -30,6 +30,7 @@ class RunRecord(Record):
     charged: bool = False
     cleared: bool = False  # whether it has passed the disclosure checks
     closed: bool = False
+    analyst: str | None = None  # who asked for it, if not the coordinator
 
 
 def run_folder(home: Path, run: str) -> Path:

@@ -119,6 +119,7 @@ class Opening:
                 started=time.time(),
                 audit_offset=offset,
                 rehearsal=self.rehearsal,
+                analyst=request.analyst,
             )
         journal = Journal(config.home, record, plan.clearing is not None)
         journal.save()

@@ -97,6 +97,8 @@ def test_mlflow_can_be_read_and_not_changed(federation, result, mlflow):
     id = result["run_id"]
     assert mlflow.get(f"{API}/runs/get?run_id={id}").json()["run"]["info"]["user_id"] == "ana"
     assert "<html" in mlflow.get(f"get-artifact?run_uuid={id}&path=report.html").text
+    signed = mlflow.post(f"{API}/artifacts/presigned-download-url", json={"run_id": id})
+    assert signed.status_code == 501  # on a 403, the page would not go on to fetch the file
     alias, before = {"name": "anas", "alias": "champion"}, federation.mlflow().get_run(id)
     for method, path, body in (
         ("POST", f"{API}/runs/delete", {"run_id": id}),
@@ -192,7 +194,7 @@ def test_a_run_outlasts_its_laptop_the_hub_and_the_gateway_but_not_ctrl_c(federa
 
 
 @pytest.mark.slow
-def test_the_link_leads_to_curves_report_and_model(chromium, result, link):
+def test_the_link_leads_to_the_run_its_report_and_its_model(chromium, result, link):
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=90_000)
@@ -204,7 +206,8 @@ def test_the_link_leads_to_curves_report_and_model(chromium, result, link):
         page.get_by_role("link", name="anas", exact=True).click()
         page.get_by_role("link", name=re.compile(r"^anas \d{4}-")).click()
         expect(page.get_by_role("link", name="ana", exact=True).first).to_be_visible()
-        page.get_by_role("link", name="Report").click()
+        report = page.get_by_role("link", name="Report", exact=True).get_attribute("href")
+        page.goto(link.partition("#")[0] + report)
         expect(page.frame_locator("iframe").get_by_role("heading").first).to_contain_text("anas")
         page.goto(link.partition("#")[0] + "#/models/anas/versions/1")
         expect(page.get_by_text("champion").first).to_be_visible()

@@ -34,6 +34,7 @@ _READING = {
         "/graphql",  # whose schema only reads: its two "mutations" are searches
     ),
 }
+_SIGNED_LINK = re.compile(r"artifacts/presigned[-/]|[?&]presigned=")
 _PATH_KEYS = ("path", "artifact_file_path", "artifact_directory_path")
 _HEADERS = ("Content-Type", "Content-Length", "Content-Disposition", "Cache-Control")
 _PATIENCE = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
@@ -65,11 +66,18 @@ def _login() -> dict[str, str]:
     return {"Authorization": f"Bearer {token}"} if token else {}
 
 
+def _refusal(status: int, code: str, message: str) -> web.Response:
+    """In the form that MLflow's pages read."""
+    preface = Preface(status=status, headers={"Content-Type": "application/json"})
+    why = json.dumps({"error_code": code, "message": message})
+    return web.Response(body=preface.line() + why.encode())
+
+
 async def browse(home: Home, visit: Visit, request: web.Request) -> web.StreamResponse:
-    if not is_reading(visit):  # in the form that MLflow's pages show
-        why = {"error_code": "PERMISSION_DENIED", "message": "Analysts can only browse MLflow."}
-        refusal = Preface(status=403, headers={"Content-Type": "application/json"})
-        return web.Response(body=refusal.line() + json.dumps(why).encode())
+    if _SIGNED_LINK.search(unquote(visit.target)):  # the page then asks for the file itself
+        return _refusal(501, "NOT_IMPLEMENTED", "Files come through the hub.")
+    if not is_reading(visit):
+        return _refusal(403, "PERMISSION_DENIED", "Analysts can only browse MLflow.")
     store, response = Store(home.path), web.StreamResponse()
     server, headers = (store.uri, _login()) if store.served else (mlflow_url(home), {})
     if visit.method == "POST":

@@ -44,6 +44,20 @@ _LOOK_SECONDS = 0.2
 T = TypeVar("T")
 
 
+def _told_plainly(work: Callable[[], T]) -> T:
+    """The analyst would otherwise take a fault of ours for one of the network."""
+    try:
+        return work()
+    except CosiloError:
+        raise
+    except Exception as error:
+        logging.exception("An analyst's request failed")
+        raise CosiloError(
+            f"That failed at the coordinator, with {type(error).__name__}. Ask them to read "
+            "logs/gateway.log in cosilo's home folder."
+        ) from None
+
+
 class Gateway:
     def __init__(self, home: Home, secret: str, packages: Collection[str]) -> None:
         self._home, self._secret, self._store = home, secret, Store(home.path)
@@ -86,7 +100,7 @@ class Gateway:
         if self._errands[analyst] >= MAX_ERRANDS:
             raise CosiloError(f"An analyst has at most {MAX_ERRANDS} commands going. Wait for one.")
         self._errands[analyst] += 1
-        future = asyncio.wrap_future(self._threads.submit(work))
+        future = asyncio.wrap_future(self._threads.submit(_told_plainly, work))
         future.add_done_callback(lambda _: self._errands.subtract([analyst]))
         return await asyncio.shield(future)
 
@@ -151,8 +165,10 @@ class Gateway:
         return ReportFiles(texts={name: content.decode() for name, content in files.items()})
 
     async def model(self, analyst: str, body: bytes) -> object:
+        name = Lookup.model_validate_json(body).name
+
         def read() -> bytes:
-            model, uri = load(self._store, Lookup.model_validate_json(body).name)
+            model, uri = load(self._store, name)
             return Preface(uri=uri).line() + model.to_bytes()
 
         return await self._errand(analyst, read)

@@ -26,7 +26,9 @@ def _models_in(value: object) -> Iterator[Options]:
     if isinstance(value, Options):
         yield value
     if isinstance(value, BaseModel | dict):
-        for inner in dict(value).values():
+        value = list(dict(value).values())
+    if isinstance(value, list | tuple):
+        for inner in value:
             yield from _models_in(inner)
 
 
