@@ -151,7 +151,7 @@ class RemoteHub(Credentials):
                 show(Note(text=fault))
         if news.summary is None:
             raise CosiloError(news.reason)
-        return Result.from_summary(news.study, json.loads(news.summary))
+        return Result.from_summary(json.loads(news.summary))
 
 
 def _lookup(name: str) -> Lookup:
