@@ -167,6 +167,7 @@ class Limits(NamedTuple):
     low: float
     high: float
     fault: str  # completes "Column 'x' has", with the remedy
+    gap: str | None = None  # likewise, if a missing cell is a fault too
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """What can be wrong with a table's cells, in words that are safe to send to the coordinator."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
 
 import polars as pl
 
@@ -66,6 +68,10 @@ class Reading:
     @classmethod
     def of(cls, values: pl.Series, faults: dict[str, pl.Series]) -> "Reading":
         return cls(values, {why: at.fill_null(False) for why, at in faults.items() if at.any()})
+
+    def gaps(self) -> pl.Series:
+        """The rows that are missing. A cell that is at fault is not."""
+        return ~reduce(operator.or_, self.faults.values(), self.values.is_not_null())
 
 
 @contextmanager

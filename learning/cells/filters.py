@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Collection, Iterable, Mapping
-from functools import reduce
 
 import polars as pl
 
@@ -59,9 +58,9 @@ def _is_among(
 
 def _listed(cells: Cells, column: Column, condition: Condition) -> Reading:
     listed, meets = (*(condition.one_of or ()), *condition.none_of), cells.all_rows()
-    if condition.known:  # a cell that is at fault is not missing
-        read = cells.numbers(column.name) if column.kind == "text" else cells.read(column)
-        meets = reduce(operator.or_, read.faults.values(), read.values.is_not_null())
+    if condition.known:
+        as_number = column.kind in ("text", "number")
+        meets = ~(cells.numbers(column.name) if as_number else cells.read(column)).gaps()
     if condition.one_of is not None:
         meets &= _is_among(cells, column, condition.one_of, listed)
     if condition.none_of:
@@ -138,7 +137,9 @@ def judged(cells: Cells, column: Column, condition: Condition | None) -> pl.Seri
         condition = condition.model_copy(update={"one_of": None})
     rows = _listed(cells, column, condition).values
     if has_limits(condition):
-        numbers = cells.numbers(column.name, as_printed=True).values
+        numbers = (read := cells.numbers(column.name, as_printed=True)).values
         if column.kind == "number" or numbers.n_unique() <= FEW_VALUES:
             rows = rows & (_within(numbers, condition) | numbers.is_null())
+        if column.kind == "number":
+            rows = rows & ~read.gaps()
     return rows

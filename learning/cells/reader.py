@@ -154,6 +154,8 @@ class Cells:
                 faults[low] = numbers.values < column.minimum
             if limits := column.fit_within:
                 faults[limits.fault] = ~numbers.values.is_between(limits.low, limits.high)
+                if limits.gap:
+                    faults[limits.gap] = numbers.gaps()
             return Reading.of(numbers.values, faults)
         faults = self.numbers(name).faults if name in self.notation.scale else {}
         mark = self.mark(name)

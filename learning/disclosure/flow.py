@@ -23,6 +23,7 @@ class Lines:
     dropped: int | None
     used: dict[str, int | None]  # all of them, and then some among them
     why_dropped: str = _DROPPED
+    imputed: tuple[str, ...] = ()  # the features that some rows lack
 
     @property
     def unused(self) -> list[int | None]:
@@ -103,8 +104,8 @@ class Flow:
                     used[f"Used, with the {what} {column.name} = {column.positive or value}"] = (
                         None if tells else count
                     )
-        for name, imputed in zip(self._imputed, rest, strict=True):
-            if imputed != 0 and name not in left_out:
-                used[f"Used, with {name} imputed"] = imputed
+        each = zip(self._imputed, rest, strict=True)
+        imputed = {name: count for name, count in each if count != 0 and name not in left_out}
+        used |= {f"Used, with {name} imputed": count for name, count in imputed.items()}
         held_out = held_out if counts.test_allowed else None
-        return Lines(held_out, filtered, dropped, used, self._why_dropped)
+        return Lines(held_out, filtered, dropped, used, self._why_dropped, tuple(imputed))

@@ -40,7 +40,7 @@ def unscored(method: Predictor) -> Procedure:
         return fitting()
     agreed = replace(agreed, min_cell=1)  # the cells were cleared in all rows, and none is shown
     plain = {key: value for key, value in _UNREPORTED.items() if hasattr(analysis.model, key)}
-    if getattr(method, "imputes", False):  # with a ridge it would not do so by chained equations
+    if method.imputes:  # with a ridge it would not do so by chained equations
         return fitting(**plain)
     with suppress(CosiloError):  # from a model that takes no ridge
         return fitting(**plain, ridge=getattr(analysis.model, "ridge", 0) or _FAINT_RIDGE)

@@ -37,12 +37,13 @@ class Chains:
     """With `has_sites`, every equation has an intercept of the silo's own as well."""
 
     def __init__(self, layout: Layout, rows: Rows, count: int, has_sites: bool) -> None:
-        self._layout, self._frame, self._has_sites = layout, rows.train, has_sites
+        self._layout, self._has_sites = layout, has_sites
         self._seed = [zlib.crc32(rows.silo.encode()), *rows.secret]
         patients, self._units = np.unique(rows.train[UNIT].to_numpy(), return_inverse=True)
         self._patients, self._x = len(patients), layout.matrix(rows.train)
         recorded = {factor: layout.recorded(factor, rows.train) for factor in layout.levels}
-        self._missing = {factor: np.flatnonzero(np.isnan(own)) for factor, own in recorded.items()}
+        drawn = rows.may_be_drawn()
+        self._missing = {f: np.flatnonzero(np.isnan(own) & drawn) for f, own in recorded.items()}
         self._targets = [self._target(each, recorded[each.factor]) for each in layout.equations]
         self._drawn: list[dict[Factor, Array]] = [{} for _ in range(count)]
         self.past = [
@@ -164,11 +165,11 @@ class Chains:
         }
 
     def completed(self, chain: int, frame: pl.DataFrame) -> pl.DataFrame:
-        """`frame` has the same rows, and may have other values in the place of missing ones."""
+        """`frame` has the same rows, with stand-ins in the place of missing values."""
         columns = []
         for factor, drawn in self._drawn[chain].items():
             if not factor.is_band:
-                values = np.array(self._frame[factor.name].fill_null(0))
+                values = np.array(frame[factor.name])
                 values[self._missing[factor]] = drawn
                 columns.append(pl.Series(factor.name, values))
         return frame.with_columns(columns)

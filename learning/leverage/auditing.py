@@ -11,6 +11,7 @@ from ...core.errors import CosiloError
 from ..method import Agreement, Array, Arrays, Method, Rows, Sum, Sums, Total
 from ..method.rules import Terms
 from ..weighting.weighing import EVENER
+from .curves import ColumnAudit
 from .history import WAIVE, Overlap, check_members
 from .layout import STAGES, SUMMED, TERMS, Layout, packed
 from .published import Published, Role
@@ -19,13 +20,18 @@ from .spans import Root, outside, rank
 from .summands import outline
 
 _MOST_LEFT_OUT = 0.02  # of the patients, or else min_cell of them
+_UNDRAWN = (
+    "The pooled mean or commonest level stands in for a few patients' missing values. Each alone "
+    "lacks a feature in some level or class, so their imputed values would show their others."
+)
 # The earlier columns that a new one may be a combination of, and then need not be remembered.
 _STANDS_FOR = {
     Role.LEVEL: [Role.LEVEL],
     Role.NUMBER: [Role.LEVEL, Role.NUMBER],
     Role.EVENT: [Role.LEVEL, Role.EVENT],
     Role.TARGET: list(SUMMED),
-    Role.FLOW: list(STAGES[0]),
+    Role.FLOW: [Role.LEVEL, Role.EVENT, Role.FLOW],
+    Role.DRAWN: [Role.DRAWN],
 }
 
 
@@ -71,9 +77,12 @@ class Audit:
             verdict = f"how many patients those {what} would single out"
             self.sums.append(step(partial(_at_silo, Screening.products, stage), products, times=2))
             self.sums.append(step(partial(_at_silo, Screening.verdict, stage), verdict))
+        self._columns = ColumnAudit(exact)
+        self.sums += self._columns.sums * bool(methods)
         self.refusal: CosiloError | None = None  # if leaving patients out should not be enough
         self.against: Published | None = None  # an earlier release for which some were left out
         self.left_out = 0
+        self.has_undrawn = False  # whether some patients' missing values are not to be drawn
         self.hides_flow = False  # whether counts of the rows that filters took must not be shown
         self.cleared: Arrays = {}  # what silos need to remember the release
         self._dependent: dict[tuple[int, int], int] = {}  # each model's terms, by stage
@@ -135,21 +144,28 @@ class Audit:
                 if not new.waived:
                     self._leave_out(releases, verdict)
                 return False
+            if verdict["undrawn"]:
+                self.has_undrawn = True
+                return False
             self.hides_flow |= bool(verdict["flow"])
-            for role in SUMMED if stage else [Role.FLOW] * (not self.hides_flow):
+            for role in SUMMED if stage else [Role.DRAWN, *[Role.FLOW] * (not self.hides_flow)]:
                 among, span = layout.of([role]), layout.of(_STANDS_FOR[role]) & ~layout.new
                 columns = root.matrix[:, among & layout.new]
                 kept[places[among[layout.new]]] |= outside(columns, root.matrix[:, span])
+        if verdict["curves"] and kept.any() and not new.waived:
+            yield from self._columns.run(shown, layout)
         self.cleared = shown | {"kept": kept}
         return True
 
-    def notes(self) -> list[str]:
+    def notes(self, method: Method) -> list[str]:
+        notes = [_UNDRAWN] * (self.has_undrawn and method.imputes)
         if not self.left_out:
-            return []
+            return notes
         step, cause = self._agreed.min_cell, self.against
         most = step * math.ceil(self.left_out / step)  # the exact number could be a small count
         beside = f", set against run {cause.run} of {cause.study}," if cause else ""
         return [
             f"At most {most} patients were left out of every analysis, since the results{beside} "
-            "would have singled them out."
+            "would have singled them out.",
+            *notes,
         ]

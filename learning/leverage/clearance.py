@@ -24,8 +24,9 @@ from ..weighting.weighing import Weighing
 from ..weighting.weighting import weighting_of
 from .auditing import Audit
 from .history import Overlap, earlier_releases
+from .layout import packed, unpacked
 from .published import Published
-from .screening import screening_of, tested
+from .screening import draws_curves, screening_of, tested
 from .summands import findings
 
 PASSES = 20
@@ -178,10 +179,18 @@ class Clearance:
             method, lines = counting.method, counting.lines
             lines = lines.without_unused() if audit.hides_flow and method.analysis.where else lines
             counts = lines.stated(method.counts, singled_out=audit.left_out > 0)
-            account = counts.account | Outcome(notes=audit.notes())
+            account = counts.account | Outcome(notes=audit.notes(method))
             waived = self._study.waive is not None if method in self._tested.values() else None
             rivals = self._has_rivals(method)
+            if method in self._tested.values() and draws_curves(method):
+                counts = replace(counts, releases=packed(self._beside_curves()).tobytes().decode())
             method.counts = replace(counts, account=account, waived=waived, other_models=rivals)
+
+    def _beside_curves(self) -> list[Published]:
+        """The table's releases. A curve's own columns add nothing to its steps."""
+        *earlier, new = unpacked(self._audit.cleared["releases"])
+        own = new.with_columns(np.flatnonzero(self._audit.cleared["kept"]))
+        return [*earlier, own] if earlier or len(self._tested) > 1 else []
 
     def _has_rivals(self, method: Method) -> bool:
         """Whether other models may be scored on its held-out rows. A repeat is no other model,

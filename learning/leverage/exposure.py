@@ -28,6 +28,12 @@ class Exposure:
             silos.append(isolation.wholly(z, own, self._none))
         told = z.layout.of([Role.FLOW]) & ~z.layout.new  # counts that an earlier `flow` gave
         self._high_rows = self._singled_out(z.summed | told, earlier | told) | self._within
+        # Draws follow a patient's other values. Where they could be told apart, none are made.
+        drawn = z.layout.of([Role.DRAWN])
+        told_apart = self._high(drawn, drawn & ~z.layout.new, OUTCOME_LIMIT)
+        is_drawn = self._high(drawn & z.layout.new, self._none, 2 * SLACK)
+        self.undrawn: Array = z.suspects[told_apart & is_drawn]
+        self._high_rows |= told_apart & ~is_drawn
         self.patients: Array = z.suspects[self._high_rows]
         self.silo = max(filter(None, silos), key=lambda found: len(found.patients), default=None)
 

@@ -11,7 +11,7 @@ from .published import Published, Role
 # The products of the first stage's columns are only counts. So whoever they single out has left
 # before any value is multiplied by them.
 SUMMED = Role.LEVEL, Role.NUMBER, Role.EVENT, Role.TARGET
-STAGES = (Role.LEVEL, Role.EVENT, Role.FLOW), (*SUMMED, Role.WITHIN)
+STAGES = (Role.LEVEL, Role.EVENT, Role.FLOW, Role.DRAWN), (*SUMMED, Role.WITHIN)
 TERMS = Role.LEVEL, Role.NUMBER
 _RELEASES = TypeAdapter(list[Published])
 

@@ -16,7 +16,7 @@ from ..method import Array, Arrays
 from ..method.rows import WholeTable
 from .linkage import link
 from .published import Published
-from .summands import Summand
+from .summand import Summand
 
 _CELLS_AT_ONCE = 150_000  # which stay in the processor's cache
 
@@ -103,6 +103,10 @@ class Memory:
             cohorts=[self.cohorts[old] for old in cohorts],
             vectors=[self.vectors[old] for old in used],
         )
+
+    def entries(self, releases: Iterable[Published]) -> list[Entry | None]:
+        """Their columns in turn, with None for those of a release that this silo had no part in."""
+        return [e for r in releases for e in self.releases.get(r, [None] * len(r.roles))]
 
     @cached_property
     def _order(self) -> Array | None:

@@ -8,7 +8,10 @@ import polars as pl
 
 from ...core.arrays import under
 from ...privacy.identity import Violation
+from ..cells.columns import ROW, UNIT
+from ..features.follow_up import FollowUpOptions
 from ..method import Array, Arrays, Method, Rows
+from ..method.rules import Reported
 from .coordinates import Coordinates, protected
 from .exposure import Exposure
 from .layout import STAGES, Layout, unpacked
@@ -17,10 +20,23 @@ from .published import Published, Role
 from .spans import Root, triangle
 from .summands import summands
 
+_UNDRAWN = "undrawn"  # in place of a stage, in the key of patients whose values are not to be drawn
+
 
 def tested(methods: Mapping[str, Method]) -> dict[int, Method]:
     """The analyses that the test covers, by their place."""
     return {i: m for i, m in enumerate(methods.values()) if m.leverage_tested and m.agreed.checks}
+
+
+def draws_curves(method: Method) -> bool:
+    return not method.fits and any(isinstance(rule, Reported) for rule in method.rules())
+
+
+def _parts_silos(method: Method) -> bool:
+    """A Cox model does too, but it only compares patients, and a lone one is in no sum."""
+    validation = method.analysis.validation
+    by_silo = getattr(method.options, "site", None) or (validation and validation.folds == "silo")
+    return bool(by_silo) and not isinstance(method.options, FollowUpOptions)
 
 
 class Archive:
@@ -79,8 +95,10 @@ class Screening:
         self.archive, self._run, self.waived, self._all = archive, run, waived, rows
         self._tested = tested(methods)
         self._tabulates = [not method.fits for method in methods.values()]  # may draw curves
+        self._draws = any(map(draws_curves, self._tested.values()))
         self._linked: Memory | None = None
         self._patients: Array | None = None
+        self._released: Memory | None = None  # a rehearsal's archive does not keep it
         self._asked: tuple[bytes, list[Published], Memory] | None = None
         self._pass: int | None = -1
         self._found = np.zeros(0, np.int64)  # units; under a waiver, the memory's patients
@@ -90,14 +108,18 @@ class Screening:
         """Go on to a pass, without those whom earlier ones have found. None comes after all."""
         if number != self._pass:
             self._pass, self._asked = number, None
-            earlier = [
-                found
+            earlier = {
+                key: found
                 for key, found in self.archive.found().items()
                 if number is None or int(key.partition(".")[0]) < number
-            ]
-            found = np.unique(np.concatenate([self._found, *earlier]))
+            }
+            undrawn = [earlier.pop(key) for key in [*earlier] if key.endswith(_UNDRAWN)]
+            found = np.unique(np.concatenate([self._found, *earlier.values()]))
             if len(found) > len(self._found) and not self.waived:
                 self.rows = {name: rows.without(found) for name, rows in self._all.items()}
+            if undrawn:
+                units = np.concatenate(undrawn).tolist()
+                self.rows = {name: replace(rows, undrawn=units) for name, rows in self.rows.items()}
             self._found, self._linked = found, None if number is None else self._linked
         silo = next(iter(self.rows.values())).silo
         return Screened(silo, pl.DataFrame(), pl.DataFrame(), screening=self)
@@ -121,6 +143,17 @@ class Screening:
             memory = self._table()
             self._patients = memory.patients[memory.places]
         return self._patients
+
+    def released(self) -> Memory:
+        """Once the passes are over: the memory, with this run's release."""
+        return self._released or self._table()
+
+    def curves(self) -> list[Arrays]:
+        return self.archive.curves(without="")
+
+    def note_steps_clear(self) -> None:
+        """That this pass's columns single nobody out beside the table's curves."""
+        self.archive.note(self.archive.found() | {f"{self._pass}.steps": np.zeros(0, np.int64)})
 
     def _earlier(self, releases: list[Published]) -> None:
         """Only a waiver may leave one of this silo's releases out."""
@@ -168,19 +201,20 @@ class Screening:
             raise Violation("The coordinator changed the leverage test in the middle of a pass.")
         return self._asked[1:]
 
-    def _stage(self, stage: int, shown: Arrays) -> tuple[Memory, list[Entry | None], Layout]:
+    def stage(self, stage: int, shown: Arrays) -> tuple[Memory, list[Entry | None], Layout]:
         releases, memory = self._memory(shown)
         layout = Layout(releases, stage)
-        entries = [e for r in releases for e in memory.releases.get(r, [None] * len(r.roles))]
+        entries = memory.entries(releases)
         return memory, [entries[i] for i in np.flatnonzero(layout.taken)], layout
 
     def _require_clear(self, stages: int) -> None:
-        if any(f"{self._pass}.{stage}" in self.archive.found() for stage in range(stages)):
+        keys = (f"{self._pass}.{stage}" for stage in (*range(stages), *[_UNDRAWN] * (stages > 0)))
+        if any(key in self.archive.found() for key in keys):
             raise Violation("The coordinator went on although patients would be singled out.")
 
     def products(self, stage: int, shown: Arrays) -> Arrays:
         self._require_clear(stage)
-        memory, entries, _ = self._stage(stage, shown)
+        memory, entries, _ = self.stage(stage, shown)
         products = np.zeros((len(entries), len(entries)))
         for _, block in protected(memory, entries):
             block = (
@@ -189,13 +223,22 @@ class Screening:
             products += block.T @ block
         return {"products": triangle(products)}
 
+    def _lone(self, memory: Memory) -> Array:
+        """Whoever is this silo's only patient, where each silo is weighed in a way of its own. Set
+        against sums in which all weigh alike, that gives the patient's values."""
+        rows = list(self.rows.values())
+        frames = (rows[i].train for i, method in self._tested.items() if _parts_silos(method))
+        places = [frame[ROW][0] for frame in frames if frame[UNIT].n_unique() == 1]
+        return np.setdiff1d(self.patients()[places], memory.exposed)
+
     def verdict(self, stage: int, shown: Arrays) -> Arrays:
-        memory, entries, layout = self._stage(stage, shown)
+        memory, entries, layout = self.stage(stage, shown)
         root, method = Root(shown["lengths"], shown["root"]), next(iter(self._tested.values()))
         exposure = Exposure(Coordinates(memory, entries, layout, root), method.agreed.min_cell)
         patients = exposure.patients
         isolated = exposure.silo.patients if exposure.silo and not self.waived else patients[:0]
-        patients = np.union1d(patients, isolated)
+        lone = self._lone(memory)
+        patients = np.union1d(np.union1d(patients, isolated), lone)
         release = layout.releases[-1]
         own = zip(memory.releases[release], release.roles, strict=True)
         cohorts = [memory.cohorts[i] for i in {e.cohort for e, role in own if role != Role.FLOW}]
@@ -206,14 +249,19 @@ class Screening:
         again = not self.waived and exposure.exposed_again()
         causes = np.zeros(len(layout.releases), np.int64)
         if len(patients) or again:
-            causes[exposure.cause() if len(patients) else -2] = 1
+            causes[-1 if len(lone) else exposure.cause() if len(patients) else -2] = 1
             found = patients if self.waived else np.unique(table.units[leaving])
             self.archive.note(self.archive.found() | {f"{self._pass}.{stage}": found})
+        undrawn = np.unique(table.units[np.isin(whose, exposure.undrawn) & (not self.waived)])
+        if len(undrawn):
+            self.archive.note(self.archive.found() | {f"{self._pass}.{_UNDRAWN}": undrawn})
         counts = {
+            "undrawn": len(undrawn) > 0,
             "patients": pl.Series(table.units).filter(used).n_unique(),
             "left_out": len(self._found),
             "leaving": len(np.unique(table.units[leaving])),
             "isolated": len(isolated) > 0,
+            "curves": len(self.curves()) > 0,
             "flow": not self.waived and exposure.flow_tells(),
         }
         return {name: np.array(count, np.int64) for name, count in counts.items()} | {
@@ -228,9 +276,12 @@ class Screening:
             self._earlier(releases)
             *_, release = releases
             kept = np.flatnonzero(shown["kept"].reshape(len(release.roles)))
+            is_tested = self.waived or f"{self._pass}.steps" in self.archive.found()
+            if len(kept) and not is_tested and self.curves():
+                raise Violation("The table's curves were left out of the test. Run it again.")
             entries = {r: own for r, own in memory.releases.items() if r != release}
             if len(kept) or release.grids:
-                short = release.model_copy(update={"roles": tuple(release.roles[i] for i in kept)})
-                entries[short] = [memory.releases[release][i] for i in kept]
+                entries[release.with_columns(kept)] = [memory.releases[release][i] for i in kept]
             if list(entries) != self.archive.releases():
                 self.archive.remember(memory.keeping(entries))
+            self._released = memory.keeping(entries) if self._draws else None

@@ -5,11 +5,10 @@ shows to the silos as `findings`.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import combinations, compress, product
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -27,14 +26,9 @@ from ..training.stopping import stops_early
 from ..training.validation import classes_of, set_aside, share_of
 from ..weighting.balance import Balance
 from ..weighting.weighting import WEIGHTING, Weighting, weighting_of
+from .pieces import Pieces, stand_in
 from .published import Role
-
-
-class Summand(NamedTuple):
-    name: str  # of the values, which other cohorts may share
-    role: Role
-    cohort: Array  # rows of the table
-    values: Array | None = None  # in those rows; by default 1
+from .summand import COUNTS, Summand
 
 
 def findings(counting: Counting, tally: Tally | None) -> Arrays:
@@ -46,6 +40,8 @@ def findings(counting: Counting, tally: Tally | None) -> Arrays:
         # Without a filter, such counts are the same for any analyst's question.
         "unused": np.array(counted) & bool(method.analysis.where),
     }
+    if method.imputes:
+        found["drawn"] = np.array([column.name in counting.lines.imputed for column in columns])
     if isinstance(method, Learner) and stops_early(method):
         found["validation"] = np.array(share_of(method))
     found |= {f"knots.{name}": np.array(knots) for name, knots in method.counts.knots.items()}
@@ -71,12 +67,9 @@ def _independent(counts: Array, hidden: Array) -> Array:
     return np.asarray(cells)
 
 
-def _stand_in(values: pl.Series, few_missing: bool) -> float:
-    """For a missing number. A few must not stand out, since their count is never shown."""
-    return float(np.mean(values.drop_nulls().to_numpy())) if few_missing and values.count() else 0.0
-
-
-def _table(rule: Tabulated, found: Arrays, frame: pl.DataFrame) -> Iterator[Summand]:
+def _table(
+    rule: Tabulated, found: Arrays, frame: pl.DataFrame, pieces: Pieces
+) -> Iterator[Summand]:
     codes, rows = found["shown_as"][rule.codes(frame)], frame[ROW].to_numpy()
     groups: list[Array | slice] = [
         *(np.flatnonzero(codes == g) for g in range(found["shown_as"].max() + 1)),
@@ -92,9 +85,13 @@ def _table(rule: Tabulated, found: Arrays, frame: pl.DataFrame) -> Iterator[Summ
             cell = levels[groups[g]] == level
             yield Summand(f"{column.name}={names[level]}", Role.LEVEL, cohorts[g], cell)
         if not column.levels:
-            numbers = values.fill_null(_stand_in(values, bool(found[f"hides.{place}"]))).to_numpy()
+            numbers = values.fill_null(stand_in(values, bool(found[f"hides.{place}"]))).to_numpy()
+            parts = [*pieces.added(column.name), *pieces.products([column.name], ())]
             for g in np.flatnonzero(found["means"][i]):
                 yield Summand(column.name, Role.TARGET, cohorts[g], numbers[groups[g]])
+                for name, role, _, own in parts:
+                    role = Role.EVENT if role in COUNTS else role
+                    yield Summand(name, role, cohorts[g], np.asarray(own)[groups[g]])
 
 
 def _is_level(design: Design, column: Column, flags: set[str]) -> list[bool]:
@@ -140,6 +137,7 @@ def _model(
     flags: set[str],
     frame: pl.DataFrame,
     cohort: Array,
+    pieces: Pieces,
     weights: Array | None = None,
 ) -> Iterator[Summand]:
     """The terms and outcomes of a regression, or the groups and events of curves."""
@@ -151,6 +149,7 @@ def _model(
     yield from (outcomes := list(_outcomes(method, frame, cohort)))
     if rule and method.derivation.terms:
         yield from _overlaps(method, terms + strata + outcomes)
+    yield from _unpacked(method, design, pieces, terms + strata + outcomes)
     # Curves count each group's events. An interaction sums a number over each level's events.
     mixed = [
         them for them in design.interactions if not all(c.levels or c.name in flags for c in them)
@@ -165,6 +164,20 @@ def _model(
         yield Summand("(weights)", Role.TARGET, cohort, rule.weights(frame))
     if rule and rule.within:
         yield from _within(terms[: len(design.names)], strata, weights)
+
+
+def _unpacked(
+    method: Method, design: Design, pieces: Pieces, summed: list[Summand]
+) -> Iterator[Summand]:
+    """The pieces of a model's columns, but for those of its weights."""
+    weighting = weighting_of(method)
+    columns = [c for c in method.columns() if not (weighting and c == weighting.column)]
+    by_name, parts = {each.name: each for each in summed}, list[Summand]()
+    for them in design.interactions:
+        sides = {c.name: [by_name[name] for name in design.names_of(c)] for c in them}
+        parts += pieces.interacting(sides)
+    products = pieces.products([column.name for column in columns], summed, parts)
+    yield from (*pieces.of(columns), *parts, *products)
 
 
 def _within(
@@ -203,11 +216,15 @@ def _weighted(
     flags: set[str],
     frame: pl.DataFrame,
     cohort: Array,
+    pieces: Pieces,
 ) -> Iterator[Summand]:
     """A model's own columns, and those of its propensity model. Once the weights are `found`,
     the former times the weights too."""
     weights = weighting.weights(found, frame) if under(WEIGHTING, found) else None
-    yield from (plain := list(_model(method, found, flags, frame, cohort, weights)))
+    yield from (plain := list(_model(method, found, flags, frame, cohort, pieces, weights)))
+    if column := weighting.column:
+        yield from pieces.of([column])
+        yield from pieces.products([column.name], [c for c in plain if c.role != Role.WITHIN])
     if weighting.model:
         yield from (terms := list(_terms(weighting.model.design, found, flags, frame, cohort)))
         treated = frame[weighting.treatment or ""].to_numpy() == 1
@@ -254,32 +271,39 @@ def _strata(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Summ
         yield Summand(name, Role.LEVEL, cohort, np.logical_and.reduce(within))
 
 
-def _pieces(
-    method: Method, rows: Rows, cohort: Array, of: list[Column], few: Collection[str] = ()
-) -> Iterator[Summand]:
-    """Of derived columns. Only a condition of a feature is held to the limit of a term.
-
-    A missing value has the stand-in of its column, of which `few` names those with the mean.
-    """
-    for i, (column, term) in enumerate(method.derivation.pieces):
-        if column.name not in (each.name for each in of):
-            continue
-        own = pl.Series(rows.pieces[i][cohort], nan_to_null=True)
-        role = Role.TARGET if term.kind != "flag" else Role.EVENT if column.outcome else Role.LEVEL
-        own = own.fill_null(_stand_in(own, column.name in few))
-        yield Summand(f"{column.name}, piece {i}", role, cohort, own.to_numpy())
-
-
 def _extrapolated(
-    method: Method, rows: Rows, frame: pl.DataFrame, cohort: Array
+    method: Method, pieces: Pieces, frame: pl.DataFrame, cohort: Array
 ) -> Iterator[Summand]:
     """A derived number could be huge in one held-out row, whose error would then be the score."""
     numbers = [c for c in method.features() if c.kind == "number"]
     derived = [column for column in numbers if column.name in method.derivation.terms]
     for column in derived:
         yield Summand(column.name, Role.TARGET, cohort, frame[column.name].fill_null(0).to_numpy())
-    for piece in _pieces(method, rows, cohort, derived):
+    for piece in pieces.of(derived):
         yield piece._replace(role=Role.EVENT if piece.role == Role.LEVEL else piece.role)
+
+
+def _drawn(
+    method: Method, found: Arrays, flags: set[str], rows: Rows, cohort: Array
+) -> Iterator[Summand]:
+    """A fit sums the draws within each level and outcome class, and their mean over the
+    imputations is a formula in the patient's other values."""
+    frame, picking = rows.train, {column.name for column in method.derivation.picking()}
+    terms = (
+        t for part in method.with_parts() for t in _terms(Design(part), found, flags, frame, cohort)
+    )
+    summed = (*terms, *_strata(method, frame, cohort), *_outcomes(method, frame, cohort))
+    groups = {"": np.ones(len(cohort), bool)} | {
+        name: np.asarray(values) != 0
+        for name, role, _, values in summed
+        if role == Role.LEVEL
+        or name in picking
+        or (role == Role.EVENT and MISSING_LEVEL not in name)
+    }
+    for column in compress(method.columns(), found["drawn"]):
+        drawn = frame[column.name].is_null().to_numpy() & rows.may_be_drawn()
+        for name, members in groups.items():
+            yield Summand(f"(drawn) {column.name}:{name}", Role.DRAWN, cohort, drawn & members)
 
 
 def _overlaps(method: Method, summed: list[Summand]) -> Iterator[Summand]:
@@ -288,11 +312,8 @@ def _overlaps(method: Method, summed: list[Summand]) -> Iterator[Summand]:
     patterns = [re.compile(rf"(^|:){re.escape(name)}($|[=':])") for name in names]
     owners = [any(pattern.search(each.name) for pattern in patterns) for each in summed]
     for (a, of_a), (b, of_b) in combinations(zip(summed, owners, strict=True), 2):
-        is_count = {a.role, b.role} <= {Role.LEVEL, Role.EVENT}
-        if (of_a and of_b) if is_count else (of_a or of_b):
-            both = np.asarray(a.values) * np.asarray(b.values)
-            role = Role.EVENT if is_count else Role.TARGET
-            yield Summand(f"{a.name}:{b.name}", role, a.cohort, both)
+        if (of_a and of_b) if a.role in COUNTS and b.role in COUNTS else (of_a or of_b):
+            yield a.times(b)
 
 
 def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
@@ -304,27 +325,29 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
         rows = replace(rows, train=rows.train.filter(~aside))
     yield Summand("", Role.LEVEL, cohort := rows.train[ROW].to_numpy())
     if table := next((rule for rule in method.rules() if isinstance(rule, Tabulated)), None):
-        yield from _table(table, found, rows.train)
         hiding = (table.columns[int(i)] for i, hides in under("hides", found).items() if hides)
-        yield from _pieces(
-            method, rows, cohort, method.columns(), {c.name for c in hiding if not c.levels}
-        )
+        pieces = Pieces(method, rows, cohort, {c.name for c in hiding if not c.levels})
+        yield from _table(table, found, rows.train, pieces)
+        yield from pieces.of(method.columns())
     elif own := next((rule for rule in method.rules() if isinstance(rule, OwnSummands)), None):
-        for name, role, values in own.columns(under("census", found), rows.train):
-            yield Summand(name, Role(role), cohort, values)
-        yield from _pieces(method, rows, cohort, method.outcomes())
+        pieces, columns = Pieces(method, rows, cohort), method.columns()
+        each = own.columns(under("census", found), rows.train)
+        yield from (Summand(name, Role(role), cohort, values) for name, role, values in each)
+        yield from (terms := [Summand(n, Role(r), cohort, v) for n, r, v in own.terms(rows.train)])
+        yield from pieces.of(columns)
+        yield from pieces.products([column.name for column in columns], terms)
     else:
         flags = {column.name for column in compress(method.columns(), found["two_valued"])}
-        if weighting := weighting_of(method):
-            yield from _weighted(method, weighting, found, flags, rows.train, cohort)
-        else:
-            yield from _model(method, found, flags, rows.train, cohort)
-        yield from _pieces(method, rows, cohort, method.columns())
+        given = found, flags, rows.train, cohort, Pieces(method, rows, cohort)
+        weighting = weighting_of(method)
+        yield from _weighted(method, weighting, *given) if weighting else _model(method, *given)
+        if "drawn" in found:
+            yield from _drawn(method, found, flags, rows, cohort)
     for frame in scored:
         yield Summand("", Role.LEVEL, cohort := frame[ROW].to_numpy())
         yield from _outcomes(method, frame, cohort)
-        yield from _pieces(method, rows, cohort, method.outcomes())
-        yield from _extrapolated(method, rows, frame, cohort)
+        yield from (pieces := Pieces(method, rows, cohort)).of(method.outcomes())
+        yield from _extrapolated(method, pieces, frame, cohort)
     for line in np.flatnonzero(found["unused"]).tolist():
         yield Summand("", Role.FLOW, rows.unused[line].arg_true().to_numpy())
 

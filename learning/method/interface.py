@@ -68,6 +68,11 @@ class Method(ABC, Generic[Own]):
         return self.is_linear and not self.analysis.privacy and self.analysis.model.code() is None
 
     @property
+    def imputes(self) -> bool:
+        """Whether it draws missing values at random, given each patient's other values."""
+        return False
+
+    @property
     def is_settled(self) -> bool:
         """Whether its columns and rows alone settle its result, and no setting can move it."""
         return False

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from ...core.settings import listed
 from .agreement import Agreement
-from .interface import method_for
+from .interface import Method, method_for
 from .kinds import method_class
+from .rules import Reported
 from .study import AnalysisSettings, Study
 
 _ANY = Agreement(silos=3, quorum=3)
@@ -77,6 +78,11 @@ def _of_kinds(kinds: Iterable[str], study: Study) -> dict[str, str]:
     return {kind: risk for kind in kinds if (risk := _risk_of(kind, bool(study.privacy)))}
 
 
+def _mixed_times(method: Method) -> list[str]:
+    shown = (rule for rule in method.rules() if isinstance(rule, Reported) and not method.fits)
+    return method.derivation.mixed([rule.column for rule in shown])
+
+
 def risks(study: Study) -> dict[str, str]:
     """What the study can reveal, by kind of model, or by the setting that is the cause."""
     analyses = study.parts().values()
@@ -89,8 +95,18 @@ def risks(study: Study) -> dict[str, str]:
             "Each round trains on some of the silos, so the models of two runs can differ by one "
             "silo's own update."
         )
-    linear = (a for a in analyses if a.derive and not (study.privacy or a.model.kind in found))
-    if packed := {n for a in linear for n in method_for(a, _ANY).derivation.untested()}:
+    derived = [
+        method_for(a, _ANY)
+        for a in analyses
+        if a.derive and not (study.privacy or a.model.kind in found)
+    ]
+    if mixed := {name for method in derived for name in _mixed_times(method)}:
+        found["time"] = (
+            f"A curve's median is one patient's value of {listed(sorted(mixed))}, which is worked "
+            "out from several columns. It could show who that is, and another of their values. "
+            "Read the expression, and accept only a span of time."
+        )
+    if packed := {name for method in derived for name in method.derivation.untested()}:
         found["derive"] = (
             f"The sum of {listed(sorted(packed))} could hold several numbers at different scales, "
             "one of them a single patient's, which the leverage test would not see. Read the "

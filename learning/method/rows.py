@@ -48,6 +48,7 @@ class Rows:
     champion: pl.DataFrame | None = None  # the test rows that it can score, typed for it
     # The filters that would take a row if they came first, and `INCOMPLETE` if a gap would.
     biting: Collection[str] = ()
+    undrawn: Collection[int] = field(default=(), repr=False)  # units that get no imputed draws
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     secret: tuple[int, ...] = field(default=(), repr=False)  # keeps `rng` from the analyst
     fold_key: int = field(default=0, repr=False)  # and this, who is in which fold
@@ -63,6 +64,10 @@ class Rows:
     @property
     def in_table(self) -> int:
         return sum(self.filtered.values()) + self.held_out + self.dropped + self.train.height
+
+    def may_be_drawn(self) -> Array:
+        """The training rows whose missing values may be imputed by random draws."""
+        return ~np.isin(self.train[UNIT].to_numpy(), list(self.undrawn))
 
     def shared_test(self) -> pl.DataFrame:
         """The test rows that the champion can score too."""

@@ -105,6 +105,8 @@ class OwnSummands:
     found: Callable[[Array], Arrays]
     # Each column's name, its `Role` in the leverage test, and its values; the outcomes too.
     columns: Callable[[Arrays, pl.DataFrame], Iterable[tuple[str, int, Array]]]
+    # Likewise, any that are added up in those, and so could be told apart in a sum's digits.
+    terms: Callable[[pl.DataFrame], Iterable[tuple[str, int, Array]]]
 
 
 Cleared = LeftOutIfRare | Suppressed | Censored  # ways to go on beside a small cell
@@ -132,6 +134,7 @@ class Counts:
     waived: bool | None = None  # whether the study sets the leverage test aside, if there is one
     other_models: bool = False  # whether this study or an earlier one may score another on them
     times: Sequence[float] | None = None  # those of the table's first curve, if that is known
+    releases: str = "[]"  # for a curve, as JSON: those that its steps must be tested against
     knots: Mapping[str, Sequence[float]] = field(default_factory=dict)  # placed at quantiles
     silos: int = 0  # that were counted
     account: Outcome = field(default_factory=Outcome)  # the flow of rows, and notes on it

@@ -86,7 +86,7 @@ class Weighing:
         return [*groups, *cells.values(), *(rule for rule in rules if isinstance(rule, Group))]
 
     def _by_group(self, shown: Arrays, rows: Rows) -> Arrays:
-        frame, column = rows.train, self._weighting.column
+        frame = rows.train
         weights, target = self._weighting.with_target(shown, frame)
         clustered, sums = frame[UNIT].n_unique() < frame.height, []
         for group in self._groups(shown["two_valued"]):
@@ -94,20 +94,10 @@ class Weighing:
             own = weights * within
             whose = by_patient(own, frame) if clustered else own
             sums.append([within.sum(), np.count_nonzero(own), own.sum(), own @ whose])
-        return {
-            "sums": np.array(sums, np.float64).T,
-            "target": target.sum(),
-            "missing": np.array(frame[column.name].null_count() if column else 0, np.int64),
-        }
+        return {"sums": np.array(sums, np.float64).T, "target": target.sum()}
 
     def _refuse_bad(self, total: Arrays) -> None:
         column, (rows, _, weights, _) = self._weighting.column, total["sums"][:, : len(self._arms)]
-        if column and total["missing"]:
-            derived = " or negative" * (column.name in self._method.derivation.terms)
-            raise CosiloError(
-                f"The weight {column.name!r} is missing{derived} in some rows. Give each row a "
-                f"weight, or leave those out with [where] {column.name} = {{ min = 0 }}."
-            )
         if column and (empty := list(compress(self._arms, weights < _LEAST_MEAN * rows))):
             whose = f" of {listed(empty)}" if self._weighting.treatment else ""
             raise CosiloError(

@@ -24,7 +24,12 @@ from .options import Propensity, WeightOptions
 
 WEIGHTING = "weighting"  # a model's arrays for it are nested under this name
 _SURE = 30.0  # log odds beyond these are taken as these
-_LIMITS = Limits(0, 1e15, "a weight that is negative, or above 1e15. Correct it, or rescale them.")
+_LIMITS = Limits(
+    0,
+    1e15,
+    "a weight that is negative, or above 1e15. Correct it, or rescale them.",
+    "a missing weight. Give each row one, or leave those out with { min = 0 } in [where].",
+)
 # For each estimand, h(p) and the derivative of its log by the log odds.
 _TILTS: dict[str, Callable[[Array, Array], tuple[Array, Array]]] = {
     "ate": lambda p, q: (np.ones(len(p)), np.zeros(len(p))),
@@ -87,7 +92,7 @@ class Weighting:
         unit = shown.get(f"{WEIGHTING}.unit", 1.0)
         if self.propensity is None:
             assert self.column is not None
-            return frame[self.column.name].fill_null(0).to_numpy() / unit, np.zeros(frame.height)
+            return frame[self.column.name].to_numpy() / unit, np.zeros(frame.height)
         _, treated, p, q = self._chances(shown, frame)
         kept = np.minimum(p, q) >= self.propensity.trim
         target = _TILTS[self.propensity.estimand](p, q)[0] * kept / unit
@@ -136,7 +141,7 @@ def weighting_for(method: Method, treatment: str | None) -> Weighting | None:
     if name := options.weights:
         if name in (*roles, *(column.name for column in method.outcomes())):
             raise CosiloError("[model] names one column for two roles. Give each its own column.")
-        column = Column(name, "number", required=False, auxiliary=True, fit_within=_LIMITS)
+        column = Column(name, "number", auxiliary=True, fit_within=_LIMITS)
         return Weighting(column, None, None, treatment, arms)
     if (propensity := options.propensity) is None:
         return None

@@ -22,7 +22,7 @@ from ..spelling import as_text, fold, loose_key
 from .evaluation import Evaluator
 from .kinds import Declared, as_kind, input_term, typed, values_of
 from .parsing import parse
-from .pieces import can_pack, picks_rows, pieces
+from .pieces import can_pack, mixes, picks_rows, pieces
 from .terms import Term
 
 MAX_DERIVED, MAX_PIECES = 100, 200
@@ -193,6 +193,10 @@ class Derivation:
     def untested(self) -> list[str]:
         """The numbers whose sums the leverage test cannot vouch for."""
         return [c.name for c, term in self._summed() if c.kind == "number" and can_pack(term)]
+
+    def mixed(self, names: Collection[str]) -> list[str]:
+        """Those of these columns of which a single value could tell whose it is."""
+        return [c.name for c, term in self._summed() if c.name in names and mixes(term)]
 
     def _cells(self, cells: Cells, term: Term) -> pl.Series:
         column, name = self.leaves[term], term.value

@@ -80,6 +80,25 @@ def pieces(term: Term, *, as_levels: bool) -> list[Term]:
     return list(dict.fromkeys(found))
 
 
+def _numbers(term: Term) -> set[str]:
+    """The inputs, other than dates, that its value is worked out from."""
+    if term.op == "input":
+        return {term.value} if term.kind != "date" else set()
+    return set().union(*map(_numbers, term.choices or term.args))
+
+
+def mixes(term: Term) -> bool:
+    """Whether one value could hold two inputs, as `1000 * id + cd4` does and dates do not."""
+    varying = [arg for arg in term.choices or term.args if arg.names]
+    if len(term.names) < 2:
+        return False
+    if term.choices:
+        is_mixed = sum(len(_numbers(choice)) for choice in varying) > len(_numbers(term))
+    else:
+        is_mixed = len(varying) > 1 and any(arg.kind != "date" for arg in varying)
+    return is_mixed or any(map(mixes, varying))
+
+
 def _order(term: Term) -> float:
     """How many varying factors may be multiplied in it."""
     if term.op == "input" or term.kind == "flag" or not term.names:

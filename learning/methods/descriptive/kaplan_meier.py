@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
+from ....core.arrays import NO_ARRAYS
 from ....core.errors import CosiloError
 from ....core.settings import listed
 from ...cells.columns import Column, exactly
@@ -147,17 +148,17 @@ class Survival(Weighable, Method[SurvivalOptions]):
         return rules
 
     @property
-    def _imputes(self) -> bool:
+    def imputes(self) -> bool:
         return any(Design(part).imputed for part in self.parts)
 
     def sums(self) -> list[Sum]:
         self.tabulation = tabulation = Tabulation(self.options, self.groups, self.weighting)
-        self.steps = SharedSteps(tabulation, len(self.causes))
+        self.steps = SharedSteps(self, tabulation, len(self.causes))
         self._robust: Jackknife | Weighted | ImputedWeights
         if self.weighting is None:
             self._robust = Jackknife(tabulation)
             sums = [*tabulation.sums, self._robust.sum]
-        elif self._imputes:
+        elif self.imputes:
             self._robust = ImputedWeights(self, self.weighting, tabulation)
             sums = [*tabulation.sums, *self._robust.sums]
         else:
@@ -171,7 +172,7 @@ class Survival(Weighable, Method[SurvivalOptions]):
 
     def run(self) -> Sums[Outcome]:
         clustered, variances, heft = self.counts.clustered, None, None
-        robust, stated, weights = self._robust, self._leading, Outcome()
+        robust, stated, weights, shown = self._robust, self._leading, Outcome(), NO_ARRAYS
         if clustered and self.causes:
             raise CosiloError(
                 "Cumulative incidence needs one row a patient, and some have several. Keep each "
@@ -181,10 +182,10 @@ class Survival(Weighable, Method[SurvivalOptions]):
         if isinstance(robust, Weighted):
             weighed = yield from robust.weighing.run()
             table = yield from tabulate(weighed.shown)
-            risks, heft, variances, weights = yield from robust.run(table, stated, weighed)
+            risks, heft, variances, weights, shown = yield from robust.run(table, stated, weighed)
         elif isinstance(robust, ImputedWeights):
             table = yield from tabulate({})
-            risks, heft, variances, weights = yield from robust.run(table, stated)
+            risks, heft, variances, weights, shown = yield from robust.run(table, stated)
         else:
             risks = (table := (yield from tabulate({}))).risks()
             if clustered or (self.causes and table.delayed):
@@ -195,7 +196,7 @@ class Survival(Weighable, Method[SurvivalOptions]):
         used, estimates = np.flatnonzero(table.sizes), _estimates(table, risks, variances)
         chosen = {g: self._times(table, g, estimates[g].survival, heft) for g in used.tolist()}
         if self.counts.waived is not None:
-            chosen = yield from self.steps.run(table, chosen, self.counts.waived)
+            chosen = yield from self.steps.run(table, chosen, shown, self.counts)
         curves = [self._curve(table, g, estimates[g], times) for g, times in chosen.items()]
         summary = [
             {"group": self.groups.label([g])} | _summary(table, g, estimates[g].survival)
@@ -290,7 +291,7 @@ class Survival(Weighable, Method[SurvivalOptions]):
             for note in dict.fromkeys(note for note, _ in causes)
         ]
         notes += [_COMPETING] * bool(self.causes)
-        counted = "all rows" if self._imputes else "the rows that have any weight"
+        counted = "all rows" if self.imputes else "the rows that have any weight"
         notes += [_WEIGHTED.format(counted)] * bool(self.weighting)
         if self.counts.clustered:
             notes.append("The bands and any test are robust, clustered by patient.")

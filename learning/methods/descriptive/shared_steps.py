@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ....core.arrays import nested, under
 from ...cells.columns import ROW
 from ...leverage.curves import Edges, StepAudit
-from ...method import Array, Arrays, Rows, Sums
+from ...leverage.ladders import Ladder, Weights
+from ...method import Array, Arrays, Method, Rows, Sums
+from ...method.rules import Counts
 from .life_table import LifeTable, Tabulation
 
 
@@ -26,23 +29,32 @@ class Times(NamedTuple):
 
 
 class SharedSteps:
-    """Each group has a ladder of its rows as they leave or enter, and of each cause's events."""
+    """Each group has a ladder of its rows as they leave or enter, and of each cause's events.
 
-    def __init__(self, tabulation: Tabulation, causes: int) -> None:
+    Under weights it has them again, for each of the `Weights`.
+    """
+
+    def __init__(self, method: Method, tabulation: Tabulation, causes: int) -> None:
         self._tabulation, self._causes = tabulation, range(1, max(causes, 1) + 1)
+        self._weights = Weights(method)
         self._audit = StepAudit(self._ladders)
         self.sums = self._audit.sums
 
-    def _ladders(self, shown: Arrays, rows: Rows) -> list[tuple[Array, Array]]:
+    def _ladders(self, shown: Arrays, rows: Rows) -> list[Ladder]:
         frame = self._tabulation.ticked(shown, rows)
         each = []
         for own in (frame.filter(group=group) for group in shown["groups"].tolist()):
             each += [(own, "tick")] + [(own, "entry")] * self._tabulation.delayed
             each += [(own.filter(cause=cause), "tick") for cause in self._causes]
-        return [(part[ROW].to_numpy(), part[time].to_numpy()) for part, time in each]
+        counted = [Ladder(part[ROW].to_numpy(), part[time].to_numpy()) for part, time in each]
+        return counted + [
+            ladder._replace(weights=weights[part["place"].to_numpy()])
+            for weights in self._weights.values(under("weights", shown), rows)
+            for ladder, (part, _) in zip(counted, each, strict=True)
+        ]
 
     def run(
-        self, table: LifeTable, chosen: Mapping[int, Times], waived: bool
+        self, table: LifeTable, chosen: Mapping[int, Times], weighing: Arrays, counts: Counts
     ) -> Sums[dict[int, Times]]:
         ends = np.cumsum([len(own.plotted) for own in chosen.values()])
         ladders, wanted = [], []
@@ -52,7 +64,8 @@ class SharedSteps:
             ladders += [Edges(ticks[counted], numbers[counted])] * (1 + table.delayed)
             ladders += [Edges(ticks + 1, numbers)] * len(self._causes)  # events at a time count
             wanted.append(np.isin(own.plotted, own.asked))
-        shown = table.shown | {"groups": np.array(list(chosen))}
-        kept = yield from self._audit.run(shown, ladders, np.concatenate(wanted), waived)
+        ladders += [edges._replace(weighted=True) for edges in ladders] * self._weights.count
+        shown = table.shown | nested("weights", weighing) | {"groups": np.array(list(chosen))}
+        kept = yield from self._audit.run(shown, ladders, np.concatenate(wanted), counts)
         each = zip(chosen.items(), np.split(kept, ends), strict=False)
         return {group: own.among(own.plotted[flags]) for (group, own), flags in each}

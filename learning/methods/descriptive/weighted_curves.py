@@ -13,7 +13,7 @@ import numpy as np
 from ....core.errors import CosiloError
 from ...imputation.imputations import Imputations
 from ...imputation.pooling import pooled_fit
-from ...method import Array, Fit, Method, Outcome, Sums
+from ...method import Array, Arrays, Fit, Method, Outcome, Sums
 from ...weighting.weighing import Weighed, Weighing
 from ...weighting.weighting import WEIGHTING, Weighting
 from .aalen_johansen import aalen_johansen
@@ -32,6 +32,7 @@ class WeightedCurves(NamedTuple):
     heft: Heft
     variances: Variances
     outcome: Outcome  # of the weights
+    shown: Arrays  # from which a silo has them; of several imputations, the first's
 
 
 class Weighted:
@@ -47,7 +48,7 @@ class Weighted:
     def run(self, table: LifeTable, stated: Array, weighed: Weighed) -> Sums[WeightedCurves]:
         risks, heft = yield from self._table.run(table, stated)
         variances = yield from self._jackknife.run(table, risks, weighed)
-        return WeightedCurves(risks, heft, variances, weighed.outcome)
+        return WeightedCurves(risks, heft, variances, weighed.outcome, weighed.shown)
 
 
 def _estimates(risks: Risks) -> Array:
@@ -68,7 +69,7 @@ def _pooled(each: Sequence[WeightedCurves], units: Sequence[float]) -> WeightedC
     def mean(arrays: Sequence[Array], power: int = 1) -> Array:
         return np.asarray(np.mean([a * u**power for a, u in zip(arrays, units, strict=True)], 0))
 
-    risks, hefts, variances, outcomes = zip(*each, strict=True)
+    risks, hefts, variances, outcomes, shown = zip(*each, strict=True)
     count, (_, events, at_risk, _) = len(each), zip(*risks, strict=True)
     share = (1 + 1 / count) / max(count - 1, 1)
     estimates = np.array([*map(_estimates, risks)])
@@ -89,6 +90,7 @@ def _pooled(each: Sequence[WeightedCurves], units: Sequence[float]) -> WeightedC
         Heft(hefts[0].ticks, mean(weights), mean(squares, 2)),
         Variances(variances[0].starts, curves, tests),
         pooled_fit([*map(Fit, outcomes)]).outcome,
+        shown[0],
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -11,6 +11,8 @@ from ....core.arrays import Arrays
 from ....core.errors import CosiloError
 from ....core.settings import listed, suggestion, validate
 from ...cells.columns import Column
+from ...features.design import Design
+from ...leverage.published import Role
 from ...method import Agreement, AnalysisSettings, Array, Method, Outcome, Predictor, Sum, Sums
 from ...method.interface import method_for
 from ...method.rules import LeftOutIfRare, OwnSummands, Rule
@@ -20,7 +22,7 @@ from .hazards import HazardScores
 from .means import MeanScores
 from .options import Registered, ValidateOptions, digest_of
 from .risks import RiskScores
-from .scoring import NAME, Scoring
+from .scoring import NAME, Scoring, Weights
 
 _DIGITS = 5
 _LARGEST = 1e15  # of a coefficient
@@ -127,6 +129,17 @@ class Validate(Method[ValidateOptions]):
             return self._scored.labels({}, frame)
         return frame[self.outcomes()[0].name].to_numpy()
 
+    def _terms(self, frame: pl.DataFrame) -> Weights:
+        """A regression's. Coefficients of unlike sizes would part their sums with the outcome."""
+        if not self._scored.is_linear:
+            return
+        design: Design = cast(Any, self._scored).design
+        levels = {name for c in design.columns if c.levels for name in design.names_of(c)}
+        nothing = np.zeros((len(design.names), 0))
+        values = design.terms(self._arrays(), frame) if frame.height else nothing
+        for name, own in zip(design.names, values, strict=True):
+            yield name, Role.LEVEL if name in levels else Role.NUMBER, own
+
     def features(self) -> list[Column]:
         return self._scored.features()
 
@@ -137,7 +150,7 @@ class Validate(Method[ValidateOptions]):
         scoring = self._scoring
         rare = [rule for rule in self._scored.rules() if isinstance(rule, LeftOutIfRare)]
         return [
-            OwnSummands(scoring.census, scoring.found, scoring.weights),
+            OwnSummands(scoring.census, scoring.found, scoring.weights, self._terms),
             *rare,
             *scoring.rules(),
         ]

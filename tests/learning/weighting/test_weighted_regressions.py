@@ -108,7 +108,6 @@ STEEP = np.random.default_rng(0).logistic(2 * (DATA.age - 55)) > 0
 @pytest.mark.parametrize(
     "text, changed, why",
     [
-        (ARMS, {"w": DATA.w.mask(DATA.index == 7)}, "'w' is missing in some rows"),
         (ARMS, {"w": DATA.w * DATA.treated}, "zero, or nearly, in all rows of .?treated=0"),
         (study("linear", COLUMN), {"w": 0.0}, "zero, or nearly, in all rows"),
         (ARMS, {"w": DATA.w * (DATA.site < 2)}, "fewer than 3 silos"),

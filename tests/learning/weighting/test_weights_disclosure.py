@@ -78,11 +78,9 @@ def test_two_trims_that_differ_by_one_patient(tmp_path):
         silos.run(study("linear", propensity(more=second)))
 
 
-@pytest.mark.parametrize(
-    "derive, why",
-    [("", "negative"), ('derive.v = "w"\n', "'v' is missing or negative in some rows")],
-)
-def test_negative_weights(tmp_path, derive, why):
+def test_a_negative_weight_is_a_fault_and_a_derived_one_is_missing(tmp_path):
     silos = hospitals(tmp_path, w=DATA.w - 30)
-    with pytest.raises(CosiloError, match=why):
-        silos.run(derive + WEIGHTED.replace('"w"', '"v"' if derive else '"w"'))
+    with pytest.raises(CosiloError, match="negative"):
+        silos.run(WEIGHTED)
+    derived = silos.run('derive.v = "w"\n' + WEIGHTED.replace('"w"', '"v"'))
+    assert derived.outcome.dropped == (DATA.w < 30).sum()
