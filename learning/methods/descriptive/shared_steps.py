@@ -31,7 +31,8 @@ class Times(NamedTuple):
 class SharedSteps:
     """Each group has a ladder of its rows as they leave or enter, and of each cause's events.
 
-    Under weights it has them again, for each of the `Weights`.
+    Under weights it has them again, for each of the `Weights`. No weight at risk is shown, so of
+    the rows that leave those have only the censored.
     """
 
     def __init__(self, method: Method, tabulation: Tabulation, causes: int) -> None:
@@ -42,15 +43,17 @@ class SharedSteps:
 
     def _ladders(self, shown: Arrays, rows: Rows) -> list[Ladder]:
         frame = self._tabulation.ticked(shown, rows)
-        each = []
+        each, weighed = [], []
         for own in (frame.filter(group=group) for group in shown["groups"].tolist()):
-            each += [(own, "tick")] + [(own, "entry")] * self._tabulation.delayed
-            each += [(own.filter(cause=cause), "tick") for cause in self._causes]
+            others = [(own, "entry")] * self._tabulation.delayed
+            others += [(own.filter(cause=cause), "tick") for cause in self._causes]
+            each += [(own, "tick"), *others]
+            weighed += [(own.filter(event=0), "tick"), *others] * bool(self._weights.count)
         counted = [Ladder(part[ROW].to_numpy(), part[time].to_numpy()) for part, time in each]
         return counted + [
-            ladder._replace(weights=weights[part["place"].to_numpy()])
+            Ladder(part[ROW].to_numpy(), part[time].to_numpy(), weights[part["place"].to_numpy()])
             for weights in self._weights.values(under("weights", shown), rows)
-            for ladder, (part, _) in zip(counted, each, strict=True)
+            for part, time in weighed
         ]
 
     def run(
