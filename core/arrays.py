@@ -5,6 +5,7 @@ write it and once to read it, which a round cannot afford, so this works on view
 """
 
 import json
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import CosiloError
+from .record import damaged
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -67,6 +69,13 @@ def unpack(content: bytes | memoryview) -> tuple[Arrays, Any]:
         return arrays, json.loads(arrays.pop(_ABOUT).tobytes())
     except (AttributeError, KeyError, TypeError, ValueError):
         raise CosiloError("A file of arrays is damaged; restore it from a backup.") from None
+
+
+def read_arrays(file: Path) -> tuple[Arrays, Any]:
+    try:
+        return unpack(file.read_bytes())
+    except CosiloError:
+        raise damaged(file) from None
 
 
 def within(size: int, most: int) -> None:

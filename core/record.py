@@ -14,6 +14,14 @@ class Unreadable(CosiloError):
     """A stored file is damaged, or of a later format."""
 
 
+def _name(file: Path) -> str:
+    return "/".join(file.parts[-3:])  # no more, since a silo's errors reach the coordinator
+
+
+def damaged(file: Path) -> Unreadable:
+    return Unreadable(f"{_name(file)} is damaged; restore it from a backup.")
+
+
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
     format: int = 1  # a subclass raises it when its meaning changes
@@ -39,7 +47,6 @@ class Record(BaseModel):
 
     @classmethod
     def parse(cls, content: bytes, file: Path) -> Self:
-        name = "/".join(file.parts[-3:])  # no more, since a silo's errors reach the coordinator
         is_newer = False
         try:
             if not (is_newer := json.loads(content)["format"] > cls.model_fields["format"].default):
@@ -49,8 +56,8 @@ class Record(BaseModel):
         except (ValueError, KeyError, TypeError):
             pass
         if is_newer:
-            raise Unreadable(f"{name} was written by a newer cosilo; upgrade to open it.")
-        raise Unreadable(f"{name} is damaged; restore it from a backup.")
+            raise Unreadable(f"{_name(file)} was written by a newer cosilo; upgrade to open it.")
+        raise damaged(file)
 
     def write(self, file: Path) -> None:
         write_atomically(file, self.model_dump_json(indent=1).encode())

@@ -7,9 +7,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+from uuid import uuid4
 
 from ..core.errors import CosiloError
 from .batches import chunks
+from .candidates import candidates_of
 from .models.promotion import LATEST_REAL
 from .store import Store
 
@@ -39,7 +41,7 @@ def delete_runs(store: Store, run_ids: list[str]) -> None:
 
     client = store.client()
     for batch in chunks(run_ids, 200):
-        runs, places = [], []
+        runs, models, places = [], [], []
         for run_id in batch:
             try:
                 run = client.get_run(run_id)
@@ -53,21 +55,39 @@ def delete_runs(store: Store, run_ids: list[str]) -> None:
                 with suppress(MlflowException):  # an earlier try deleted it
                     places.append(client.get_logged_model(output.model_id).artifact_location)
                     client.delete_logged_model(output.model_id)
-            if run.info.lifecycle_stage == "active":
-                client.delete_run(run_id)
-            runs.append(run_id)
-            places.append(run.info.artifact_uri)
+                    models.append(output.model_id)
+            for each in (*candidates_of(store, run.info.experiment_id, run_id), run):
+                if each.info.lifecycle_stage == "active":
+                    client.delete_run(each.info.run_id)
+                runs.append(each.info.run_id)
+                places.append(each.info.artifact_uri)
         if runs and not store.outside:
             # MLflow leaves their folders, and with a % in the path their files too.
             for folder in (Path(unquote(urlsplit(uri).path)).parent for uri in places):
                 if store.artifacts in folder.parents[1:]:
                     shutil.rmtree(folder, ignore_errors=True)
-            _empty_trash(store, runs)
+            _purge(store, runs, models)
 
 
-def _empty_trash(store: Store, run_ids: list[str]) -> None:
-    options = ["--backend-store-uri", store.uri, "--tracking-uri", store.uri]
-    command = [sys.executable, "-P", "-m", "mlflow", "gc", *options, "--run-ids", ",".join(run_ids)]
+def _purge(store: Store, run_ids: list[str], model_ids: list[str]) -> None:
+    """Given no experiment or no model, `mlflow gc` purges all that users have put in the trash.
+
+    So it is given an empty one of each.
+    """
+    client = store.client()
+    name = f"pruning-{uuid4().hex}"
+    experiment = client.create_experiment(name, (store.artifacts / name).as_uri())
+    client.delete_logged_model(model := client.create_logged_model(experiment).model_id)
+    client.delete_experiment(experiment)
+    options = {
+        "backend-store-uri": store.uri,
+        "tracking-uri": store.uri,
+        "experiment-ids": experiment,
+        "run-ids": ",".join(run_ids),
+        "logged-model-ids": ",".join([model, *model_ids]),
+    }
+    command = [sys.executable, "-P", "-m", "mlflow", "gc"]
+    command += [f"--{name}={value}" for name, value in options.items()]
     if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
         raise CosiloError(f"`mlflow gc` could not delete the runs' files: {cause}")

@@ -38,7 +38,7 @@ class Agent:
         self._runs: dict[str, SiloRun] = {}
 
     def answer(self, request: m.Request, payload: memoryview) -> tuple[m.Answer, Words | None]:
-        counts = True
+        counts, passing = True, False
         try:
             return self._answer(request, payload)
         except DataError as error:
@@ -52,7 +52,8 @@ class Agent:
             if self._admission.rehearsal and self.config.policy.packages:  # its user wrote both
                 reason = f"It failed in this rehearsal:\n{trace[-4900:]}"
             if fault := disk_fault(error):
-                reason, counts = f"Its disk {fault}; `cosilo silo check` shows where.", False
+                reason = f"Its disk {fault}; `cosilo silo check` shows where."
+                counts, passing = False, True
             elif isinstance(error, ModuleNotFoundError):
                 reason = lacks(error.name)
             elif isinstance(error, PermissionError):
@@ -61,7 +62,7 @@ class Agent:
         with suppress(OSError):
             about = self._admission.held_against(request) if counts else {}
             self._audit.append("refused", binding=True, request=request.op, reason=reason, **about)
-        return m.Refused(reason=reason[:5000]), None
+        return m.Refused(reason=reason[:5000], passing=passing), None
 
     def _keep_private(self, text: str) -> None:
         self._tell(text)

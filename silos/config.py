@@ -48,6 +48,9 @@ class Policy(Settings):
     share_scores: bool = Field(
         False, description="Tell the coordinator how the model scores here against a local one."
     )
+    keep_runs: int | None = Field(
+        None, ge=1, description="How many runs' models to keep of each study. Default: all."
+    )
     auto_approve: AutoApproval | None = Field(None, description="Approval in advance.")
 
 

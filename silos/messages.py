@@ -299,6 +299,7 @@ class Done(Message):
 class Refused(Message):
     op: Literal["refused"] = "refused"
     reason: Text
+    passing: bool = False  # the cause is its disk, and says nothing of what was asked
 
 
 class Absent(Message):
@@ -313,3 +314,8 @@ Answer = Verdict | Offer | Dealt | Uploaded | Confirmed | Revealed | Done | Refu
 class Answered(Message):
     id: Id
     answer: Answer = Field(discriminator="op")
+
+
+def is_put_off(answer: Answer) -> bool:
+    """Whether the same request is worth sending again later."""
+    return isinstance(answer, Absent) or (isinstance(answer, Refused) and answer.passing)

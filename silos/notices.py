@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ..core.notices import notify
 
 _DAY = 86400
+_RETRY_SECONDS = 600  # after a notice that could not be sent
 _MOST_A_DAY = 20  # so that no coordinator can flood an inbox
 
 
@@ -29,9 +30,10 @@ class Notices:
         def send() -> None:
             if fault := notify(title, body):
                 self._tell(fault)
+                self._sent[about] = time.monotonic() - _DAY + _RETRY_SECONDS
 
         now = time.monotonic()
-        self._sent = {key: then for key, then in self._sent.items() if now - then < _DAY}
+        self._sent = {key: then for key, then in [*self._sent.items()] if now - then < _DAY}
         if about not in self._sent and len(self._sent) < _MOST_A_DAY:
             self._sent[about] = now
             threading.Thread(target=send, daemon=True).start()

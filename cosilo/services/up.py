@@ -28,7 +28,7 @@ from .status import who_is_online
 from .supervisor import KeptServer
 from .warm import Standby
 
-_TICK_SECONDS, _PRUNING_SECONDS = 2.0, 3600
+_TICK_SECONDS, _PRUNING_SECONDS = 2.0, 60
 _HUB_PATIENCE, _UI_PATIENCE = 2, 12  # looks in a row without an answer
 
 

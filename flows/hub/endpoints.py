@@ -126,6 +126,8 @@ class Hub:
         if request.path == "/hello" or time.monotonic() > self._noted.get(name, 0):
             self._noted[name] = time.monotonic() + _PRESENCE_SECONDS
             presence.note(self.folder, name, _presence(request))
+            if role == "silo" and (name not in self._outboxes or self._outboxes[name].done()):
+                self._outboxes[name] = asyncio.create_task(self._empty_outbox(name))
         return member
 
     async def enrol(self, request: web.Request) -> web.Response:
@@ -154,23 +156,20 @@ class Hub:
     async def hello(self, request: web.Request) -> web.Response:
         hello = m.Hello.model_validate_json(await request.read())
         member = self._caller(request)
-        if _subject(request)[1] == "silo":
-            if member.tables != hello.tables:
-                member.tables = hello.tables
-                self.enrolment.save(member)
-            if member.name not in self._outboxes or self._outboxes[member.name].done():
-                self._outboxes[member.name] = asyncio.create_task(self._empty_outbox(member.name))
+        if _subject(request)[1] == "silo" and member.tables != hello.tables:
+            member.tables = hello.tables
+            self.enrolment.save(member)
         authority, there = self.authority.certificate, self.enrolment.destination()
         welcome = m.Welcome(time=time.time(), authority=authority, host=there.host, port=there.port)
         return web.Response(text=welcome.model_dump_json())
 
     async def _empty_outbox(self, name: str) -> None:
-        """Send what came while the silo was away, such as a run's final model."""
+        """Send what came while the silo was away or its disk full, such as a run's final model."""
         for path in sorted((self.folder / "outbox" / name).glob("[!.]*")):
             with path.open("rb") as file:
                 letter = Letter(b"", file, size=path.stat().st_size)
                 answer = await self.mailboxes[name].send(path.name, letter, _OUTBOX_SECONDS, True)
-            if isinstance(answer, m.Absent):
+            if m.is_put_off(answer):
                 return
             path.unlink()
 

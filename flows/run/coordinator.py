@@ -8,6 +8,7 @@ from functools import partial
 
 from filelock import Timeout
 
+from ...core.arrays import read_arrays
 from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
 from ...learning.method import Outcome, Predictor
@@ -29,9 +30,9 @@ from ..state.runs import Run
 from .account import summed_up
 from .brake import Brake
 from .champions import champions, rehearsed, warm_start
-from .members import assemble, in_words, proposal_for
+from .members import Interrupted, assemble, in_words, proposal_for
 from .rounds import Rounds, Unanswerable, spent
-from .sessions import Interrupted, Sessions
+from .sessions import Sessions
 
 _FAREWELL_SECONDS = 2.0
 
@@ -91,6 +92,7 @@ class Coordinator:
             run.min_silos, run.min_cell = agreed.min_silos, agreed.min_cell
             run.versions = study.versions()
             run.save(self._home)
+        read_arrays(file)  # which names it if it is damaged
         self.plan = Plan(study, agreed, unpack_models(file.read_bytes()))
         self._sessions = Sessions(
             self._control, run, Payload.whole(file), study.training.deadline, self.tell
@@ -204,7 +206,7 @@ class Coordinator:
             payloads = dict.fromkeys(requests, Payload.whole(file))
             answers = await self._control.ask(requests, self._sessions.deadline, payloads=payloads)
         for silo, answer in answers.items():
-            if isinstance(answer, m.Absent):
+            if m.is_put_off(answer):
                 self._late.add(silo)
                 self._control.post_later(silo, requests[silo], content)
             elif isinstance(answer, m.Refused):

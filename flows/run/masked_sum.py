@@ -20,8 +20,8 @@ from ...privacy.session import SignedKey
 from ...silos import messages as m
 from ..hub.control import HubAway, Payload
 from ..state.checkpoint import Progress
-from .members import refusals
-from .sessions import Interrupted, Sessions, TooFew
+from .members import Interrupted, refusals
+from .sessions import Sessions, TooFew
 
 T = TypeVar("T")
 Unmasked = tuple[Arrays, list[str]]  # a total, and the silos in it

@@ -19,6 +19,7 @@ from ..hub.enrolment import Enrolment
 from ..hub.presence import presence_of
 
 APPROVAL_SECONDS = 7 * 86400
+_UNATTENDED_SECONDS = 20  # that a scheduled run waits for approval
 GOING_ON = "The others go on without it."
 _STRAGGLER_SECONDS = 15.0  # how long a run with a quorum waits for the rest before it starts
 
@@ -65,6 +66,10 @@ class SiloFault(CosiloError):
         self.silos = set(silos or getattr(text, "silos", ()))
 
 
+class Interrupted(SiloFault):
+    """The run stopped for no fault of the analysis at hand, and can be resumed."""
+
+
 def refused(answers: Mapping[str, m.Answer]) -> dict[str, m.Refused]:
     return {name: answer for name, answer in answers.items() if isinstance(answer, m.Refused)}
 
@@ -80,7 +85,8 @@ def in_words(refusing: Mapping[str, m.Refused]) -> str:
 def refusals(answers: Mapping[str, m.Answer], spare: int = 0) -> None:
     """Fail by name if more silos have refused than can be spared."""
     if len(found := refused(answers)) > max(spare, 0):
-        raise SiloFault(in_words(found), found)
+        passing = any(answer.passing for answer in found.values())
+        raise (Interrupted if passing else SiloFault)(in_words(found), found)
 
 
 def compatible(hub: Path, study: Study, answers: Mapping[str, m.Answer]) -> dict[str, m.Answer]:
@@ -132,7 +138,8 @@ async def assemble(
     analyst: str | None = None,
 ) -> tuple[Agreement, list[str]]:
     """Wait for the members and their approval. Gives the terms, and who starts the run."""
-    patience = min(study.training.deadline, 20) if unattended else study.training.deadline
+    patience = study.training.deadline
+    for_approval = min(patience, _UNATTENDED_SECONDS) if unattended else APPROVAL_SECONDS
     plan = Plan(study, agreement_for(study, len(proposal.members), 0, 0))
     needed = max(plan.agreed.silos if sum.exact else plan.agreed.quorum for sum in plan.sums)
     began = last_enough = time.monotonic()
@@ -162,7 +169,7 @@ async def assemble(
                 "serve`, or leave it out of the study's silos."
             )
         how = f"Its operator runs `{approval_command(study)}`."
-        if waiting and now - began > (patience if unattended else APPROVAL_SECONDS):
+        if waiting and now - began > for_approval:
             raise CosiloError(f"Silo {', '.join(waiting)} has not approved the study. {how}")
         news = f"Waiting for {', '.join(away)} to connect. " * bool(away)
         news += f"Waiting for {', '.join(waiting)} to approve. {how}" * bool(waiting)

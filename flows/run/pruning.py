@@ -3,11 +3,12 @@
 import shutil
 import time
 from collections import defaultdict
+from datetime import UTC, datetime
 
 from ...learning.method.study import Study
 from ...registry.deletion import delete_runs, in_use
 from ...registry.store import Store
-from ..prefect.api import Prefect
+from ..prefect.api import FLOW_NAME, Prefect
 from ..prefect.schedules import Scheduled
 from ..state.home import Home
 from ..state.runs import KEPT_DAYS, Run, all_runs
@@ -41,13 +42,29 @@ def old_runs(home: Home, store: Store, keep: int) -> list[Run]:
     return [run for run in old if run.id not in used and not may_go_on(run)]
 
 
+def _delete_flow_runs(prefect: Prefect, which: object) -> None:
+    query = {"flows": {"name": {"any_": [FLOW_NAME]}}, "flow_runs": which}
+    while ids := [each["id"] for each in prefect.call("POST", "/flow_runs/filter", query)]:
+        for id in ids:
+            links = {"artifacts": {"flow_run_id": {"any_": [id]}}}
+            for link in prefect.call("POST", "/artifacts/filter", links):
+                prefect.call("DELETE", f"/artifacts/{link['id']}")
+            prefect.call("DELETE", f"/flow_runs/{id}")
+
+
 def prune(home: Home, prefect: Prefect, store: Store, runs: list[Run]) -> None:
     """The home's record goes last, so that a prune that was cut short can be made again."""
     delete_runs(store, [run.id for run in runs])
     for run in runs:
-        query = {"flow_runs": {"name": {"any_": [run.title]}}}
-        attempts = {each["id"] for each in prefect.call("POST", "/flow_runs/filter", query)}
-        for flow_run in attempts:
-            prefect.call("DELETE", f"/flow_runs/{flow_run}")
+        _delete_flow_runs(prefect, {"name": {"any_": [run.title]}})
+        # And those that were skipped before it, which never became runs.
+        before = {"before_": datetime.fromtimestamp(run.started, UTC).isoformat()}
+        skipped = {
+            "tags": {"all_": [run.name, "auto-scheduled"]},
+            "state": {"type": {"any_": ["CANCELLED"]}},
+            "start_time": {"is_null_": True},
+            "expected_start_time": before,
+        }
+        _delete_flow_runs(prefect, skipped)
         shutil.rmtree(run.folder(home))
         (home.folder("locks") / run.lock_name).unlink(missing_ok=True)

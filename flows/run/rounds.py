@@ -20,7 +20,8 @@ from ..state.checkpoint import Checkpoints, Progress, SumsMade, payload_of
 from ..state.events import RoundEnded
 from ..state.totals import TotalsJournal
 from .masked_sum import Increment, MaskedSum, Uploads
-from .sessions import Interrupted, Sessions
+from .members import Interrupted
+from .sessions import Sessions
 
 _RESULT = "_result"  # all that is stored of a procedure that restarts
 
@@ -91,7 +92,7 @@ class Rounds:
             self._save()
             return
         try:
-            self.progress, state, self._payload = self._checkpoints.load()
+            self.progress, state, self._payload = self._checkpoints.load(mends=True)
             for file in self._checkpoints.damaged:
                 self._sessions.tell(f"{file} is damaged, so the run goes on from the other one.")
             if (failure := self.progress.tallies[-1].failure) is None and self._procedure.restarts:

@@ -11,7 +11,7 @@ from ...learning.method.study import Study
 from ...silos import messages as m
 from ..hub.control import Control, Payload
 from ..state.runs import Run
-from .members import GOING_ON, SiloFault, compatible, in_words, refusals, refused
+from .members import GOING_ON, compatible, in_words, refusals, refused
 
 A = TypeVar("A", bound=m.Message)
 
@@ -21,10 +21,6 @@ class TooFew(Exception):
 
     def __init__(self, missing: Iterable[str]) -> None:
         self.missing = sorted(missing)
-
-
-class Interrupted(SiloFault):
-    """The run stopped for no fault of the analysis at hand, and can be resumed."""
 
 
 @dataclass

@@ -1,20 +1,24 @@
 """What a run's next sum shows, kept so that a crash at any moment leaves the last or the next.
 
 Two files take turns. Each is a header, the state that silos are sent, the rest, and a checksum; the
-higher number wins. Overwriting in place takes a third of the time of a new file. A small checkpoint
-then goes to the other file too, as silos refuse to go back to the sum before. The hub sends the
-first part as it is, so after a resume the silos see the very same bytes.
+higher number wins. Overwriting in place takes a third of the time of a new file. A checkpoint is
+then copied to the other file, as silos refuse to go back to the sum before; a large one while they
+work. The hub sends the first part as it is, so after a resume the silos see the very same bytes.
 """
 
+import shutil
 import struct
+import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from blake3 import blake3
 from pydantic import BaseModel
 
 from ...core.arrays import Arrays, pack, pieces, unpack
-from ...core.atomic import sync, write_atomically
+from ...core.atomic import private_opener, sync, write_atomically
 from ...core.errors import CosiloError
 from ...core.record import Record
 from ...learning.method.sums import broadcast
@@ -22,7 +26,7 @@ from ...silos.messages import MAX_PAYLOAD_BYTES, WITHOUT_TEST, Position
 from ..hub.control import Payload
 
 _HEADER = struct.Struct(">QQQ")  # the checkpoint's number, and the lengths of its two parts
-_MOST_MIRRORED = 4 << 20  # bytes
+_COPIED_AT_ONCE = 1 << 20  # bytes
 
 
 class SumsMade(BaseModel):
@@ -78,6 +82,7 @@ class Checkpoints:
         self._files = [folder / f"checkpoint-{analysis}{turn}" for turn in "ab"]  # the next first
         self._number = 0
         self.damaged: list[Path] = []  # as `load` found
+        self._copying: threading.Thread | None = None
 
     @property
     def exist(self) -> bool:
@@ -90,15 +95,30 @@ class Checkpoints:
         self._number += 1
         parts = [memoryview(_HEADER.pack(self._number, size, len(rest))), *public, memoryview(rest)]
         parts.append(memoryview(_checksum(parts)))
-        file, other = self._files
-        _overwrite(file, parts, lasting=True)
-        if size + len(rest) <= _MOST_MIRRORED:
-            _overwrite(other, parts, lasting=False)
+        self.wait()
+        _overwrite(file := self._files[0], parts)
         self._files.reverse()
+        self._mirror(size + len(rest))
         return Payload(str(file), _HEADER.size, size)
 
-    def load(self) -> tuple[Progress, Arrays, Payload]:
-        """The latest that is whole."""
+    def _mirror(self, size: int) -> None:
+        """Both files are opened here, so that a copy never brings back one that was deleted."""
+        other, latest = self._files
+        with suppress(OSError):
+            streams = open(other, "r+b", opener=private_opener), latest.open("rb")  # noqa: SIM115
+            if size <= _COPIED_AT_ONCE:
+                _copy(*streams)
+            else:
+                self._copying = threading.Thread(target=_copy, args=streams)
+                self._copying.start()
+
+    def wait(self) -> None:
+        """Until the latest is in both files."""
+        if self._copying:
+            self._copying.join()
+
+    def load(self, mends: bool = False) -> tuple[Progress, Arrays, Payload]:
+        """The latest that is whole, which `mends` the other."""
         present = [file for file in self._files if file.exists()]
         whole = {file: header for file in present if (header := _header_if_whole(file))}
         self.damaged = [file for file in present if file not in whole]
@@ -114,6 +134,8 @@ class Checkpoints:
             stream.seek(_HEADER.size)
             (shown, _), (rest, about) = (unpack(stream.read(length)) for length in lengths)
         progress = Progress.parse(str(about).encode(), file)
+        if mends and [*whole.values()].count(whole[file]) == 1:
+            self._mirror(0)
         return progress, shown | rest, Payload(str(file), _HEADER.size, lengths[0])
 
 
@@ -124,15 +146,19 @@ def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
     return whole.digest()
 
 
-def _overwrite(file: Path, parts: list[memoryview], lasting: bool) -> None:
+def _overwrite(file: Path, parts: list[memoryview]) -> None:
     if not file.exists():
         write_atomically(file, *parts)
         return
     with file.open("r+b") as stream:
         stream.writelines(parts)
         stream.flush()
-        if lasting:
-            sync(stream.fileno())
+        sync(stream.fileno())
+
+
+def _copy(to: BinaryIO, source: BinaryIO) -> None:
+    with suppress(OSError), to, source:  # the next checkpoint meets a full disk too, and says so
+        shutil.copyfileobj(source, to, _COPIED_AT_ONCE)
 
 
 def _header_if_whole(file: Path) -> tuple[int, ...] | None:

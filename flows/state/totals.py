@@ -24,6 +24,7 @@ class TotalsJournal:
         """Writes an entry after the first `end` bytes, and gives the new end."""
         if end == 0:
             write_atomically(self._file)
+        self._require(end)  # or the gap would be filled with zeros
         parts = pieces(total, {"format": 1, "phase": phase, "silos": total.silos})
         with self._file.open("r+b") as stream:
             stream.seek(end)
@@ -32,9 +33,12 @@ class TotalsJournal:
             sync(stream.fileno())
             return stream.tell()
 
-    def read(self, end: int) -> Iterator[tuple[int, Total]]:
+    def _require(self, end: int) -> None:
         if not self._file.exists() or self._file.stat().st_size < end:
             raise CosiloError(f"{self._file} is damaged or missing. Start the run afresh.")
+
+    def read(self, end: int) -> Iterator[tuple[int, Total]]:
+        self._require(end)
         with self._file.open("rb") as stream:
             while stream.tell() < end:
                 arrays, about = unpack(stream.read(_LENGTH.unpack(stream.read(_LENGTH.size))[0]))

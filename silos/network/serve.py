@@ -87,6 +87,8 @@ class Server:
             answer, words = self._agent.answer(asked.request, payload)
             head = m.frame(m.Answered(id=asked.id, answer=answer))
             self._answered, self._answer = asked.id, [head, *(words.buffers() if words else ())]
+            if isinstance(answer, m.Refused) and answer.passing:
+                self._answered = ""
         return self._answer
 
 

@@ -8,6 +8,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -65,8 +66,8 @@ class AuditLog:
     def _read_head(self) -> tuple[int, str]:
         """Where the last known entry ends, and its hash."""
         text = self._head.read_text(errors="replace") if self._head.exists() else ""
-        end, _, last = text.partition(" ")
-        return (int(end), last) if end.isdecimal() else (0, _START)
+        whole = re.fullmatch(r"(\d+) (\w{64})", text)
+        return (int(whole[1]), whole[2]) if whole else (0, _START)
 
     def _archived_bytes(self) -> int:
         """The offset of this file's first line, which may be long and begins with it."""

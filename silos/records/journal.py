@@ -6,7 +6,7 @@ The releases themselves are read back from the audit log, which is written befor
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...core.arrays import Arrays, pack, unpack
+from ...core.arrays import Arrays, pack, read_arrays
 from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
 from ...core.record import Record
@@ -52,7 +52,7 @@ class Locals:
             return {}
         if kept not in self._held:
             file = self._file(kept)
-            self._held[kept] = unpack(file.read_bytes())[0] if file.exists() else {}
+            self._held[kept] = read_arrays(file)[0] if file.exists() else {}
         return self._held[kept]
 
     def save(self, position: Position, local: Arrays, kept: Position | None) -> None:

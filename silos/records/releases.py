@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...core.arrays import Array, Arrays, pack, pieces, unpack
+from ...core.arrays import Array, Arrays, pack, pieces, read_arrays, unpack
 from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
 from ...core.record import Record
@@ -65,7 +65,7 @@ class StoredArchive(Archive):
     def __init__(self, file: Path | None, folder: Path) -> None:
         self._file, self._notes = file, folder / "local-singled-out.safetensors"
         self._curves_at = file.with_suffix("") if file else folder / "local"
-        self._found = unpack(self._notes.read_bytes())[0] if self._notes.exists() else {}
+        self._found = read_arrays(self._notes)[0] if self._notes.exists() else {}
 
     def note(self, found: Arrays) -> None:
         write_atomically(self._notes, pack(found, {"format": 1}))

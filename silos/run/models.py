@@ -1,14 +1,17 @@
 """The models that a silo has received, and how they compare with training alone."""
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...core.arrays import Arrays, nested, pack, unpack
+from blake3 import blake3
+
+from ...core.arrays import Arrays, nested, pack, read_arrays
 from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
-from ...core.record import Record
+from ...core.record import Record, Unreadable
 from ...core.settings import suggestion
 from ...learning.driver import fit_here
 from ...learning.evaluation.exact import metrics_here
@@ -35,6 +38,12 @@ class Latest(Record):
     rehearsal: bool
 
 
+class Pruned(Record):
+    """In the place of a model, so that it is still known if it comes back as a champion."""
+
+    digests: dict[str, str]  # of its arrays
+
+
 @dataclass(frozen=True)
 class Received:
     name: str
@@ -53,8 +62,28 @@ def keep(config: SiloConfig, record: RunRecord, name: str, model: Model, local: 
     write_atomically(folder / f"{record.run}.safetensors", whole.to_bytes())
     latest = Latest.read(folder / "latest.json")
     if latest is None or latest.rehearsal or not record.rehearsal:
-        Latest(run=record.run, rehearsal=record.rehearsal).write(folder / "latest.json")
+        (latest := Latest(run=record.run, rehearsal=record.rehearsal)).write(folder / "latest.json")
+    if most := config.policy.keep_runs:
+        for file in _newest_first(folder, "*.safetensors")[most:]:
+            if file.stem != latest.run:
+                _prune(config, file)
     return whole
+
+
+def _newest_first(folder: Path, pattern: str) -> list[Path]:
+    """By their last use."""
+    return sorted(folder.glob(pattern), key=lambda file: -file.stat().st_mtime_ns)
+
+
+def _digests(arrays: Arrays) -> dict[str, str]:
+    return {name: blake3(array.tobytes()).hexdigest(8) for name, array in arrays.items()}
+
+
+def _prune(config: SiloConfig, model: Path) -> None:
+    with suppress(Unreadable):
+        Pruned(digests=_digests(read_arrays(model)[0])).write(model.with_suffix(".pruned"))
+    _trained_file(config, model.stem, model.parent.name).unlink(missing_ok=True)
+    model.unlink()
 
 
 def _trained_file(config: SiloConfig, run: str, name: str) -> Path:
@@ -91,20 +120,35 @@ def _training_of(
 
     A private run gets no hashes, through which one patient could move those who look alike.
     """
-    files = _folder(config, "").glob(f"{names}/*.safetensors")
-    for file in sorted(files, key=lambda file: -file.stat().st_mtime):
-        name, own = file.parent.name, unpack(file.read_bytes())[0]
-        if not all(key in own and own[key].tobytes() == a.tobytes() for key, a in arrays.items()):
-            continue
-        if not private and (hashes := _trained_file(config, file.stem, name)).exists():
-            found, about = unpack(hashes.read_bytes())
-            assert isinstance(about, dict)
-            return Trained(about["features"], **found)
+    for file in _files_of(config, names, arrays):
+        name = file.parent.name
+        file.touch()  # so that a model in use is the last to be pruned
+        with suppress(FileNotFoundError, Unreadable):  # the run's record is enough, if less exact
+            if not private:
+                found, about = read_arrays(_trained_file(config, file.stem, name))
+                return Trained(about["features"], **found)
         if record := RunRecord.read(run_folder(config.home, file.stem) / "run.json"):
             study = study_of(record.proposal)
             share = None if study.parts()[name].training.all_rows else study.holdout
             return Holdout(basis_of([*map(method_for, study.parts().values())]), share)
     return None
+
+
+def _files_of(config: SiloConfig, names: str, arrays: Arrays) -> Iterator[Path]:
+    """Those that hold this model, or held it. A damaged one matters only if no other does."""
+    wanted, fault = _digests(arrays).items(), None
+    for ending in ("safetensors", "pruned"):
+        for file in _newest_first(_folder(config, ""), f"{names}/*.{ending}"):
+            try:
+                pruned = Pruned.read(file) if ending == "pruned" else None
+                own = pruned.digests if pruned else _digests(read_arrays(file)[0])
+            except Unreadable as error:
+                fault = Unreadable(f"{error} Or its operator can delete it.")
+                continue
+            if wanted <= own.items():
+                yield file
+    if fault:
+        raise fault
 
 
 def received(config: SiloConfig, name: str) -> Received:

@@ -102,8 +102,16 @@ def test_pruning_deletes_old_runs_everywhere_but_those_in_use(federation, three_
     )
     folder = federation.home / "artifacts" / "kept"
     assert len(list(folder.rglob("model.safetensors"))) == 3
+    client = federation.mlflow()
+    client.delete_experiment(binned := client.create_experiment("binned", folder.as_uri() + "-2"))
+    own = client.get_experiment_by_name("kept").experiment_id
+    nested = client.create_run(own, tags={"mlflow.parentRunId": three_runs[1]}).info.run_id
     assert "Deleted 1 run(s)" in federation("prune", "--keep", 1, "--yes")
     left = three_runs[::2]
+    assert [e.experiment_id for e in client.search_experiments(view_type=2)] == [binned]
+    assert nested not in [run.info.run_id for run in client.search_runs([own], run_view_type=3)]
+    links = federation.prefect("/artifacts/filter").json()
+    assert not any(three_runs[1] in link["data"] for link in links)
     assert [run["id"] for run in federation.runs("kept")] == left
     assert [run["name"] for run in federation.flow_runs("kept")] == [
         f"kept {id[:8]}" for id in left

@@ -1,19 +1,27 @@
 """A silo's backup, its restore, and the archive of its log."""
 
+import os
 import shutil
 
+import numpy as np
 import pytest
+from deployment import wait_for
 from operators import Operator
 from sites import study_text
 from typer.testing import CliRunner
 
 from cosilo.cli import app
 from cosilo.core import logs
+from cosilo.core.errors import CosiloError
 from cosilo.learning.method import Agreement
+from cosilo.learning.model import Model
 from cosilo.learning.plan import Plan
+from cosilo.silos import notices
 from cosilo.silos.approval.approvals import study_of
 from cosilo.silos.records.audit import AuditLog
 from cosilo.silos.records.ledger import Ledger
+from cosilo.silos.run import models
+from cosilo.silos.tables.trained import Trained
 
 PRIVATE = "[privacy]\nepsilon = 1.0\ndelta = 1e-6\nbounds = { age = [0, 110], dose = [0, 20] }"
 STUDY = study_text("s", more=PRIVATE)
@@ -99,6 +107,39 @@ def test_a_damaged_log_is_put_aside_with_its_damage(operator, tmp_path):
     assert "cut off at its end" in operator.types("archive", str(file))
     assert "intact" in operator.types("log")
     assert "was changed or cut" in operator.types("log", "--archive", str(file))
+
+
+def test_a_pruned_or_damaged_model_is_never_taken_for_one_that_was_not_trained_here(tmp_path):
+    operator = Operator(tmp_path, "[policy]\nkeep_runs = 2")
+    operator.hears(text := study_text("s", top="holdout = 0.3"))
+    operator.types("approve", "s", "--yes")
+    config, folder = operator.config, operator.config.home / "models" / "s"
+    analysis = study_of(operator.proposal(text)).parts()["s"]
+
+    def past(number):
+        return models._training_of(config, "s", {"weights": np.full(3, number)}, False)
+
+    for number in range(4):
+        operator.is_asked(text, f"r{number}", end=False)
+        record = operator.agent._runs[f"r{number}"].journal.record
+        assert number == 0 or isinstance(past(0), Trained)  # the champion, at each run's start
+        models.keep(config, record, "s", Model(analysis, {"weights": np.full(3, number)}), {})
+    assert sorted(file.stem for file in folder.glob("*.safetensors")) == ["r0", "r3"]
+    assert len([*config.home.glob("runs/*/trained-*")]) == 2
+    assert past(1).share == 0.3 and past(9) is None
+    os.truncate(folder / "r3.safetensors", 30)
+    assert isinstance(past(0), Trained)
+    with pytest.raises(CosiloError, match=r"models/s/r3\.safetensors is damaged"):
+        past(3)
+
+
+def test_a_notice_that_could_not_be_sent_is_tried_again(monkeypatch):
+    answers, told = ["The server is away.", None], []
+    monkeypatch.setattr(notices, "notify", lambda *_: answers.pop(0))
+    monkeypatch.setattr(notices, "_RETRY_SECONDS", 0)
+    sender = notices.Notices("s0", told.append)
+    wait_for(lambda: sender.awaits("s", "id") or not answers)
+    assert told == ["The server is away."]
 
 
 def test_a_monitor_is_told_what_awaits_the_operator(operator):

@@ -84,7 +84,10 @@ class Shell:
         return name
 
     def runs(self, study):
-        records = [json.loads(file.read_text()) for file in self.home.glob("runs/*/run.json")]
+        records = []
+        for file in self.home.glob("runs/*/run.json"):
+            with suppress(FileNotFoundError):  # it was pruned
+                records.append(json.loads(file.read_text()))
         return sorted((r for r in records if r["name"] == study), key=lambda r: r["started"])
 
     def mlflow(self):
@@ -149,6 +152,7 @@ class Federation(Shell):
     """
 
     NAMES = ("north", "south", "west")
+    OPTIONS = ()  # of `cosilo up`
 
     def __init__(self, folder, env=(), consent=("--accept-risk",), home="home", notify=None):
         super().__init__(folder, home)
@@ -166,7 +170,7 @@ class Federation(Shell):
         self.wait_for_silos()
 
     def start_up(self):
-        ports = "--port", self.port, "--prefect-port", 0, "--mlflow-port", 0
+        ports = "--port", self.port, "--prefect-port", 0, "--mlflow-port", 0, *self.OPTIONS
         ports += ("--monitor", self.monitor) if self.monitor else ()
         with (self.folder / "up.log").open("w") as log:
             self.up = self.start("up", *ports, stdout=log, stderr=log)

@@ -1,6 +1,7 @@
 """What time does to a hub and its silos: certificates end, clocks drift, releases and addresses
 change."""
 
+import errno
 import socket
 import threading
 import time
@@ -12,11 +13,12 @@ import pytest
 from cryptography import x509
 from deployment import wait_for
 from forked_hub import hub_in
-from hub_members import control, member
+from hub_members import control, member, serve_in_thread
 from sites import study_text
 
 from cosilo.core.errors import CosiloError
 from cosilo.flows.hub import authority
+from cosilo.flows.hub.control import Control
 from cosilo.flows.hub.enrolment import Enrolment
 from cosilo.flows.run.members import assemble, proposal_for
 from cosilo.flows.state.home import Home
@@ -196,3 +198,25 @@ def test_a_member_whose_record_is_damaged_does_not_drop_out_unnoticed(enrolment)
         proposal_for(enrolment.folder, STUDY)
     enrolment.revoke("d")
     assert list(proposal_for(enrolment.folder, STUDY).members) == ["a", "b", "c"]
+
+
+def test_what_a_full_disk_refused_is_sent_again(enrolment, monkeypatch):
+    membership, close = member(enrolment, "a"), m.Close(run="r", finished=True)
+    agent, tries = Agent(membership.config, lambda _: None), []
+
+    def fills_once(request):
+        tries.append(request)
+        if len(tries) == 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return m.Done()
+
+    def calls():
+        with closing(membership.link()) as link:
+            membership.greet(link, ["patients"])
+        return not [*enrolment.folder.glob("outbox/a/*")]
+
+    monkeypatch.setattr(agent, "_close", fills_once)
+    Control(enrolment.folder).post_later("a", close)
+    serve_in_thread(membership, agent)
+    wait_for(calls, 30)
+    assert tries == [close, close]

@@ -102,3 +102,11 @@ def test_a_disk_that_takes_nothing_is_named(operator, monkeypatch, code, words):
     )
     assert not list(operator.config.home.rglob(".partial*"))
     assert "Rejected" in operator.types("reject", "s") and operator.hears(STUDY) is not True
+
+
+@pytest.mark.parametrize("left", [0, 17, 21, 50])
+def test_a_head_that_a_crash_has_cut_breaks_no_chain(tmp_path, left):
+    (log := AuditLog(tmp_path)).append("first")
+    os.truncate(tmp_path / "audit.head", left)
+    log.append("second")
+    assert [entry["event"] for entry in log.verified()] == ["first", "second"]
