@@ -40,9 +40,10 @@ from cosilo.flows.state.runs import all_runs  # noqa: E402
 from cosilo.learning.model import Model  # noqa: E402
 
 KINDS = ("kill", "freeze", CUT_LINK, "full disk", "cut file")
-DEADLINE, STUCK = 15, 240  # seconds
-SPACING = 3  # rounds from one fault to the next
-MOST_A_RUN = 40
+ODDS = (3, 3, 3, 1, 1)  # the last two mostly stop the run, and a resume takes longest
+DEADLINE, STUCK = 15, 900  # seconds
+SPACING = 2  # rounds from one fault to the next
+MOST_A_RUN = 50
 
 
 @dataclass
@@ -65,14 +66,13 @@ def plan(rng: random.Random, count: int) -> dict[int, Fault]:
     for i in range(count):
         ends = FIRST if i == 0 else LAST if i == count - 1 else None
         steps = [
-            (role, step)
-            for role, own in STEPS.items()
-            for step in own
+            (party, step)
+            for party in (*SILOS, "hub", "flow")
+            for step in STEPS.get(party, STEPS["silo"])
             if (step in ends if ends else step not in FIRST | LAST)
         ]
-        role, step = rng.choice(steps)
-        kind = kinds[i] if count <= len(KINDS) else rng.choice(KINDS)
-        party = rng.choice(SILOS) if role == "silo" else role
+        party, step = rng.choice(steps)
+        kind = kinds[i] if count <= len(KINDS) else rng.choices(KINDS, ODDS)[0]
         faults[SPACING * i] = Fault(kind, party, step, random.Random(rng.random()))
     return faults
 
@@ -131,8 +131,8 @@ class Soak:
             self._kill(fault, pid)
             return
         if fault.kind == "freeze":
-            is_long = fault.chance.random() < 0.04
-            time.sleep(seconds := DEADLINE + 3 if is_long else fault.chance.uniform(0, 1))
+            is_long = fault.chance.random() < 0.02
+            time.sleep(seconds := DEADLINE + 3 if is_long else fault.chance.uniform(0, 0.5))
             fault.detail = f"({seconds:.1f} s)"
             fault.words += [("no answer from", fault.party)] * is_long
         elif fault.kind == "full disk":

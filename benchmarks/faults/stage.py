@@ -27,6 +27,7 @@ from cosilo.core.logs import LogStream, last_line
 from cosilo.flows.hub import server
 from cosilo.flows.hub.enrolment import Enrolment
 from cosilo.flows.prefect import server as prefect
+from cosilo.flows.prefect.api import Prefect
 from cosilo.flows.state.home import Home
 from cosilo.learning.method.kinds import method_class
 from cosilo.services import servers, worker
@@ -114,6 +115,7 @@ class Stage:
             Fork(folder / "tables.log", partial(self._write_silo, name, seed)).output()
             self.type("silo", "join", self.file(name), self.type("invite", name).split()[-1])
             self.parties[name] = Fork(folder / f"{name}.log", partial(self._silo, name))
+        Prefect(servers.own_prefect(home, self._api.getsockname()[1]), 900).flow_id()
         while not Standby.file(home).exists() or who_is_online(home) != set(SILOS):
             assert not self.parties["worker"].has_ended(), last_line(home.path / "logs/run.log")
             time.sleep(0.1)

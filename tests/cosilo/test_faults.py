@@ -1,6 +1,5 @@
-"""kill -9 and cut links, at seeded steps of a run. COSILO_FAULTS sets how many."""
+"""kill -9 and cut links, at seeded steps of a run, which `cosilo up` mends by itself."""
 
-import os
 import random
 import time
 
@@ -9,7 +8,6 @@ from sites import study_text
 
 from cosilo.learning.model import Model
 
-FAULTS = int(os.environ.get("COSILO_FAULTS", "5"))
 KINDS = ("silo", "hub", "link", "flow", "up")
 # float32 weights, shuffled batches, and control variates that each silo must keep exactly.
 TRAINING = (
@@ -59,15 +57,14 @@ def strike(federation, kind, run, rng):
 def test_the_model_is_the_same_bit_for_bit_whatever_is_killed(federation):
     study = federation.propose(study_text("faults", TRAINING, MODEL))
     undisturbed = arrays_of(federation, federation.json("run", study)["run_id"])
-    for seed in range(FAULTS // len(KINDS)):
-        rng = random.Random(seed)
-        run = federation.start("run", study)
-        next(line for line in run.stderr if line.startswith("count"))
-        for kind in rng.sample(KINDS, len(KINDS)):
-            strike(federation, kind, run, rng)
-        wait_for(lambda: federation.runs("faults")[-1]["status"] not in ("running", "interrupted"))
-        runs = federation.runs("faults")
-        assert (len(runs), runs[-1]["status"]) == (seed + 2, "finished"), runs[-1]["reason"]
-        assert arrays_of(federation, runs[-1]["id"]) == undisturbed
-        assert federation.mlflow().get_run(runs[-1]["id"]).info.status == "FINISHED"
+    rng = random.Random(0)
+    run = federation.start("run", study)
+    next(line for line in run.stderr if line.startswith("count"))
+    for kind in rng.sample(KINDS, len(KINDS)):
+        strike(federation, kind, run, rng)
+    wait_for(lambda: federation.runs("faults")[-1]["status"] not in ("running", "interrupted"))
+    runs = federation.runs("faults")
+    assert (len(runs), runs[-1]["status"]) == (2, "finished"), runs[-1]["reason"]
+    assert arrays_of(federation, runs[-1]["id"]) == undisturbed
+    assert federation.mlflow().get_run(runs[-1]["id"]).info.status == "FINISHED"
     assert {r["state_type"] for r in federation.flow_runs("faults")} == {"COMPLETED", "CRASHED"}

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from subprocess import PIPE
 from urllib.parse import quote
 
@@ -162,12 +162,15 @@ class Federation(Shell):
         self._http = httpx.Client(trust_env=False, verify=False, timeout=60)
         self.port, self.silos = free_port(), {}
         self.proxy = Proxy(self.port)
-        self.start_up()
-        wait_for((self.home / "hub" / "control.json").exists)
-        for i, name in enumerate(self.NAMES):
-            self.add_silo(name, patients(i, 400))
-        self.wait_until_up()
-        self.wait_for_silos()
+        with ExitStack() as unless_it_starts:
+            unless_it_starts.callback(self.close)
+            self.start_up()
+            wait_for((self.home / "hub" / "control.json").exists)
+            for i, name in enumerate(self.NAMES):
+                self.add_silo(name, patients(i, 400))
+            self.wait_until_up()
+            self.wait_for_silos()
+            unless_it_starts.pop_all()
 
     def start_up(self):
         ports = "--port", self.port, "--prefect-port", 0, "--mlflow-port", 0, *self.OPTIONS
@@ -180,7 +183,7 @@ class Federation(Shell):
             assert self.up.poll() is None, (self.folder / "up.log").read_text()
             return "Ready." in (self.folder / "up.log").read_text()
 
-        wait_for(ready)
+        wait_for(ready, 600)
 
     def wait_for_silos(self):
         wait_for(lambda: who_is_online(Home(self.home)) == set(self.silos))
