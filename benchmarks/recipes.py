@@ -55,17 +55,25 @@ def fashion(rows=12_000):
     return silo_files(folder / "silos", folder, images=True)
 
 
+def clocks():
+    """Seconds on the wall, and on the processor for this process and those that it has ended."""
+    return np.array([time.perf_counter(), sum(os.times()[:4])])
+
+
+def report(name, accuracy, began):
+    wall, processor = clocks() - began
+    print(f"{name}: {accuracy:.4f} in {wall:.0f} s, and {processor:.0f} s of processor time")
+
+
 def run(name, text, silos):
     """Through the command line."""
     (study := WORK / f"{name}.toml").write_text(f'name = "{name}"\ntable = "t"\n{text}')
     path = os.pathsep.join([str(RECIPE), *filter(None, [os.environ.get("PYTHONPATH")])])
     env = os.environ | {"COSILO_HOME": str(WORK / "home"), "PYTHONPATH": path}
-    began = time.perf_counter()
+    began = clocks()
     command = [sys.executable, "-m", "cosilo", "run", study, "--silos", silos, "--json"]
     result = json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
-    print(
-        f"{name}: {result['metrics']['test_accuracy']:.4f} in {time.perf_counter() - began:.0f} s"
-    )
+    report(name, result["metrics"]["test_accuracy"], began)
 
 
 def recipe():
@@ -138,19 +146,24 @@ def tensors(table):
     return torch.utils.data.TensorDataset(torch.tensor(images)[:, None] / 255, labels)
 
 
-def plain_pass(network, dataset, number):
+def plain_recipe():
+    """The example's network and settings, without the time that importing cosilo takes."""
+    source, names = (RECIPE / "smallcnn.py").read_text(), {"Recipe": object}
+    exec(source.replace("from cosilo.plugin import Recipe", ""), names)
+    return names["SmallCnn"]()
+
+
+def plain_pass(recipe, network, dataset, number):
     """The recipe's round, as one would write it without cosilo, on images in memory."""
     import torch
-    from smallcnn import SmallCnn
 
-    recipe = SmallCnn()
     loader = torch.utils.data.DataLoader(dataset, recipe.batch_size, shuffle=True)
     optimiser = torch.optim.AdamW(network.parameters(), fused=True)
     shift = (torch.bincount(dataset.tensors[1], minlength=10) + 1).log()
     network.train()
     for step, (images, labels) in enumerate(loader):
-        factor = recipe.schedule((number + step / len(loader)) / recipe.rounds)
-        optimiser.param_groups[0]["lr"] = recipe.learning_rate * factor
+        factor = (1 + np.cos(np.pi * (number + step / len(loader)) / recipe.rounds)) / 2
+        optimiser.param_groups[0]["lr"] = recipe.learning_rate * float(factor)
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(network(images) + shift, labels).backward()
         optimiser.step()
@@ -162,7 +175,8 @@ def local():
     method, rows, _ = at_a_silo(CNN, silos / "north.toml")
     state = method.initial({}) | {"base_rates": method.base_rates({})}
     network, dataset = method.network(state).module, tensors(silos.parent / "north.csv")
-    passes = [lambda: method.rounds.train(state, rows), lambda: plain_pass(network, dataset, 0)]
+    plain = plain_recipe(), network, dataset, 0
+    passes = [lambda: method.rounds.train(state, rows), lambda: plain_pass(*plain)]
     times = np.zeros((5, 2))
     for i, j in np.ndindex(times.shape):
         began = time.process_time()
@@ -175,9 +189,8 @@ def local():
 def flower_client(address, table):
     import torch
     from flwr.client import NumPyClient, start_client
-    from smallcnn import SmallCnn
 
-    network = SmallCnn().network(0, 10)
+    network = (recipe := plain_recipe()).network(0, 10)
     train, test = tensors(Path(f"{table}.csv")), tensors(Path(f"{table}.test.csv"))
 
     def load(arrays):
@@ -185,18 +198,15 @@ def flower_client(address, table):
         network.load_state_dict(dict(zip(names, map(torch.tensor, arrays), strict=True)))
 
     class Client(NumPyClient):
-        def get_parameters(self, config):
-            return [tensor.numpy() for tensor in network.state_dict().values()]
-
         def fit(self, arrays, config):
             load(arrays)
-            plain_pass(network, train, config["round"])
-            return self.get_parameters({}), len(train), {}
+            plain_pass(recipe, network, train, config["round"])
+            return [tensor.numpy() for tensor in network.state_dict().values()], len(train), {}
 
         def evaluate(self, arrays, config):
             load(arrays)
             with torch.no_grad():
-                batches = torch.utils.data.DataLoader(test, 64)
+                batches = torch.utils.data.DataLoader(test, recipe.batch_size)
                 right = sum(int((network(x).argmax(1) == y).sum()) for x, y in batches)
             return 1 - right / len(test), len(test), {}
 
@@ -205,8 +215,9 @@ def flower_client(address, table):
 
 def flower():
     """Without TLS, masks or tracking."""
-    tables, began = fashion().parent, time.perf_counter()
+    tables, began = fashion().parent, clocks()
     os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+    from flwr.common import ndarrays_to_parameters
     from flwr.server import ServerConfig, start_server, strategy
 
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -216,12 +227,18 @@ def flower():
     commands = [[sys.executable, "-c", code, address, tables / silo] for silo in SILOS]
     clients = [subprocess.Popen(command, env=env, cwd=here) for command in commands]
     every = dict.fromkeys(["min_fit_clients", "min_evaluate_clients", "min_available_clients"], 4)
-    averaging = strategy.FedAvg(**every, on_fit_config_fn=lambda number: {"round": number - 1})
+    recipe = plain_recipe()
+    first = [tensor.numpy() for tensor in recipe.network(0, 10).state_dict().values()]
+    averaging = strategy.FedAvgM(
+        **every,
+        initial_parameters=ndarrays_to_parameters(first),
+        server_learning_rate=recipe.server_learning_rate,
+        on_fit_config_fn=lambda number: {"round": number - 1},
+    )
     history = start_server(server_address=address, config=ServerConfig(20), strategy=averaging)
     for client in clients:
         client.wait()
-    accuracy = 1 - history.losses_distributed[-1][1]
-    print(f"flower: {accuracy:.4f} in {time.perf_counter() - began:.0f} s")
+    report("flower", 1 - history.losses_distributed[-1][1], began)
 
 
 def one_pass(file):

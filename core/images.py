@@ -5,6 +5,7 @@ import gzip
 import io
 import math
 import os
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,9 +115,24 @@ def _picture(stream: IO[bytes], labels: bool) -> Array:
     return values[None] if values.ndim == 2 else values.transpose(2, 0, 1)
 
 
+def _check_deflated(stream: IO[bytes]) -> None:
+    """pydicom inflates such a file whole, before its size can be asked."""
+    from pydicom import filereader, uid
+
+    filereader.read_preamble(stream, False)  # type: ignore[arg-type]
+    meta = filereader.read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)  # type: ignore[arg-type]
+    if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while not inflater.eof and (piece := stream.read(1 << 14)):
+            if (size := size + len(inflater.decompress(piece))) > MAX_BYTES:
+                raise BadImage(TOO_LARGE)
+    stream.seek(0)
+
+
 def _dicom(stream: IO[bytes], labels: bool) -> Array:
     import pydicom
 
+    _check_deflated(stream)
     scan = pydicom.dcmread(stream)
     channels = int(scan.SamplesPerPixel)
     _within_limit(scan.Rows, scan.Columns, channels, int(scan.get("NumberOfFrames") or 1))

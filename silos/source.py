@@ -116,6 +116,9 @@ class Source(Settings):
     private: tuple[str, ...] = Field(
         (), description="Assays of a `multitask` model whose names and heads stay in the silo."
     )
+    measured: tuple[str, ...] = Field(
+        (), description="Those of `private` that hold numbers, and not 0 or 1."
+    )
     budget: Budget | None = Field(None, description="The privacy budget for all studies together.")
     other_patients: bool = Field(
         False,
@@ -153,6 +156,8 @@ class Source(Settings):
             raise ValueError("set either path, or database and query")
         if self.decimal is not None and self.decimal == self.thousands:
             raise ValueError("decimal and thousands are the same mark; change one")
+        for name in set(self.measured) - set(self.private):
+            raise ValueError(f"measured names {name!r}; add it to private, or remove it")
         if self.test_path is not None and self.test_query is not None:
             raise ValueError("set either test_path or test_query")
         for test, train in ((self.test_path, self.path), (self.test_query, self.query)):

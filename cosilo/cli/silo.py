@@ -257,11 +257,14 @@ def compare(silo: SiloFile, study: StudyName, json: Json = False) -> None:
     from ..silos.run.models import compare
     from .output import print_json
 
-    scores = compare(silo_config(silo), study)
+    scores, assays = compare(silo_config(silo), study)
     if json:
-        print_json(scores)
+        print_json(scores | ({"assays": assays} if assays else {}))
         return
     names = dict.fromkeys(key.partition("_")[2] for key in scores if "silo_mean" not in key)
     say("On this silo's held-out rows. A loss or error is better lower, and the rest higher.")
     rows = ([name, scores.get(f"federated_{name}"), scores.get(f"alone_{name}")] for name in names)
     say_table(["metric", "federated", "alone"], rows)
+    if assays:
+        say("\nEach assay with enough held-out labels. A gain above 0 favours the federated model.")
+        say_table([*assays[0]], ([*row.values()] for row in assays))

@@ -126,7 +126,7 @@ def domain(name: str, methods: Sequence[Method]) -> pl.Series:
     readings = [column for method in methods for column in method.columns() if column.name == name]
     unread = Column(name, "number" if _limits(filters) else "text")
     column = min(readings, key=lambda c: (_KINDS.index(c.kind), c.minimum is None), default=unread)
-    if column.kind == "number":
+    if column.kind == "number" or column.censored:
         cells = _numbers(column, methods, filters)
     elif column.image:
         cells = pl.Series(DISCS)

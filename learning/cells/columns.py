@@ -177,7 +177,8 @@ class Column:
     number  Float64
     binary  Float64, 0 or 1; also read from yes/no, true/false, or `positive` and `negative`
     level   Int32, the position in `levels`
-    text    String; of an `image`, the address at which its file was found
+    text    String; of an `image`, the address at which its file was found; if `censored`, a
+            number that may follow "<" or ">"
     """
 
     name: str
@@ -194,6 +195,7 @@ class Column:
     auxiliary: bool = False  # nor is this, which only weighs the rows
     verbatim: bool = False  # text as it was typed: a space at its end, or "NA", means something
     image: bool = False
+    censored: bool = False
     may_be_absent: bool = False  # a table without the column reads as all missing
     fit_within: Limits | None = None  # unlike `minimum`, it does not hold for predictions
 

@@ -1,7 +1,7 @@
 """Typing a table's cells by the study's schema, alike at a silo and in a packaged model."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -9,7 +9,7 @@ import polars as pl
 
 from ...core.errors import DataError
 from ...core.images import Folder
-from . import dates
+from . import censored, dates
 from .columns import Column
 from .faults import (
     AS_MISSING,
@@ -144,6 +144,8 @@ class Cells:
         name = column.name
         if column.image:
             return read_images(self.text(name), self.notation.files)
+        if column.censored:
+            return self._censored(name)
         if column.kind == "text":
             return Reading(as_text(self.raw[name]) if column.verbatim else self.text(name))
         if column.kind == "number":
@@ -173,6 +175,20 @@ class Cells:
         flags = self.each(name, coded, pl.Float64)
         why = UNLISTED if negative else NOT_BINARY if positive is None else UNLIKE
         return Reading.of(flags, faults | {why: flags == UNKNOWN})
+
+    def _censored(self, name: str) -> Reading:
+        exact, text, site = self.numbers(name), tidy(as_text(self.raw[name])), self.notation
+        sides, numerals = censored.parted(text)
+        sides = _without(sides, text.is_in([*site.missing, *site.recode.get(name, ())]))
+        bare = replace(site, missing=(), recode={})  # where 99 means missing, ">99" does not
+        bounds = replace(self, raw=self.raw | {name: numerals}, notation=bare, _read={})
+        limits, is_bound = bounds.numbers(name), sides.is_not_null()
+        faults = {why: at & ~is_bound for why, at in exact.faults.items()}
+        for why, at in limits.faults.items():
+            faults[why] = (at & is_bound) | faults.get(why, False)
+        sides = -sides if site.scale.get(name, (1, 0))[0] < 0 else sides
+        values = limits.values.zip_with(is_bound, exact.values)
+        return Reading.of(censored.written(sides, values), faults)
 
     def lookalikes(
         self, name: str, asked: Collection[str], named: Collection[str]

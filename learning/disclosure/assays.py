@@ -1,7 +1,8 @@
 """Which assays may have a shared head, and which a pooled score.
 
 The first sum counts the holders of each target. Only for those with enough holders does the second
-ask whether a class is small, and a silo counts no further than `min_cell` for it.
+ask whether a class is small, and a silo counts no further than `min_cell` for it. The exact values
+of a measured assay stand for both of its classes.
 """
 
 from collections.abc import Sequence
@@ -9,11 +10,20 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import polars as pl
 
 from ...core.errors import CosiloError
+from ..cells.censored import sides_and_values
 from ..method import Array, Arrays, Method, Rows, Sum, Sums
 
-MIN_CLASS = 5  # actives, and inactives, without which a silo takes no AUROC of an assay
+MIN_CLASS = 5  # actives, and inactives, without which a silo takes no score of an assay
+
+
+def classes(cells: pl.Series) -> list[int]:
+    """The sizes of an assay's two."""
+    if cells.dtype != pl.String:
+        return [int((cells == label).sum()) for label in (0, 1)]
+    return [int((sides_and_values(cells.drop_nulls())[0] == 0).sum())] * 2
 
 
 class Assays:
@@ -29,8 +39,7 @@ class Assays:
 
     def _classes(self, rows: Rows, assays: Sequence[str]) -> Array:
         """Rows by split, assay and class."""
-        frames = rows.train, rows.test
-        counts = [(f[assay] == label).sum() for f in frames for assay in assays for label in (0, 1)]
+        counts = [classes(frame[assay]) for frame in (rows.train, rows.test) for assay in assays]
         return np.array(counts, np.int64).reshape(2, len(assays), 2)
 
     def _offered(self, rows: Rows) -> Array:
@@ -38,8 +47,11 @@ class Assays:
         return np.asarray(self._classes(rows, self.targets) * offered[:, None])
 
     def _holders(self, shown: Arrays, rows: Rows) -> Arrays:
-        scorable = self._classes(rows, [*self.targets, *rows.private]).min(axis=2) >= MIN_CLASS
-        flags = {"holders": self._offered(rows).any(axis=2), "scorers": scorable.any(axis=1)}
+        assays = [*self.targets, *rows.private]
+        scorable = self._classes(rows, assays).min(axis=2) >= MIN_CLASS
+        ranked = scorable & np.array([rows.train[name].dtype != pl.String for name in assays], bool)
+        scorers = np.array([ranked.any(axis=1), scorable.any(axis=1)]).T
+        flags = {"holders": self._offered(rows).any(axis=2), "scorers": scorers}
         return {name: flag.astype(np.int64) for name, flag in flags.items()}
 
     def _capped(self, shown: Arrays, rows: Rows) -> Arrays:
@@ -47,12 +59,12 @@ class Assays:
         return {"classes": capped * shown["widely_held"][:, :, None]}
 
     def run(self) -> Sums[Arrays]:
-        """`shared` and `reported` by target, and `mean_reported` for the mean over silos."""
+        """`shared` and `reported` by target, and `mean_reported` for silos' mean AUROC and loss."""
         method, agreed, total = self.method, self.agreed, (yield from self.sums[0]())
         for target, holders in zip(self.targets, total["holders"][0], strict=True):
             if holders == 0 and 1 < agreed.silos == total.silos:
                 raise CosiloError(
-                    f"No silo offers labels for {target!r}. "
+                    f"No silo offers labels for {target!r}, unless they are bounds. "
                     "Check its spelling, or take it out of targets."
                 )
         # Every sum must have `min_silos` holders, whoever is missing from it.
@@ -63,10 +75,10 @@ class Assays:
         shared, tested = total["classes"].min(axis=2) >= max(agreed.min_cell, 1)
         tested &= shared
         # One mask serves both splits, since `score` is not told which it has.
-        with_test = bool(tested.any() or tested_mean)
+        with_test = bool(tested.any() or tested_mean.any())
         method.counts = replace(method.counts, test_allowed=with_test)
         return {
             "shared": shared,
             "reported": tested if with_test else shared,
-            "mean_reported": np.array(mean and (tested_mean or not with_test)),
+            "mean_reported": mean & (tested_mean | (not with_test)),
         }

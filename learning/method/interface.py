@@ -1,7 +1,7 @@
 """A method: the columns that it reads, the sums that it may ask for, and what it does with them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import ClassVar, Generic, cast, get_args
 
@@ -225,9 +225,13 @@ class Predictor(Method[Own]):
         """
         return None
 
-    def private_columns(self, names: tuple[str, ...]) -> list[Column]:
+    def private_columns(self, names: Sequence[str], measured: Sequence[str]) -> list[Column]:
         """How to read the columns that a silo's own file lists as `private`, if at all."""
         return []
+
+    def assay_scores(self, model: Arrays, frame: pl.DataFrame) -> dict[tuple[str, str], float]:
+        """By assay and metric. They name a silo's private assays, so are for its operator alone."""
+        return {}
 
 
 def seen_at_silo(model: Arrays, rows: Rows) -> Arrays:

@@ -44,7 +44,7 @@ class Rows:
     other_code: Mapping[str, int] = field(default_factory=dict)
     # By outcome: that value's text, and whether the table has any row that is positive.
     other_word: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
-    private: tuple[str, ...] = ()  # binary columns whose very names stay in the silo
+    private: tuple[str, ...] = ()  # columns whose very names stay in the silo
     champion: pl.DataFrame | None = None  # the test rows that it can score, typed for it
     # The filters that would take a row if they came first, and `INCOMPLETE` if a gap would.
     biting: Collection[str] = ()

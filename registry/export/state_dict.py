@@ -9,7 +9,7 @@ from ...core.arrays import Arrays
 from ...core.errors import CosiloError
 from ...learning.methods.neural.array_runner import ArrayRunner
 from ...learning.methods.neural.mlp import Mlp
-from ...learning.methods.neural.pretrained import Pretrained
+from ...learning.methods.neural.pretrained import FineTuning, Pretrained
 from ...learning.methods.neural.recipe_learner import RecipeLearner
 from ...learning.model import Model
 
@@ -44,6 +44,8 @@ def state_dict_of(model: Model) -> tuple[Arrays, dict[str, str]]:
     named = _sequential(method, arrays) if isinstance(method, Mlp) else _of_recipe(method, arrays)
     about = {name: arrays[name].tolist() for name in _SCALING if name in arrays}
     about["terms"] = method.design.names
+    if isinstance(recipe := getattr(method, "recipe", None), FineTuning):
+        about |= {"base": recipe.base} | ({"rank": recipe.rank} if recipe.tune == "lora" else {})
     if method.task == "multiclass":
         about["classes"] = [method.classes[code] for code in method.codes(arrays)]
     tensors = {name: np.array(array, order="C") for name, array in named.items()}

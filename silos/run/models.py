@@ -15,9 +15,11 @@ from ...core.record import Record, Unreadable
 from ...core.settings import suggestion
 from ...learning.driver import fit_here
 from ...learning.evaluation.exact import metrics_here
+from ...learning.evaluation.scores import gain
 from ...learning.method import Predictor, Rows
 from ...learning.method.agreement import ALONE
 from ...learning.method.interface import method_for
+from ...learning.method.outcome import Table
 from ...learning.method.study import Study
 from ...learning.model import Model
 from ...learning.plan import PARENT, Plan
@@ -31,6 +33,7 @@ from ..tables.rows import load_rows
 from ..tables.trained import Holdout, Trained
 
 _KEPT_DAYS = 30  # the hashes of a run that left no model, in case it is resumed
+Both = dict[str, tuple[Predictor, Arrays]]
 
 
 class Latest(Record):
@@ -163,8 +166,8 @@ def received(config: SiloConfig, name: str) -> Received:
     return Received(name, study_of(record.proposal), Model.from_bytes(content))
 
 
-def gains(model: Model, rows: Rows) -> dict[str, float]:
-    """Both models' metrics on this silo's held-out rows."""
+def _both(model: Model, rows: Rows) -> Both:
+    """The federated model, and one that is trained on this silo's rows alone."""
     if rows.test.is_empty():
         raise CosiloError("No rows are held out here. Set holdout in the study, or test_path.")
 
@@ -189,15 +192,36 @@ def gains(model: Model, rows: Rows) -> dict[str, float]:
         # One silo's rows often have no exact fit: a level that it lacks, a constant column.
         fit, (local,) = fit_here(alone := without_noise(strategy="fedavg", rounds=None), own)
     federated = alone if model.analysis.privacy else model.method
-    scores = {
-        "federated": metrics_here(federated, model.arrays, rows.test),
-        "alone": metrics_here(alone, fit.model | nested("local", local), rows.test),
+    return {
+        "federated": (federated, model.arrays),
+        "alone": (alone, fit.model | nested("local", local)),
     }
+
+
+def _metrics(both: Both, rows: Rows) -> dict[str, float]:
+    scores = {who: metrics_here(*model, rows.test) for who, model in both.items()}
     return {f"{who}_{metric}": v for who, found in scores.items() for metric, v in found.items()}
 
 
-def compare(config: SiloConfig, name: str) -> dict[str, float]:
+def gains(model: Model, rows: Rows) -> dict[str, float]:
+    """Both models' metrics on this silo's held-out rows, which its policy may share."""
+    return _metrics(_both(model, rows), rows)
+
+
+def _by_assay(both: Both, rows: Rows) -> Table:
+    federated, alone = (method.assay_scores(arrays, rows.test) for method, arrays in both.values())
+    return [
+        {"assay": assay, "labels": rows.test[assay].count(), "metric": metric}
+        | {"federated": new, "alone": old, "gain": gain(metric, new, old)}
+        for (assay, metric), new in federated.items()
+        if (old := alone.get((assay, metric))) is not None
+    ]
+
+
+def compare(config: SiloConfig, name: str) -> tuple[dict[str, float], Table]:
+    """For the operator: the `gains`, and those of each assay."""
     found = received(config, name)
     rows = load_rows(config, found.study, Plan(found.study, ALONE).methods, row_key(config))[name]
     counts = {"federated_test_rows": rows.test.height, "alone_test_rows": rows.test.height}
-    return gains(found.model, rows) | counts
+    both = _both(found.model, rows)
+    return _metrics(both, rows) | counts, _by_assay(both, rows)

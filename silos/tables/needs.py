@@ -19,7 +19,9 @@ def unit_label(source: Source) -> dict[str, str]:
 
 
 def private_columns(method: Method, source: Source) -> list[Column]:
-    return method.private_columns(source.private) if isinstance(method, Predictor) else []
+    if not isinstance(method, Predictor):
+        return []
+    return method.private_columns(source.private, source.measured)
 
 
 def champion_columns(method: Method) -> list[Column] | None:

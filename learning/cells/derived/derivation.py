@@ -110,9 +110,9 @@ class Derivation:
     def _as_read(self, term: Term, column: Column) -> Term:
         """What would be a cell's fault is found here if it can be, as no row may cause one."""
         name = column.name
-        if column.kind == "text":
+        if column.kind == "text" and not column.censored:
             raise _fault(name, "it cannot be free text; list its levels under [features]")
-        if column.kind == "number" and term.kind != "date":
+        if column.kind in ("number", "text") and term.kind != "date":
             if number := as_kind(term, "number", self._declared):
                 return number
             raise _fault(name, "it gives text; list its levels under [features]")

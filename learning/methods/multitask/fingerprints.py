@@ -13,6 +13,23 @@ from ....core.errors import CosiloError
 
 MAX_SMILES = 5000  # characters; RDKit's ring search can take minutes on far longer ones
 _RADIUS = 2
+# RDKit's name for each, and about its mean and deviation among drug-like molecules. They are public
+# so that no sum is needed, and a stored model depends on them.
+DESCRIPTORS = {
+    "amw": (350, 120),
+    "NumHeavyAtoms": (25, 9),
+    "CrippenClogP": (3, 2),
+    "CrippenMR": (95, 35),
+    "tpsa": (75, 40),
+    "NumHBD": (1.5, 1.5),
+    "NumHBA": (4.5, 2.5),
+    "NumRotatableBonds": (5, 3.5),
+    "NumRings": (3, 1.5),
+    "NumAromaticRings": (2, 1.2),
+    "NumHeteroatoms": (7, 3.5),
+    "FractionCSP3": (0.35, 0.25),
+}
+_FARTHEST = 3  # deviations, towards which those of a peptide or a salt are drawn in
 
 Sparse = Any  # scipy.sparse.csr_array, which is imported late
 
@@ -41,21 +58,28 @@ def _molecules(smiles: pl.Series) -> Iterator[Any]:
             yield Chem.MolFromSmiles(text, parser) if plain else None
 
 
-def fingerprints(smiles: pl.Series, bits: int) -> tuple[Sparse, Array]:
-    """A row of log(1 + count) for each molecule, and whether its SMILES could be read."""
+def fingerprints(smiles: pl.Series, bits: int, descriptors: bool = False) -> tuple[Sparse, Array]:
+    """A row of log(1 + count) and any descriptors for each molecule, and if it could be read."""
     rdkit()
     from rdkit.Chem.rdFingerprintGenerator import GetMorganGenerator
-    from scipy.sparse import csr_array
+    from rdkit.Chem.rdMolDescriptors import Properties
+    from scipy.sparse import csr_array, hstack
 
+    properties, (centers, scales) = Properties([*DESCRIPTORS]), np.array([*DESCRIPTORS.values()]).T
+    described = np.zeros((len(smiles), len(DESCRIPTORS) * descriptors), np.float32)
     morgan = GetMorganGenerator(radius=_RADIUS, fpSize=bits)
     places, counts, ends = array("i"), array("f"), array("q", [0])
-    for molecule in _molecules(smiles):
+    for row, molecule in enumerate(_molecules(smiles)):
         if molecule is not None:
+            if descriptors:
+                apart = (np.array([*properties.ComputeProperties(molecule)]) - centers) / scales
+                described[row] = _FARTHEST * np.tanh(apart / _FARTHEST)
             found = morgan.GetCountFingerprint(molecule).GetNonzeroElements()
             places.extend(found.keys())
             counts.extend(found.values())
         ends.append(len(places))
     matrix = csr_array((np.log1p(counts), places, ends), shape=(len(smiles), bits))
+    matrix = hstack([matrix, csr_array(described)], "csr") if descriptors else matrix
     return matrix, np.diff(ends) > 0
 
 

@@ -1,5 +1,6 @@
 """Many assays from one network: the trunk is shared, and a head may stay in its silo."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,7 @@ import polars as pl
 from ....core.arrays import Array, Arrays, nested, under
 from ....core.errors import CosiloError, DataError
 from ...cells.columns import Column, exactly
-from ...disclosure.assays import MIN_CLASS, Assays
+from ...disclosure.assays import Assays
 from ...evaluation import scores
 from ...evaluation.cuts import counted, cuts_of, with_cuts
 from ...evaluation.exact import Evaluation
@@ -25,19 +26,20 @@ from ...method import (
     Sums,
     seen_at_silo,
 )
-from ...method.outcome import Curves, ForestPlot, Line, Table
+from ...method.outcome import Curves, ForestPlot, Line, Plot, Table
 from ...method.rules import Informative, Rule, Suppressed
 from ...method.sums import Measure
 from ...training.learner import Defaults, Learner
 from ...training.stopping import stops_early
 from ...training.strategies import strategy_for
 from ...training.validation import as_held_out, too_few
-from .fingerprints import MAX_SMILES, Sparse, fingerprints, rdkit, scaffolds
+from .fingerprints import DESCRIPTORS, MAX_SMILES, Sparse, fingerprints, rdkit, scaffolds
+from .labels import ERRORS, Scored, coded, error_metrics, moments, units_of
 from .network import AssayNetwork, AssayProblem
 from .options import MultitaskOptions
 
 _MAX_CURVES = 12
-_HEAD_EPOCHS, _HEAD_BATCH = 3, 32
+_HEAD_EPOCHS, _HEAD_BATCH, _HEAD_DAMPING = 3, 32, 0.3
 _NO_HEAD = (
     "This model shares no assay's head, so only a silo that trained one can predict. "
     "Run `cosilo silo predict` there."
@@ -45,9 +47,14 @@ _NO_HEAD = (
 
 
 class Multitask(Learner[MultitaskOptions]):
-    """A silo's `local` holds "head.ASSAY" for each head of its own, and its `_private` assays."""
+    """A silo's `local` holds "head.ASSAY" for each head of its own, and its `_private` assays.
 
-    model_arrays = ("weights", "shared", "reported", "mean_reported")
+    A measured assay has a center and a scale: in the model's "units.ASSAY" if its head is shared,
+    and else under that name in `local`.
+    """
+
+    version = 2
+    model_arrays = ("weights", "shared", "reported", "mean_reported", "units")
     requirements = ("rdkit",)
     default_metric = "auroc_silo_mean"
     defaults = Defaults(rounds=50, batch_size=32, learning_rate=0.5)
@@ -58,19 +65,26 @@ class Multitask(Learner[MultitaskOptions]):
             raise CosiloError("Kind 'multitask' reads only the molecule. Remove [features].")
         options = self.options
         self.targets = list(options.targets)
-        pooled = ("auroc", "loss") if self.targets else ()
-        self.metric_names = ("auroc_silo_mean", "loss_silo_mean", *pooled)
-        self.network = AssayNetwork(options.bits, options.hidden, len(self.targets))
+        self.measured = [target for target in self.targets if target in options.measured]
+        self.metric_names = ("auroc_silo_mean", "loss_silo_mean", *("loss",) * bool(self.targets))
+        self.metric_names += ("auroc",) * (self.measured != self.targets)
+        self.metric_names += ("rmse", "r2") * bool(self.measured)
+        if self.measured and self.measured == self.targets:
+            self.default_metric = "rmse"
+        inputs = options.bits + len(DESCRIPTORS) * options.descriptors
+        self.network = AssayNetwork(inputs, options.hidden, len(self.targets))
         self.molecules = FrameCache(self._molecules)
 
     def features(self) -> list[Column]:
         return [Column(self.options.smiles, "text")]
 
     def outcomes(self) -> list[Column]:
-        return [_assay(name, may_be_absent=True) for name in self.targets]
+        return [_assay(name, self.measured, may_be_absent=True) for name in self.targets]
 
-    def private_columns(self, names: tuple[str, ...]) -> list[Column]:
-        return [_assay(name, may_be_absent=False) for name in names]
+    def private_columns(self, names: Sequence[str], measured: Sequence[str]) -> list[Column]:
+        """The study says what its own targets hold."""
+        numbers = [*self.measured, *(name for name in measured if name not in self.targets)]
+        return [_assay(name, numbers, may_be_absent=False) for name in names]
 
     def families(self, inputs: pl.DataFrame) -> pl.Series:
         return scaffolds(inputs[self.options.smiles])
@@ -95,7 +109,16 @@ class Multitask(Learner[MultitaskOptions]):
 
     def _enrol(self, measure: Measure, shown: Arrays, rows: Rows) -> Arrays:
         rows.local.update(self._private(rows))
+        for assay in self.assays(rows.private):
+            if rows.train[assay].dtype == pl.String:
+                rows.local[f"units.{assay}"] = units_of(moments(rows.train[assay]))
         return dict(measure(shown, rows))
+
+    def _spreads(self, shown: Arrays, rows: Rows) -> Arrays:
+        shared = self._heads(seen_at_silo(shown, rows))[0]
+        return {
+            "moments": np.array([moments(rows.train[a]) * (a in shared) for a in self.measured])
+        }
 
     def sums(self) -> list[Sum]:
         self.clearance, self.rounds = Assays(self, self.targets), strategy_for(self)
@@ -104,7 +127,12 @@ class Multitask(Learner[MultitaskOptions]):
         for sum in self.watching.sums:
             sum.measure = as_held_out(sum.measure)
         watching = self.watching.sums if stops_early(self) else []
-        return [*watching, *self.clearance.sums, self.rounds.sum, *self.evaluation.sums]
+        reveals = "the number, mean and spread of the values of each shared, measured assay"
+        self.spreads = [Sum(self._spreads, reveals, name="scale", exact=False)] * bool(
+            self.measured
+        )
+        before = [*watching, *self.clearance.sums, *self.spreads]
+        return [*before, self.rounds.sum, *self.evaluation.sums]
 
     def _watched(self) -> Sums[Arrays]:
         """Which scores of the validation rows may be summed."""
@@ -117,12 +145,20 @@ class Multitask(Learner[MultitaskOptions]):
     def run(self) -> Sums[Fit]:
         cleared = (yield from self._watched()) if stops_early(self) else {}
         cleared |= yield from self.clearance.run()
+        for spreads in self.spreads:
+            total = yield from spreads({"shared": cleared["shared"]})
+            units = dict(zip(self.measured, map(units_of, total["moments"]), strict=True))
+            cleared |= nested("units", units)
         model = yield from self.rounds(self.start | cleared | {"rows": np.array(self.counts.rows)})
         return (yield from self.evaluation.run(model)) | Outcome(notes=self._notes(model))
 
+    def _fingerprints(self, frame: pl.DataFrame) -> tuple[Sparse, Array]:
+        options = self.options
+        return fingerprints(frame[options.smiles], options.bits, options.descriptors)
+
     def _molecules(self, frame: pl.DataFrame) -> Sparse:
         smiles = frame[self.options.smiles]
-        molecules, readable = fingerprints(smiles, self.options.bits)
+        molecules, readable = self._fingerprints(frame)
         if not readable.all():
             first = int(readable.argmin())
             raise DataError(
@@ -162,66 +198,98 @@ class Multitask(Learner[MultitaskOptions]):
             name: head for name, head in own.items() if name in trained
         }
 
+    def _all_units(self, model: Arrays) -> Arrays:
+        """Of each measured assay."""
+        shared = self._heads(model)[0]
+        pooled = {assay: units for assay, units in under("units", model).items() if assay in shared}
+        return under("local.units", model) | pooled
+
     def initial(self, state: Arrays) -> Arrays:
         return {"weights": self.network.initial(self.training.seed)}
 
     def trainer(self, state: Arrays, rows: Rows) -> AssayProblem:
-        train, (shared, own) = rows.train, self._heads(seen_at_silo(state, rows))
+        rounds = self.training.rounds or self.defaults.rounds
+        return self._problem(state, rows, 1 - rows.step / rounds)
+
+    def _problem(self, state: Arrays, rows: Rows, left: float) -> AssayProblem:
+        train, (shared, own) = rows.train, self._heads(model := seen_at_silo(state, rows))
         shared = {name: slot for name, slot in shared.items() if train[name].count()}
         own = {name: head for name, head in own.items() if train[name].count()}
         assays = (*shared, *own)
-        molecules, labels = rows.remember(("assays", assays), lambda: self._examples(train, assays))
+        units = self._all_units(model)
+        key = "assays", assays, *(array.tobytes() for array in units.values())
+        molecules, labels, values = rows.remember(key, lambda: self._examples(train, assays, units))
         rng = rows.rng(self.training.seed).spawn(1)[0]
         heads, rate = nested("head", own), self.learning_rate(state)
         slots = list(shared.values())
-        return AssayProblem(self.network, molecules, labels, slots, heads, rate, rng)
+        return AssayProblem(self.network, molecules, labels, values, slots, heads, rate, rng, left)
 
-    def _examples(self, frame: pl.DataFrame, assays: tuple[str, ...]) -> tuple[Sparse, Sparse]:
+    def _examples(self, frame: pl.DataFrame, assays: Sequence[str], units: Arrays) -> list[Sparse]:
         from scipy.sparse import csc_array, hstack
 
-        columns = [csc_array((frame.height, 0), dtype=np.float32)]
+        columns = [[csc_array((frame.height, 0), dtype=np.float32)] * 2]
         for assay in assays:
-            signs = (2 * frame[assay] - 1).fill_null(0).cast(pl.Float32)
-            columns.append(csc_array(signs.to_numpy()[:, None]))
-        labels = hstack(columns).tocsr()
+            both = coded(frame[assay], *units.get(assay, ()))
+            columns.append([csc_array(column[:, None], dtype=np.float32) for column in both])
+        labels, values = (hstack(parts).tocsr() for parts in zip(*columns, strict=True))
         labelled = np.flatnonzero(np.diff(labels.indptr))
-        return self.molecules(frame)[labelled], labels[labelled]
+        return [self.molecules(frame)[labelled], labels[labelled], values[labelled]]
 
     def predict(self, model: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
         if not (heads := self._all_heads(model)):
             raise CosiloError(_NO_HEAD)
-        molecules, readable = fingerprints(frame[self.options.smiles], self.options.bits)
+        molecules, readable = self._fingerprints(frame)
         layer = self.network.embedded(model["weights"], molecules)
-        chances = {
-            f"probability_{assay}": np.where(readable, scores.sigmoid(layer @ head), np.nan)
-            for assay, head in heads.items()
-        }
-        first = next(iter(chances.values()))
-        return pl.DataFrame({"prediction": first} | chances).cast(pl.Float64).fill_nan(None)
+        units, columns = self._all_units(model), {}
+        for assay, head in heads.items():
+            outputs = np.where(readable, layer @ head, np.nan)
+            if assay in units:
+                columns[f"value_{assay}"] = units[assay][0] + units[assay][1] * outputs
+            else:
+                columns[f"probability_{assay}"] = scores.sigmoid(outputs)
+        first = next(iter(columns.values()))
+        return pl.DataFrame({"prediction": first} | columns).cast(pl.Float64).fill_nan(None)
+
+    def _scored(self, model: Arrays, frame: pl.DataFrame) -> Iterator[Scored]:
+        units, layer = self._all_units(model), self.molecules(frame)
+        layer = self.network.embedded(model["weights"], layer).astype(np.float64)
+        for assay, head in (self._heads(model)[1] | self._all_heads(model)).items():
+            cells, outputs = frame[assay].drop_nulls(), layer[frame[assay].is_not_null()] @ head
+            yield Scored(assay, cells, outputs, units.get(assay))
+
+    def assay_scores(self, model: Arrays, frame: pl.DataFrame) -> dict[tuple[str, str], float]:
+        trained, found = self._all_heads(model), {}
+        for scored in (s for s in self._scored(model, frame) if s.assay in trained and s.is_enough):
+            if scored.units is None:
+                found[scored.assay, "auroc"] = scored.auroc()
+            else:
+                found[scored.assay, "rmse"] = error_metrics(scored.errors())["rmse"]
+        return found
 
     def score(self, model: Arrays, frame: pl.DataFrame) -> Arrays:
-        cuts, loss, own_scores = cuts_of(model, len(self.targets)), 0.0, []
+        cuts, loss, areas, means = cuts_of(model, len(self.targets)), 0.0, [], []
         counts = np.zeros((len(cuts), 2, cuts.shape[1] + 1), np.int32)
-        if "local.enrolled" in model:
-            shared, own = self._heads(model)
-            layer = self.network.embedded(model["weights"], self.molecules(frame))
-            layer = layer.astype(np.float64)
-            for assay, head in (own | self._all_heads(model)).items():
-                measured = frame[assay].is_not_null().to_numpy()
-                logits, labels = layer[measured] @ head, frame[assay].drop_nulls().to_numpy()
-                losses = np.logaddexp(0, logits) - labels * logits
-                if assay in shared and model["reported"][shared[assay]]:
-                    counts[shared[assay]] = counted(logits, labels, cuts[shared[assay]])
-                    loss += losses.sum()
-                if MIN_CLASS <= labels.sum() <= len(labels) - MIN_CLASS:
-                    own_scores.append((_exact_auroc(logits, labels), losses.mean()))
-        means = np.mean(own_scores, axis=0) if own_scores and model["mean_reported"] else [None] * 2
-        silo = dict(zip(("silo_auroc", "silo_loss"), map(scores.silo_score, means), strict=True))
-        return {"counts": counts, "loss": np.array(loss)} | silo
+        errors, shared = np.zeros((len(self.measured), ERRORS)), self._heads(model)[0]
+        for scored in self._scored(model, frame) if "local.enrolled" in model else ():
+            slot, losses = shared.get(scored.assay), scored.losses()
+            if slot is not None and model["reported"][slot]:
+                loss += losses.sum()
+                if scored.units is None:
+                    counts[slot] = counted(scored.outputs, scored.cells.to_numpy(), cuts[slot])
+                else:
+                    errors[self.measured.index(scored.assay)] = scored.errors()
+            if scored.is_enough:
+                means.append(losses.mean())
+                areas += [scored.auroc()] if scored.units is None else []
+        sums = {"counts": counts, "errors": errors, "loss": np.array(loss)}
+        allowed = np.broadcast_to(model["mean_reported"], 2)
+        for name, own, may in zip(("auroc", "loss"), (areas, means), allowed, strict=True):
+            sums[f"silo_{name}"] = scores.silo_score(float(np.mean(own)) if own and may else None)
+        return sums
 
     def final_scores(self, model: Arrays, rows: Rows) -> Arrays:
         """First fits the silo's own heads to the final trunk, which they have not yet seen."""
-        problem, rng = self.trainer(model, rows), rows.rng(self.training.seed)
+        problem, rng = self._problem(model, rows, _HEAD_DAMPING), rows.rng(self.training.seed)
         for _ in range(_HEAD_EPOCHS if problem.names and rows.step == 0 else 0):
             for batch in np.array_split(
                 rng.permutation(problem.size), problem.size // _HEAD_BATCH + 1
@@ -250,34 +318,43 @@ class Multitask(Learner[MultitaskOptions]):
     def metrics(self, sums: Arrays) -> dict[str, float]:
         metrics = scores.silo_mean("auroc", sums["silo_auroc"])
         metrics |= scores.silo_mean("loss", sums["silo_loss"])
-        if self.agreed.silos == 1 and metrics:
-            # A silo comparing two models needs all its assays, not the heads that each shares.
-            return metrics | {name.removesuffix("_silo_mean"): v for name, v in metrics.items()}
+        # A silo comparing two models needs all its assays, not the heads that each shares.
+        alone = {name.removesuffix("_silo_mean"): v for name, v in metrics.items()}
         if areas := [area for area in map(scores.auroc, sums["counts"]) if area is not None]:
             metrics["auroc"] = float(np.mean(areas))
-            metrics["loss"] = float(sums["loss"] / sums["counts"].sum())
-        return metrics
+        if labels := sums["counts"].sum() + sums["errors"][:, 0].sum():
+            metrics["loss"] = float(sums["loss"] / labels)
+        measured = [*map(error_metrics, sums["errors"])]
+        for name in ("rmse", "r2"):
+            if each := [found[name] for found in measured if name in found]:
+                metrics[name] = float(np.mean(each))
+        return metrics | alone if self.agreed.silos == 1 else metrics
 
     def score_outcome(self, sums: Arrays) -> Outcome:
         table: Table = []
         areas: dict[str, float] = {}
         curves: list[Line] = []
-        found = zip(self.targets, sums["counts"], sums.get("auroc", ()), strict=True)
-        for target, counts, area in found:
+        for slot, (target, counts) in enumerate(zip(self.targets, sums["counts"], strict=True)):
             if scores.auroc(counts) is not None:
-                area = float(area)
-                areas[target] = area
+                areas[target] = area = float(sums["auroc"][slot])
                 labels, active = int(counts.sum()), int(counts[1].sum())
                 table.append({"assay": target, "labels": labels, "active": active, "auroc": area})
                 roc = scores.curves_of({"counts": counts}).plots["roc"]
                 assert isinstance(roc, Curves)
                 if len(curves) < _MAX_CURVES:
                     curves.append(replace(roc.lines[0], label=target))
+        measured: Table = [
+            {"assay": target, "labels": int(errors[0]), "exact": int(errors[1]), **metrics}
+            for target, errors in zip(self.measured, sums["errors"], strict=True)
+            if (metrics := error_metrics(errors))
+        ]
+        outcome = Outcome(tables={"measured_assays": measured} if measured else {})
         if not areas:
-            return Outcome()
+            return outcome
         forest = ForestPlot("Shared assays", "AUROC", list(areas), list(areas.values()))
         rocs = Curves("ROC", "False positive rate", "True positive rate", curves, diagonal=True)
-        return Outcome(tables={"assays": table}, plots={"assay_auroc": forest, "roc": rocs})
+        plots: dict[str, Plot] = {"assay_auroc": forest, "roc": rocs}
+        return Outcome(tables={"assays": table}, plots=plots) | outcome
 
     def _notes(self, model: Arrays) -> list[str]:
         shared = [target for slot, target in enumerate(self.targets) if model["shared"][slot]]
@@ -288,17 +365,13 @@ class Multitask(Learner[MultitaskOptions]):
                 f"(min_cell), so their heads stayed in the silos: {', '.join(kept)}."
             )
         if shared:
-            notes.append(f"The column `prediction` is the probability for {shared[0]}.")
+            what = "value" if shared[0] in self.measured else "probability"
+            notes.append(f"The column `prediction` is the {what} for {shared[0]}.")
         else:
             notes.append(_NO_HEAD)
         return notes
 
 
-def _assay(name: str, *, may_be_absent: bool) -> Column:
-    return Column(name, "binary", required=False, outcome=True, may_be_absent=may_be_absent)
-
-
-def _exact_auroc(logits: Array, labels: Array) -> float:
-    values, ranks = np.unique(logits.round(10), return_inverse=True)  # equal molecules must tie
-    cells = ranks + len(values) * labels.astype(np.int64)
-    return scores.auroc(np.bincount(cells, minlength=2 * len(values)).reshape(2, -1)) or 0.0
+def _assay(name: str, measured: Sequence[str], *, may_be_absent: bool) -> Column:
+    column = Column(name, "binary", required=False, outcome=True, may_be_absent=may_be_absent)
+    return replace(column, kind="text", censored=True) if name in measured else column

@@ -35,10 +35,19 @@ class Images:
     addresses: pl.Series
     cache: ImageCache
     labels: bool = False  # a target's values are left as they are stored
+    deepest: int = 2  # and so are those of a picture with more bytes a value than this
 
     def __getitem__(self, row: int) -> Array:
-        values = self.cache.read(self.addresses[row], self.labels)
-        if self.labels or values.dtype.kind != "u":
+        return self._floats(self.cache.read(self.addresses[row], self.labels))
+
+    def batch(self, rows: Array) -> Array:
+        each = [self.cache.read(address, self.labels) for address in self.addresses.gather(rows)]
+        if len({values.dtype for values in each}) == 1:
+            return self._floats(np.stack(each))
+        return np.stack([*map(self._floats, each)])
+
+    def _floats(self, values: Array) -> Array:
+        if self.labels or values.dtype.kind != "u" or values.itemsize > self.deepest:
             return values.astype(np.float32, order="C")
         return np.asarray(np.divide(values, 256**values.itemsize - 1, dtype=np.float32, order="C"))
 
@@ -76,5 +85,7 @@ class SiloExamples(Sequence[Example]):
 def _stacked(column: Any, rows: Array) -> Any:
     if isinstance(column, np.ndarray):
         return column[rows]
+    if isinstance(column, Images):
+        return column.batch(rows)
     cells = [column[row] for row in rows.tolist()]
     return cells if isinstance(column, pl.Series) else np.stack(cells)

@@ -5,12 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import polars as pl
 from pydantic import Field
 
 from ....core.errors import CosiloError
 from ....core.images import decoded
+from ...cells.columns import Column
 from ...method import Arrays, Rows, Sum, Sums
 from .bases import config_of
+from .examples import Images
 from .pretrained import BaseOptions, FineTuning, Pretrained, Tune
 from .recipe import Example
 from .runner import Blueprint
@@ -71,6 +74,10 @@ class Image(Pretrained[ImageOptions]):
         self.needs += ("peft",) * (self.options.tune == "lora")
         self._backbone = _Backbone(self)
         return self._backbone
+
+    def column(self, cells: pl.Series, column: Column) -> Images:
+        """A scan of 12 bits in a PNG of 16 is nearly black, unless scaled to its own range."""
+        return replace(super().column(cells, column), deepest=1)
 
     def sums(self) -> list[Sum]:
         reveals = "the images' usual size, as a rounded logarithm"

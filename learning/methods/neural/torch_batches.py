@@ -16,7 +16,7 @@ _GPU_WORKERS = 4
 
 
 def _tensors(parts: Example) -> Example:
-    return tuple(part if isinstance(part, str) else torch.as_tensor(part) for part in parts)
+    return tuple(part if isinstance(part, str | list) else torch.as_tensor(part) for part in parts)
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class _Collated:
 
     dataset: Any
     recipe: Recipe
-    is_plain: bool
+    is_untouched: bool
 
     def __getitem__(self, rows: Array) -> Any:
-        if self.is_plain:
+        if self.is_untouched:
             return _tensors(self.dataset.examples.batch(rows))
         return self.recipe.collate([self.dataset[row] for row in rows.tolist()])
 
@@ -77,7 +77,7 @@ class DeviceBatches:
 
     def __iter__(self) -> Iterator[Example]:
         network, workers = self.network, self.recipe.workers
-        collated = _Collated(self.dataset, self.recipe, network.is_plain)
+        collated = _Collated(self.dataset, self.recipe, network.is_untouched)
         on_gpu = network.device.type == "cuda"
         if workers is None and on_gpu and not network.is_plain:
             workers = min(_GPU_WORKERS, (os.cpu_count() or 1) - 1)

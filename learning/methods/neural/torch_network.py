@@ -72,8 +72,9 @@ class Network:
     def __init__(self, recipe: Recipe, plan: Blueprint) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.outputs, self.probe = plan.outputs, np.outer([0, 1], np.ones(plan.inputs))
+        self.is_untouched = not recipe.defines("prepare", "dataset", "collate")
         # Whether its inputs are plain vectors of features, so that rows can be made up for it.
-        self.is_plain = plan.tabular and not recipe.defines("prepare", "dataset", "collate")
+        self.is_plain = plan.tabular and self.is_untouched
         self._has_logits = recipe.task != "custom"
         with seeded(plan.seed, self.device):
             module = recipe.network(plan.inputs, plan.outputs)

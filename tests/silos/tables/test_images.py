@@ -120,6 +120,18 @@ def test_no_path_leads_out_of_the_folder_or_tells_what_is_there(cell, tmp_path):
         loaded([config], STUDY)
 
 
+def test_a_deflated_dicom_is_measured_before_it_is_inflated(tmp_path, monkeypatch):
+    scan = pydicom.Dataset()
+    scan.set_pixel_data(np.ones((300, 300), np.uint8), "MONOCHROME2", 8)
+    scan.SOPClassUID = pydicom.uid.CTImageStorage
+    scan.file_meta.TransferSyntaxUID = pydicom.uid.DeflatedExplicitVRLittleEndian
+    scan.save_as(file := tmp_path / "scan.dcm", enforce_file_format=True)
+    assert decoded(str(file)).sum() == 90_000
+    monkeypatch.setattr(images, "MAX_BYTES", 10 * file.stat().st_size)
+    with pytest.raises(DataError, match="downsample"):
+        decoded(str(file))
+
+
 def test_a_file_that_becomes_a_link_after_the_check_is_not_read(tmp_path):
     config, _ = (write_site(tmp_path, name, 6) for name in ("north", "south"))
     (rows,) = loaded([config], STUDY)[1]

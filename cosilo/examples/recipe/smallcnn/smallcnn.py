@@ -11,7 +11,8 @@ def block(inputs, outputs):
 
 
 class SmallCnn(Recipe):
-    rounds, batch_size, learning_rate = 20, 64, 0.002  # a study's [training] overrides these
+    rounds, batch_size, learning_rate = 20, 32, 0.002  # a study's [training] overrides these
+    server_learning_rate = 1.5
     adjusts_labels = True  # the silos hold different classes
 
     def __init__(self, channels=(16, 32), hidden=128):  # the study's settings

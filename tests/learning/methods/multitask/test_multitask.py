@@ -85,7 +85,7 @@ def test_gradient_and_own_heads_step_match_finite_differences(monkeypatch, batch
         return fit / np.sqrt(abs(signs).sum() / 6) + decay
 
     expected = [(loss(point + h) - loss(point - h)) / 2e-6 for h in 1e-6 * np.eye(len(point))]
-    data = sparse.csr_array(x), sparse.csr_array(signs)
+    data = map(sparse.csr_array, (x, signs, 0 * signs))
     problem = assay_network.AssayProblem(network, *data, [1], {"own": point[-4:]}, 1.0, rng)
     found = [*problem.gradient(point[:-4], batch), *(point[-4:] - problem.own[0])]
     assert found == pytest.approx(expected, abs=1e-5)

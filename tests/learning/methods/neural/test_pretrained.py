@@ -2,14 +2,18 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 from federation import recorded
 from imaging import SITES, loaded, trained, write_site
+from PIL import Image
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.model import Model
+from cosilo.registry.export.files import write_model
 from cosilo.silos.tables.rows import predict_file
 
 torch = pytest.importorskip("torch")
@@ -72,6 +76,29 @@ def test_the_text_encoder_is_the_bases_own_mean_of_tokens(sites):
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     alone = [model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0) for text in texts]
     torch.testing.assert_close(encoder(texts), torch.stack(alone))
+
+
+def test_the_manuals_code_predicts_the_same_from_an_exported_adapter(sites, tmp_path, monkeypatch):
+    method, silos = loaded(sites, study(sites, "text").replace('age = "number"', ""))
+    fit, _ = recorded(method, silos)
+    write_model(Model(method.analysis, fit.model), "", tmp_path / "adapter.safetensors")
+    manual = (Path(__file__).parents[4] / "docs/experiments.md").read_text()
+    code = manual.partition("### An adapter")[2].split("```")[1].removeprefix("python")
+    monkeypatch.chdir(tmp_path)
+    exec(code, found := {"texts": silos[0].train["note"].to_list()})
+    expected = method.predict(fit.model, silos[0].train)["prediction"]
+    np.testing.assert_allclose(found["logits"].sigmoid()[:, 0].detach(), expected, atol=1e-5)
+    assert expected.std() > 0.1
+
+
+def test_a_scan_of_twelve_bits_in_a_png_of_sixteen_is_not_left_dark(sites, tmp_path):
+    Image.fromarray(np.arange(4096, step=4, dtype=np.uint16).reshape(32, 32)).save(
+        tmp_path / "a.png"
+    )
+    method = loaded([], study(sites, "image"))[0]
+    scan = method.column(pl.Series([str(tmp_path / "a.png")]), method.media[0])[0]
+    (picture,) = method.recipe.prepare((torch.tensor(scan),), False)
+    torch.testing.assert_close(picture[0].flatten(), torch.linspace(0, 1, 1024))
 
 
 @pytest.mark.parametrize(("kind", "more"), [("text", "tune = 'head'"), ("image", "size = 32")])
