@@ -119,8 +119,8 @@ def _check_deflated(stream: IO[bytes]) -> None:
     """pydicom inflates such a file whole, before its size can be asked."""
     from pydicom import filereader, uid
 
-    filereader.read_preamble(stream, False)  # type: ignore[arg-type]
-    meta = filereader.read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)  # type: ignore[arg-type]
+    filereader.read_preamble(stream, False)
+    meta = filereader.read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)
     if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
         inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
         while not inflater.eof and (piece := stream.read(1 << 14)):

@@ -52,7 +52,7 @@ class Assays:
         ranked = scorable & np.array([rows.train[name].dtype != pl.String for name in assays], bool)
         scorers = np.array([ranked.any(axis=1), scorable.any(axis=1)]).T
         flags = {"holders": self._offered(rows).any(axis=2), "scorers": scorers}
-        return {name: flag.astype(np.int64) for name, flag in flags.items()}
+        return {name: np.asarray(flag, np.int64) for name, flag in flags.items()}
 
     def _capped(self, shown: Arrays, rows: Rows) -> Arrays:
         capped = np.minimum(self._offered(rows), max(self.agreed.min_cell, 1))

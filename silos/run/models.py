@@ -211,8 +211,14 @@ def gains(model: Model, rows: Rows) -> dict[str, float]:
 def _by_assay(both: Both, rows: Rows) -> Table:
     federated, alone = (method.assay_scores(arrays, rows.test) for method, arrays in both.values())
     return [
-        {"assay": assay, "labels": rows.test[assay].count(), "metric": metric}
-        | {"federated": new, "alone": old, "gain": gain(metric, new, old)}
+        {
+            "assay": assay,
+            "labels": rows.test[assay].count(),
+            "metric": metric,
+            "federated": new,
+            "alone": old,
+            "gain": gain(metric, new, old),
+        }
         for (assay, metric), new in federated.items()
         if (old := alone.get((assay, metric))) is not None
     ]

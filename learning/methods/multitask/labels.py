@@ -58,7 +58,7 @@ def losses(outputs: Array, codes: Array, values: Array) -> Array:
 def slopes(outputs: Array, codes: Array, values: Array) -> Array:
     """Of `losses`, by the outputs."""
     signs, gaps = np.sign(codes), outputs - values
-    found = np.where(codes == EXACT, gaps, -signs * sigmoid(-signs * outputs))
+    found: Array = np.where(codes == EXACT, gaps, -signs * sigmoid(-signs * outputs))
     if (at := abs(codes) == BOUND).any():
         from scipy.special import erfcx
 

@@ -13,7 +13,6 @@ from ....core.images import decoded
 from ...cells.columns import Column
 from ...method import Arrays, Rows, Sum, Sums
 from .bases import config_of
-from .examples import Images
 from .pretrained import BaseOptions, FineTuning, Pretrained, Tune
 from .recipe import Example
 from .runner import Blueprint
@@ -75,7 +74,7 @@ class Image(Pretrained[ImageOptions]):
         self._backbone = _Backbone(self)
         return self._backbone
 
-    def column(self, cells: pl.Series, column: Column) -> Images:
+    def column(self, cells: pl.Series, column: Column) -> Any:
         """A scan of 12 bits in a PNG of 16 is nearly black, unless scaled to its own range."""
         return replace(super().column(cells, column), deepest=1)
 
