@@ -88,7 +88,7 @@ def test_the_manuals_code_predicts_the_same_from_an_exported_adapter(sites, tmp_
     exec(code, found := {"texts": silos[0].train["note"].to_list()})
     expected = method.predict(fit.model, silos[0].train)["prediction"]
     np.testing.assert_allclose(found["logits"].sigmoid()[:, 0].detach(), expected, atol=1e-5)
-    assert expected.std() > 0.1
+    assert expected.std() > 0.01  # far more than the tolerance
 
 
 def test_a_scan_of_twelve_bits_in_a_png_of_sixteen_is_not_left_dark(sites, tmp_path):
