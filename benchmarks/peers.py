@@ -4,6 +4,7 @@
 
 PEERS is the folder with flower_round.py and nvflare_round.py, whose docstrings say how to install
 each peer. Flower runs with the allocator settings that suit it best. A ratio above 1 is our win.
+With --distant, every silo's link has 100 Mbit/s and 25 ms of delay, and Flower has no masks.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+HERE = Path(__file__).parent
 SIZES = ["4x1e3", "4x1e6", "10x1e6", "4x1e7"]
 TUNED = {
     "MALLOC_MMAP_THRESHOLD_": "4000000000",
@@ -27,6 +29,15 @@ def timed(python, script, *words, env=None):
     return json.loads(output.splitlines()[-1])
 
 
+def distant(args, shape):
+    ours = sys.executable, HERE / "round.py", *shape, "--rounds", 7, "--bits", 8
+    theirs = args.flower, HERE / "plugins" / "distant_flower.py", 0.025, 100
+    theirs += args.peers / "flower_round.py", *shape, "--mode", "legacy", "--rounds", 4
+    one = timed(*ours, "--delay-ms", 25, "--mbit", 100)["median_round_s"]
+    other = timed(*theirs, env=TUNED)["median_round_s"]
+    print(f"{shape}: cosilo --bits 8 {one:.2f} s, flower legacy {other:.2f} s, {other / one:.2f}x")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path)
@@ -34,19 +45,23 @@ def main():
     parser.add_argument("--nvflare")
     parser.add_argument("--sizes", nargs="+", default=SIZES, help="each SILOSxPARAMS")
     parser.add_argument("--modes", nargs="+", default=["legacy-secagg", "legacy", "deploy"])
+    parser.add_argument("--distant", action="store_true")
     args = parser.parse_args()
     for size in args.sizes:
         silos, params = size.split("x")
         shape = "--silos", silos, "--params", params
-        rounds = 12 if float(params) > 1e6 else 60
-        ours = sys.executable, Path(__file__).with_name("round.py"), *shape, "--rounds", rounds
+        if args.distant:
+            distant(args, shape)
+            continue
+        rounds = 8 if float(params) > 1e6 else 60
+        ours = sys.executable, HERE / "round.py", *shape, "--rounds", rounds
         seconds = {
             "cosilo": timed(*ours),
             "cosilo --quorum": timed(*ours, "--quorum", 2 * int(silos) // 3 + 1),
             "cosilo --bits 8": timed(*ours, "--bits", 8),
         }
         for mode in args.modes:
-            few = 3 if mode.startswith("deploy") else 6 if float(params) > 1e3 else 30
+            few = 3 if mode.startswith("deploy") else 6 if float(params) > 1e6 else 60
             script, words = (
                 args.peers / "flower_round.py",
                 (*shape, "--mode", mode, "--rounds", few),

@@ -70,13 +70,13 @@ class Meter(threading.Thread):
             time.sleep(0.5)
 
 
-def slow_links(stack, folder, seconds):
+def slow_links(stack, folder, *link):
     """Point the rehearsal's invitations at a relay in front of its hub."""
 
     class Enrolment(rehearsal.Enrolment):
         def announce(self, host, port):
             with listen(host, 0) as listener:
-                stack.enter_context(Child("relay", listener, port, seconds, log=folder / "relay"))
+                stack.enter_context(Child("relay", listener, port, *link, log=folder / "relay"))
                 super().announce(host, listener.getsockname()[1])
 
     rehearsal.Enrolment = Enrolment
@@ -109,7 +109,7 @@ def measure(args, folder):
             if event.number in (1, args.rounds):
                 marks[event.number] = meter.cpu()
                 marks["peak"] = meter.peak_memory()
-            if event.number in (args.rounds // 10, args.rounds // 2, args.rounds):
+            if event.number in (100, args.rounds // 10, args.rounds // 2, args.rounds):
                 sampled[event.number] = {k: round(v) for k, v in meter.memory().items()}
 
     meter.start()
@@ -154,12 +154,14 @@ def main():
     parser.add_argument("--bits", type=int, default=32, help="a parameter, on the wire")
     parser.add_argument("--workers", type=int, help="processes that the silos share")
     parser.add_argument("--delay-ms", type=float, default=0, help="each way, on every silo's link")
+    parser.add_argument("--mbit", type=float, help="a second, each way, on every silo's link")
     args = parser.parse_args()
-    os.environ["PYTHONPATH"] = str(Path(__file__).parent.absolute() / "plugins")
+    paths = os.getenv("PYTHONPATH"), str(Path(__file__).parent.absolute() / "plugins")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cosilo-round-")))
-        if args.delay_ms:
-            slow_links(stack, folder, args.delay_ms / 1000)
+        if args.delay_ms or args.mbit:
+            slow_links(stack, folder, args.delay_ms / 1000, args.mbit or "inf")
         print(json.dumps(measure(args, folder)))
 
 

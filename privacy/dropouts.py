@@ -6,6 +6,9 @@ The session's keys serve as the paper's encryption keys, so its first two rounds
     mask     pairwise masks with all that dealt, and the self mask
     confirm  sign the one list of silos whose uploads were included
     reveal   for each survivor a share of its seed, for each other dealer a share of its key
+
+Dealing depends on no value, so it can travel with the sum before. What a sum is about is bound
+later, by its masks and its survivor list.
 """
 
 import os
@@ -18,7 +21,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from . import shamir
 from .identity import Violation, digest, verify
 from .masks import agree, derive, mask, pairwise_masks
-from .ring import Layout, Words
+from .ring import Words
 from .session import Session, SignedKey
 
 _NONCE = bytes(12)  # each key seals one packet
@@ -29,20 +32,16 @@ def least_threshold(silos: int) -> int:
     return 2 * silos // 3 + 1
 
 
-def _mask_context(context: str, layout: Layout) -> str:
-    return digest("masks", context, layout)
-
-
 class RecoverableSum:
     """One silo's part in one sum. Each step can be taken once, in order."""
 
-    def __init__(
-        self, session: Session, serial: int, invited: Sequence[str], threshold: int, about: object
-    ) -> None:
+    def __init__(self, session: Session, serial: int, invited: Sequence[str], threshold: int):
         if not least_threshold(len(invited)) <= threshold <= len(invited):
             raise Violation("The threshold of a sum must be above two thirds of its silos.")
         self._session, self._invited, self._threshold = session, invited, threshold
-        self.context = session.context(serial, invited, [about, threshold])
+        self.terms = serial, list(invited), threshold
+        self._dealing = session.context(serial, invited, ["dealing", threshold])
+        self.context = ""  # of its masks
         self._private, self._seed = X25519PrivateKey.generate(), os.urandom(32)
         self._shares: dict[str, bytes] = {}  # by dealer: a share of its key, then of its seed
         self._steps = iter(["deal", "mask", "confirm", "reveal"])
@@ -61,7 +60,7 @@ class RecoverableSum:
 
     def _seal(self, dealer: str, holder: str) -> AESGCM:
         secret = self._session.secrets[holder if dealer == self._session.name else dealer]
-        return AESGCM(derive(secret, f"shares {self.context} {dealer} {holder}"))
+        return AESGCM(derive(secret, f"shares {self._dealing} {dealer} {holder}"))
 
     def deal(self) -> tuple[SignedKey, dict[str, str]]:
         self._step("deal")
@@ -74,13 +73,15 @@ class RecoverableSum:
             holder: self._seal(name, holder).encrypt(_NONCE, share, None).hex()
             for holder, share in shares.items()
         }
-        return self._session.signed(self._private, self.context), packets
+        return self._session.signed(self._private, self._dealing), packets
 
-    def mask(self, words: Words, keys: Mapping[str, SignedKey], packets: Mapping[str, str]) -> None:
+    def mask(
+        self, words: Words, keys: Mapping[str, SignedKey], packets: Mapping[str, str], about: object
+    ) -> None:
         self._step("mask")
         name = self._session.name
         self._require(sorted(keys), self._invited, "list of dealers")
-        secrets = self._session.agreed(self._private, keys, self.context)
+        secrets = self._session.agreed(self._private, keys, self._dealing)
         try:
             self._shares |= {
                 dealer: self._seal(dealer, name).decrypt(
@@ -90,9 +91,9 @@ class RecoverableSum:
             }
         except (InvalidTag, KeyError, ValueError):
             raise Violation("A peer's shares were changed or withheld on their way.") from None
-        context = _mask_context(self.context, words.layout)
-        plus, minus = pairwise_masks(name, secrets, context)
-        words.add([*plus, mask(self._seed, context)], minus)
+        self.context = digest("masks", self._dealing, about, words.layout)
+        plus, minus = pairwise_masks(name, secrets, self.context)
+        words.mask([*plus, mask(self._seed, self.context)], minus)
 
     def _statement(self) -> str:
         return digest("survivors", self.context, sorted(self._shares), self.survivors)
@@ -126,7 +127,6 @@ def unmask(
     revealed: Mapping[str, Mapping[str, str]],
 ) -> None:
     """At the coordinator: take off the survivors' self masks, and what dropouts left behind."""
-    context = _mask_context(context, total.layout)
     places = {holder: invited.index(holder) for holder in revealed}
     plus, minus = [], []
     for dealer in keys:

@@ -41,6 +41,9 @@ class Overflow(UselessTotal):
 
 
 def _magnitude(array: NDArray[Any]) -> float:
+    if array.nbytes > 4 * BLOCK_BYTES:  # so that each block is fetched once for both ends
+        blocks = np.array_split(array.reshape(-1), array.nbytes // (2 * BLOCK_BYTES))
+        return float(np.max([_magnitude(block) for block in blocks]))
     return float(np.maximum(float(array.max(initial=0)), -float(array.min(initial=0))))
 
 

@@ -6,7 +6,7 @@ float32 values. Values of int16 and int8 have narrow words of their own size.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -51,29 +51,67 @@ class Words:
         self.long = np.zeros(long, "<u8")
         self.short = np.zeros(short, "<u4")
         self.narrow: list[NDArray[Any]] = [np.zeros(halves, "<u2"), np.zeros(bytes, "u1")]
+        self._masking: Iterator[None] | None = None  # each step masks one more block
+        self._masked = 0
 
-    def add(self, plus: Sequence[Stream], minus: Sequence[Stream] = ()) -> None:
+    def _blocks(self) -> Iterator[tuple[NDArray[Any], np.dtype[Any]]]:
+        """In the order in which they travel, each with its type on the wire."""
+        for words in (self.wide.reshape(-1), self.long, self.short, *self.narrow):
+            dtype = np.dtype("<u4") if words.dtype == np.int64 else words.dtype
+            length = BLOCK_BYTES // dtype.itemsize
+            yield from ((words[i : i + length], dtype) for i in range(0, len(words), length))
+
+    def _adding(self, plus: Sequence[Stream], minus: Sequence[Stream]) -> Iterator[None]:
         signed = [(stream, np.add) for stream in plus] + [(stream, np.subtract) for stream in minus]
         buffer = memoryview(bytearray(min(BLOCK_BYTES, size_in_bytes(self.layout))))
-        parts: list[tuple[NDArray[Any], str]] = [
-            (self.wide.reshape(-1), "<u4"),
-            (self.long, "<u8"),
-            *((words, words.dtype.str) for words in (self.short, *self.narrow)),
-        ]
-        for words, dtype in parts:
-            length = BLOCK_BYTES // np.dtype(dtype).itemsize
-            for start in range(0, len(words), length):
-                block = words[start : start + length]
-                incoming = np.frombuffer(buffer, dtype, len(block))
-                room = buffer[: incoming.nbytes]
-                for stream, operation in signed:
-                    stream(room)
-                    operation(block, incoming, out=block)
+        for block, dtype in self._blocks():
+            incoming = np.frombuffer(buffer, dtype, len(block))
+            room = buffer[: incoming.nbytes]
+            for stream, operation in signed:
+                stream(room)
+                operation(block, incoming, out=block)
+            yield
 
-    def buffers(self) -> list[memoryview]:
-        """The bytes that a silo sends, which `add` reads back."""
+    def add(self, plus: Sequence[Stream], minus: Sequence[Stream] = ()) -> None:
+        for _ in self._adding(plus, minus):
+            pass
+
+    def mask(self, plus: Sequence[Stream], minus: Sequence[Stream]) -> None:
+        """As `add`, but `buffers` does it, to each block just before that is sent."""
+        self._masking = self._adding(plus, minus)
+
+    def _mask_up_to(self, blocks: int) -> None:
+        while self._masking and self._masked < blocks:
+            next(self._masking)
+            self._masked += 1
+
+    def buffers(self) -> Iterator[memoryview]:
+        """The bytes that a silo sends, which `add` reads back. They are the same each time."""
+        blocks = [block for block, _ in self._blocks()]
+        wide = sum(block.dtype == np.int64 for block in blocks)
+        self._mask_up_to(wide)
         carry(self.wide)
-        return _views(self.wide.astype("<u4"), self.long, self.short, *self.narrow)
+        yield from _views(self.wide.astype("<u4"))
+        for count, block in enumerate(blocks[wide:], wide + 1):
+            self._mask_up_to(count)
+            yield from _views(block)
+
+    def receiver(self) -> Callable[[bytes | memoryview], None]:
+        """Adds one upload, given in pieces of any length."""
+        blocks, held = self._blocks(), bytearray()
+        waiting = next(blocks)
+
+        def receive(piece: bytes | memoryview) -> None:
+            nonlocal waiting
+            rest = memoryview(held + piece if held else piece)
+            while len(rest) >= (dtype := waiting[1]).itemsize:
+                count = min(len(block := waiting[0]), len(rest) // dtype.itemsize)
+                block[:count] += np.frombuffer(rest, dtype, count)
+                rest = rest[count * dtype.itemsize :]
+                waiting = (block[count:], dtype) if count < len(block) else next(blocks, waiting)
+            held[:] = rest
+
+        return receive
 
     def memory(self) -> list[memoryview]:
         """The words as they are held, to move a total between the coordinator's processes."""

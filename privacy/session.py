@@ -72,4 +72,4 @@ class Session:
     def mask(self, words: Words, serial: int, invited: Sequence[str], about: object) -> None:
         context = self.context(serial, invited, [about, words.layout])
         secrets = {peer: self.secrets[peer] for peer in invited if peer != self.name}
-        words.add(*pairwise_masks(self.name, secrets, context))
+        words.mask(*pairwise_masks(self.name, secrets, context))

@@ -221,6 +221,7 @@ class Confirm(InSession):
 class Reveal(InSession):
     op: Literal["reveal"] = "reveal"
     signatures: dict[Name, Hex]
+    next_serial: int | None = None  # of a sum among the same silos, to deal for at once
 
 
 class Deliver(Message):
@@ -268,7 +269,6 @@ class Offer(Message):
 
 class Dealt(Message):
     op: Literal["dealt"] = "dealt"
-    context: Hex
     key: SignedKey
     packets: dict[Name, Hex]
 
@@ -279,6 +279,7 @@ class Uploaded(Message):
     op: Literal["uploaded"] = "uploaded"
     layout: Layout
     repeats: int = 0  # how often this step's noise was drawn again, and so paid for again
+    context: Hex | None = None  # of its masks, in a sum that survives dropouts
 
 
 class Confirmed(Message):
@@ -289,6 +290,7 @@ class Confirmed(Message):
 class Revealed(Message):
     op: Literal["revealed"] = "revealed"
     shares: dict[Name, Hex]
+    dealt: Dealt | None = None
 
 
 class Done(Message):

@@ -23,7 +23,7 @@ from ...silos import messages as m
 from . import presence
 from .authority import CLOCK_SKEW, Authority
 from .enrolment import Enrolment, Member, pem
-from .mailbox import Letter, Mailbox
+from .mailbox import Letter, Mailbox, RunningTotal
 from .relay import Relay
 
 MAX_FAILED_ENROLMENTS = 10  # a minute, from one address
@@ -216,6 +216,23 @@ class Hub:
         finally:
             self._memory_lock.release()
 
+    async def _add(
+        self, request: web.Request, size: int, name: str, id: str, total: RunningTotal
+    ) -> None:
+        """As it arrives, or else once it is whole, if the sum could go on without this silo."""
+        if total.needs_all:
+            start = 0
+            while chunk := (await request.content.readchunk())[0]:
+                total.add(name, start, chunk)
+                start += len(chunk)
+            return
+        async with self._room_for(size) as upload:
+            while chunk := (await request.content.readchunk())[0]:
+                upload.write(chunk)
+            if upload.tell() == size and id in self.mailboxes[name].letters:
+                for start in range(upload.seek(0), size, _CHUNK_BYTES):
+                    total.add(name, start, upload.read(min(_CHUNK_BYTES, size - start)))
+
     async def _take_answer(self, request: web.Request, name: str, size: int) -> None:
         if size > m.MAX_MESSAGE_BYTES + m.MAX_PAYLOAD_BYTES:
             raise _too_large(m.MAX_PAYLOAD_BYTES)
@@ -228,16 +245,15 @@ class Hub:
             raise CosiloError("The upload is not the size that its message states.")
         mailbox = self.mailboxes[name]
         if isinstance(answer, m.Uploaded):
-            async with self._room_for(size) as upload:  # only a whole upload may be added
-                while chunk := (await request.content.readchunk())[0]:
-                    upload.write(chunk)
-                letter = mailbox.letters.get(answered.id)
-                if letter is None or letter.total is None or upload.tell() != size:
+            letter = mailbox.letters.get(answered.id)
+            if (total := letter.total if letter else None) and total.fits(answer.layout):
+                await self._add(request, size, name, answered.id, total)
+                if name not in total.included:
                     return
-                upload.seek(0)
-                if not letter.total.add(name, answer.layout, upload):
-                    answer = m.Refused(
-                        reason="Its contribution differs in shape from another silo's. Check "
-                        "that all run the same versions of cosilo and of the model's package."
-                    )
+            else:
+                await request.release()
+                answer = m.Refused(
+                    reason="Its contribution differs in shape from another silo's. Check that "
+                    "all run the same versions of cosilo and of the model's package."
+                )
         mailbox.settle(answered.id, answer)

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import IO, BinaryIO
+from typing import BinaryIO
 
-from ...privacy.ring import Layout, Words
+from ...privacy.ring import Layout, Words, size_in_bytes
 from ...silos import messages as m
 
 _GRACE_SECONDS = 2.0  # a silo between two polls, or reconnecting, is not yet away
@@ -14,19 +15,28 @@ _GRACE_SECONDS = 2.0  # a silo between two polls, or reconnecting, is not yet aw
 
 @dataclass
 class RunningTotal:
-    """Each complete upload is added once, so memory holds one total however many silos send."""
+    """Each byte of an upload is added once, so memory holds one total however many silos send."""
 
+    needs_all: bool = False  # so that it does no harm to add a part of an upload
     words: Words | None = None
     included: list[str] = field(default_factory=list)
+    _size: int = 0
+    _uploads: dict[str, tuple[Callable[[memoryview], None], int]] = field(default_factory=dict)
 
-    def add(self, silo: str, layout: Layout, upload: IO[bytes]) -> bool:
+    def fits(self, layout: Layout) -> bool:
         if self.words is None:
-            self.words = Words(layout)
-        if layout != self.words.layout:
-            return False
-        self.words.add([upload.readinto])  # type: ignore[attr-defined]
-        self.included.append(silo)
-        return True
+            self.words, self._size = Words(layout), size_in_bytes(layout)
+        return layout == self.words.layout
+
+    def add(self, silo: str, start: int, piece: bytes) -> None:
+        """Of a silo's upload, in order. A retry has the same bytes, and begins again at 0."""
+        assert self.words is not None
+        receive, added = self._uploads.get(silo) or (self.words.receiver(), 0)
+        if (end := start + len(piece)) > added:
+            receive(memoryview(piece)[added - start :])
+            self._uploads[silo] = receive, end
+            if end == self._size:
+                self.included.append(silo)
 
 
 @dataclass

@@ -69,7 +69,7 @@ class Caller:
             self._channel.socket.shutdown(socket.SHUT_RDWR)
 
     async def _ask(self, command: Command, attachment: bytes) -> dict[str, m.Answer]:
-        total, sends = RunningTotal(), {}
+        total, sends = RunningTotal(needs_all=command.patient), {}
         with ExitStack() as stack:
             paths = {e.payload.path for e in command.envelopes.values() if e.payload}
             files = {path: stack.enter_context(Path(path).open("rb", 0)) for path in paths}

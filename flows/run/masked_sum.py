@@ -21,7 +21,7 @@ from ...silos import messages as m
 from ..hub.control import HubAway, Payload
 from ..state.checkpoint import Progress
 from .members import Interrupted, refusals
-from .sessions import Sessions, TooFew
+from .sessions import Dealing, Sessions, TooFew
 
 T = TypeVar("T")
 Unmasked = tuple[Arrays, list[str]]  # a total, and the silos in it
@@ -43,7 +43,6 @@ class Uploads:
 
     attempt: m.Attempt
     answers: dict[str, m.Uploaded]
-    context: str = ""
     keys: dict[str, SignedKey] = field(default_factory=dict)
 
 
@@ -138,15 +137,20 @@ class MaskedSum:
     async def _upload(self) -> Uploads:
         sessions, invited, needed = self._sessions, await self._invite(), self._needed()
         run, session = sessions.run.id, sessions.id
+        ahead, sessions.ahead = sessions.ahead, None
+        terms = self._recovers and (invited, self._fewest)
+        ahead = ahead if ahead and (sorted(ahead.dealt), ahead.threshold) == terms else None
         attempt = m.Attempt(
-            serial=next(self._serials),
+            serial=ahead.serial if ahead else next(self._serials),
             position=self._position,
             invited=invited,
             exponents=self._pins.exponents,
             guessed=self._pins.guessed,
         )
         dealt: dict[str, m.Dealt] = {}
-        if self._recovers:
+        if ahead:
+            dealt = ahead.dealt
+        elif self._recovers:
             deal = m.Deal(run=run, session=session, attempt=attempt)
             dealt = await sessions.ask(invited, lambda _: deal, m.Dealt, needed, self._payloads())
             self._shown |= dealt.keys()
@@ -168,7 +172,7 @@ class MaskedSum:
         for answer in answers.values():
             self.bytes += size_in_bytes(answer.layout)
             self.repeats = max(self.repeats, answer.repeats)
-        return Uploads(attempt, answers, next((d.context for d in dealt.values()), ""), keys)
+        return Uploads(attempt, answers, keys)
 
     async def _unmask(self, uploads: Uploads) -> Unmasked:
         sessions, attempt = self._sessions, uploads.attempt
@@ -179,12 +183,15 @@ class MaskedSum:
             signed = await sessions.ask(survivors, lambda _: confirm, m.Confirmed, self._fewest)
             signatures = {name: answer.signature for name, answer in signed.items()}
             self._pin_silos(survivors)
-            reveal = m.Reveal(run=run, session=session, signatures=signatures)
+            serial = next(self._serials) if self._sum.per_round and not self._sum.sample else None
+            reveal = m.Reveal(run=run, session=session, signatures=signatures, next_serial=serial)
             revealed = await sessions.ask(signed, lambda _: reveal, m.Revealed, self._fewest)
+            dealt = {name: answer.dealt for name, answer in revealed.items() if answer.dealt}
+            if serial is not None and sorted(dealt) == attempt.invited:
+                sessions.ahead = Dealing(serial, self._fewest, dealt)
             shares = {name: answer.shares for name, answer in revealed.items()}
-            dropouts.unmask(
-                words, uploads.context, attempt.invited, uploads.keys, survivors, shares
-            )
+            context = uploads.answers[next(iter(signed))].context or ""
+            dropouts.unmask(words, context, attempt.invited, uploads.keys, survivors, shares)
         return fixed_point.decode(words, attempt.exponents or []), survivors
 
     async def _patiently(self, once: Callable[[], Awaitable[T]]) -> T:

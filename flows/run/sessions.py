@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ...core.errors import CosiloError
 from ...learning.leverage.published import Published
@@ -23,6 +23,14 @@ class TooFew(Exception):
         self.missing = sorted(missing)
 
 
+class Dealing(NamedTuple):
+    """The shares for a sum among all these silos, which came with the sum before."""
+
+    serial: int
+    threshold: int
+    dealt: dict[str, m.Dealt]
+
+
 @dataclass
 class Sessions:
     control: Control
@@ -35,6 +43,7 @@ class Sessions:
     members: set[str] = field(default_factory=set)  # those known to hold the session's keys
     releases: dict[str, list[Published]] = field(default_factory=dict)  # that each remembers
     refusing: dict[str, m.Refused] = field(default_factory=dict)  # these sit the analysis out
+    ahead: Dealing | None = None
 
     async def ask(
         self,
@@ -72,7 +81,7 @@ class Sessions:
     async def open(self, names: list[str], fewest: int) -> None:
         """Fresh keys for everyone, and so fresh masks."""
         assert self.run.proposal is not None
-        self.id, self.members = os.urandom(16).hex(), set()
+        self.id, self.members, self.ahead = os.urandom(16).hex(), set(), None
         opening = m.Open(
             run=self.run.id,
             session=self.id,

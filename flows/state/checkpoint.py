@@ -17,7 +17,7 @@ from typing import BinaryIO
 from blake3 import blake3
 from pydantic import BaseModel
 
-from ...core.arrays import Arrays, pack, pieces, unpack
+from ...core.arrays import Arrays, pieces, unpack
 from ...core.atomic import private_opener, sync, write_atomically
 from ...core.errors import CosiloError
 from ...core.record import Record
@@ -91,14 +91,15 @@ class Checkpoints:
     def save(self, progress: Progress, state: Arrays, tested: bool) -> Payload:
         shown, public = broadcast(state), payload_of(state, tested)
         size = sum(map(len, public))
-        rest = pack({k: a for k, a in state.items() if k not in shown}, progress.model_dump_json())
+        kept = {name: array for name, array in state.items() if name not in shown}
+        more = sum(map(len, rest := pieces(kept, progress.model_dump_json())))
         self._number += 1
-        parts = [memoryview(_HEADER.pack(self._number, size, len(rest))), *public, memoryview(rest)]
+        parts = [memoryview(_HEADER.pack(self._number, size, more)), *public, *rest]
         parts.append(memoryview(_checksum(parts)))
         self.wait()
         _overwrite(file := self._files[0], parts)
         self._files.reverse()
-        self._mirror(size + len(rest))
+        self._mirror(size + more)
         return Payload(str(file), _HEADER.size, size)
 
     def _mirror(self, size: int) -> None:

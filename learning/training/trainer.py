@@ -20,12 +20,16 @@ class LocalSteps:
     rng: np.random.Generator
     correct: Callable[[Array, Array], None]  # changes a gradient in place, given its weights
 
+    def is_one_batch(self, size: int) -> bool:
+        return size > 0 and (self.batch_size == "all" or self.batch_size >= size)
+
     def batches(self, size: int) -> Iterator[Array | slice]:
         for _ in range(self.epochs if size else 0):
-            if self.batch_size == "all" or self.batch_size >= size:
+            if self.is_one_batch(size):
                 yield slice(None)
             else:
-                yield from np.array_split(self.rng.permutation(size), -(-size // self.batch_size))
+                count = -(-size // int(self.batch_size))
+                yield from np.array_split(self.rng.permutation(size), count)
 
 
 class Update(NamedTuple):
@@ -59,6 +63,10 @@ class Problem(Trainer):
         """Of the mean loss over a batch of examples. The caller may overwrite the result."""
 
     def train(self, weights: Array, steps: LocalSteps) -> Update:
+        if steps.epochs == 1 and steps.is_one_batch(self.size):  # the step is the whole change
+            steps.correct(change := self.gradient(weights, slice(None)), weights)
+            change *= -steps.rate
+            return Update(change.astype(weights.dtype, copy=False), self.size, 1)
         moved, taken = weights.copy(), 0
         for batch in steps.batches(self.size):
             gradient = self.gradient(moved, batch)

@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -15,6 +16,7 @@ from cryptography import x509
 
 from ...core.errors import CosiloError
 from ...core.release import release
+from ...privacy.ring import Words, size_in_bytes
 from .. import messages as m
 
 NETWORK_ERRORS = (OSError, http.client.HTTPException)
@@ -74,8 +76,11 @@ class Link:
     def close(self) -> None:
         self._http.close()
 
-    def post(self, path: str, body: Sequence[bytes | memoryview]) -> http.client.HTTPResponse:
-        size = sum(map(len, body))
+    def post(
+        self, path: str, parts: Sequence[bytes | memoryview], words: Words | None = None
+    ) -> http.client.HTTPResponse:
+        size = sum(map(len, parts)) + (size_in_bytes(words.layout) if words else 0)
+        body = chain(parts, words.buffers() if words else ())
         headers = {m.PROTOCOL_HEADER: ",".join(m.PROTOCOLS), m.RELEASE_HEADER: release()}
         headers["Content-Length"] = str(size)
         self._http.request("POST", path, b"".join(body) if size < _SMALL else body, headers)
@@ -89,9 +94,11 @@ class Link:
     def call(self, path: str, message: m.Message) -> str:
         return self.post(path, [message.model_dump_json().encode()]).read().decode()
 
-    def exchange(self, answer: Sequence[bytes | memoryview]) -> tuple[m.Asked, memoryview] | None:
+    def exchange(
+        self, answer: Sequence[bytes | memoryview], words: Words | None = None
+    ) -> tuple[m.Asked, memoryview] | None:
         """Hand in the last answer, if any, and wait a while for the next request."""
-        response = self.post("/exchange", answer)
+        response = self.post("/exchange", answer, words)
         if not (total := response.length or 0):
             response.read()
             return None

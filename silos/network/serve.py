@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from ...core import notices
 from ...core.disk import disk_fault
 from ...core.errors import CosiloError
+from ...privacy.ring import Words
 from .. import messages as m
 from ..agent import Agent
 from ..config import SiloConfig
@@ -27,7 +28,8 @@ class Server:
         self._agent, self._membership, self._tell = agent, membership, tell
         # The last answer, which a retry sends again byte for byte.
         self._answered = ""
-        self._answer: list[bytes | memoryview] = []
+        self._answer: list[bytes] = []
+        self._words: Words | None = None
         self._wait, self._trouble = _FIRST_WAIT, "not yet connected"
         self._next_renewal = 0.0
 
@@ -60,11 +62,11 @@ class Server:
             self._tell(f"Connected to the hub at {link.address}.")
         self._wait, self._trouble = _FIRST_WAIT, ""
         until = time.monotonic() + _HOUR
-        unsent: list[bytes | memoryview] = []
+        unsent: list[bytes] = []
         if time.time() - skew > self._membership.renewal_time().timestamp() and self._renews(link):
             return
         while unsent or time.monotonic() < until:
-            unsent = self._reply(link.exchange(unsent))
+            unsent = self._reply(link.exchange(unsent, self._words if unsent else None))
             if not unsent and tables != list(self._agent.config.tables):
                 return
 
@@ -76,19 +78,18 @@ class Server:
         self._membership.renew(link)
         return True
 
-    def _reply(self, received: tuple[m.Asked, memoryview] | None) -> list[bytes | memoryview]:
+    def _reply(self, received: tuple[m.Asked, memoryview] | None) -> list[bytes]:
         if received is None:
             with suppress(CosiloError):
                 self._agent.reload()
             return []
         asked, payload = received
         if asked.id != self._answered:
-            self._answer.clear()
-            answer, words = self._agent.answer(asked.request, payload)
+            self._words = None
+            answer, self._words = self._agent.answer(asked.request, payload)
             head = m.frame(m.Answered(id=asked.id, answer=answer))
-            self._answered, self._answer = asked.id, [head, *(words.buffers() if words else ())]
-            if isinstance(answer, m.Refused) and answer.passing:
-                self._answered = ""
+            is_passing = isinstance(answer, m.Refused) and answer.passing
+            self._answered, self._answer = "" if is_passing else asked.id, [head]
         return self._answer
 
 

@@ -6,7 +6,7 @@ The releases themselves are read back from the audit log, which is written befor
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...core.arrays import Arrays, pack, read_arrays
+from ...core.arrays import Arrays, pieces, read_arrays
 from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
 from ...core.record import Record
@@ -57,7 +57,7 @@ class Locals:
 
     def save(self, position: Position, local: Arrays, kept: Position | None) -> None:
         if local:
-            write_atomically(self._file(position), pack(local, {"format": 1}))
+            write_atomically(self._file(position), *pieces(local, {"format": 1}))
         wanted = {position: local} | ({kept: self.load(kept)} if kept else {})
         for old, arrays in self._held.items():
             if arrays and old not in wanted and old.analysis == position.analysis:

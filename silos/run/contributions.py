@@ -41,10 +41,11 @@ class SiloRun:
     _ledger: Ledger
     _step: _Step | None = None
     _pending: tuple[m.Attempt, RecoverableSum] | None = None
+    _ahead: RecoverableSum | None = None  # dealt with the last sum's shares
     session_id: str = ""
 
     def start_session(self, id: str, session: Session) -> None:
-        self.session_id, self.session, self._pending = id, session, None
+        self.session_id, self.session, self._pending, self._ahead = id, session, None, None
 
     def _sum(self, attempt: m.Attempt) -> Sum:
         analysis, restart, phase, step = attempt.position.order()
@@ -97,12 +98,11 @@ class SiloRun:
         if not self.plan.survives_dropouts(sum):
             raise Violation("The coordinator asked for shares in a sum that needs every silo.")
         silos, threshold = attempt.invited, self.plan.fewest(sum)
-        about = self._about(attempt, step)
-        recoverable = RecoverableSum(self.session, attempt.serial, silos, threshold, about)
-        self._pending = attempt, recoverable
+        recoverable = RecoverableSum(self.session, attempt.serial, silos, threshold)
+        self._pending, self._ahead = (attempt, recoverable), None
         key, packets = recoverable.deal()
         self.journal.release("dealt shares", attempt, step.digest, None, phase=sum.name)
-        return m.Dealt(context=recoverable.context, key=key, packets=packets)
+        return m.Dealt(key=key, packets=packets)
 
     def _pay(self, sum: Sum, step: _Step) -> None:
         record, study = self.journal.record, self.plan.study.name
@@ -133,7 +133,11 @@ class SiloRun:
         attempt = request.attempt
         sum = self._sum(attempt)
         recovers = self.plan.survives_dropouts(sum)
-        if recovers and (payload or self._pending is None or self._pending[0] != attempt):
+        ahead, self._ahead = self._ahead, None
+        terms = attempt.serial, attempt.invited, self.plan.fewest(sum)
+        if recovers and ahead and ahead.terms == terms:
+            self._pending = attempt, ahead
+        elif recovers and (payload or self._pending is None or self._pending[0] != attempt):
             raise Violation("The coordinator asked for an upload before the shares were dealt.")
         step = self._shown(attempt, payload)
         everyone = self.plan.always_everyone
@@ -156,16 +160,18 @@ class SiloRun:
         size = size_in_bytes(words.layout)
         if size > m.MAX_PAYLOAD_BYTES:
             raise CosiloError(f"A contribution is over {m.MAX_PAYLOAD_BYTES:,} bytes. Shrink it.")
+        about, context = self._about(attempt, step), None
         if recovers and self._pending:
-            self._pending[1].mask(words, request.keys, request.packets)
+            self._pending[1].mask(words, request.keys, request.packets, about)
+            context = self._pending[1].context
         else:
-            self.session.mask(words, attempt.serial, attempt.invited, self._about(attempt, step))
+            self.session.mask(words, attempt.serial, attempt.invited, about)
         members = None if recovers else attempt.invited
         facts: dict[str, object] = {"phase": sum.name, "bytes": size, "computed": computed}
         facts["kept"] = request.kept and request.kept.order()
         self.journal.release("sent masked words", attempt, step.digest, members, **facts)
         repeats = self.journal.draws - 1 if sum.release else 0
-        return m.Uploaded(layout=words.layout, repeats=repeats), words
+        return m.Uploaded(layout=words.layout, repeats=repeats, context=context), words
 
     def _recoverable(self) -> tuple[m.Attempt, RecoverableSum, str]:
         if self._pending is None or self._step is None:
@@ -185,5 +191,10 @@ class SiloRun:
     def reveal(self, request: m.Reveal) -> m.Revealed:
         attempt, recoverable, state = self._recoverable()
         shares = recoverable.reveal(request.signatures)
-        self.journal.release("revealed shares", attempt, state, recoverable.survivors)
-        return m.Revealed(shares=shares)
+        facts = {} if request.next_serial is None else {"dealt_next": True}
+        self.journal.release("revealed shares", attempt, state, recoverable.survivors, **facts)
+        if request.next_serial is None:
+            return m.Revealed(shares=shares)
+        self._ahead = RecoverableSum(self.session, request.next_serial, *recoverable.terms[1:])
+        key, packets = self._ahead.deal()
+        return m.Revealed(shares=shares, dealt=m.Dealt(key=key, packets=packets))

@@ -1,6 +1,7 @@
 """Fixed point and masks, against exact arithmetic."""
 
 import io
+import itertools
 import math
 import os
 from fractions import Fraction
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from cosilo.flows.hub.mailbox import RunningTotal
 from cosilo.privacy import fixed_point, shamir
 from cosilo.privacy.fixed_point import UselessTotal
 from cosilo.privacy.identity import Identity, Violation
@@ -169,3 +171,25 @@ def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not(secret, data)
     chosen = data.draw(st.permutations(range(holders)))[:threshold]
     assert shamir.combine({i: shares[i] for i in chosen}) == secret
     assert shamir.combine({i: shares[i] for i in chosen[1:]}) != secret
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_upload_that_is_cut_and_sent_again_counts_once(seed):
+    rng, (sessions, serials) = np.random.default_rng(seed), sessions_of(3)
+    names, serial, total, plain = [s.name for s in sessions], next(serials), RunningTotal(), []
+    for session in sessions:
+        kinds = {"float64": 9000, "int64": 7, "int32": 70_000, "int16": 5, "int8": 150_001}
+        plain.append({k: rng.integers(-40, 40, size).astype(k) for k, size in kinds.items()})
+        words = fixed_point.encode(plain[-1], 3, [])
+        session.mask(words, serial, names, "state")
+        assert total.fits(words.layout)
+        for blocks in (*rng.integers(1, 7, 2), None):  # two are cut short
+            assert session.name not in total.included
+            sent = b"".join(itertools.islice(words.buffers(), blocks))
+            cuts = [0, *np.sort(rng.integers(0, len(sent), 9)), len(sent)]
+            for start, end in itertools.pairwise(cuts):
+                total.add(session.name, start, sent[start:end])
+        assert len(set(sent[-1000:])) > 200  # masked to its end, where 80 values would show
+    assert total.included == names
+    for name, found in fixed_point.decode(total.words, []).items():
+        assert (found == sum(arrays[name] for arrays in plain)).all()

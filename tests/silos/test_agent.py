@@ -297,6 +297,28 @@ def test_two_survivor_lists_unmask_nothing(seven):
     assert refused(seven.reveal("s6", {n: signed[n] for n in seven.names[3:]}), "at least 5")
 
 
+@pytest.mark.parametrize("is_honest", [True, False])
+def test_shares_that_were_dealt_ahead_serve_one_sum_of_one_state(seven, is_honest):
+    seven.upload_with_shares()
+    signed = {name: seven.confirm(name, seven.names).signature for name in seven.names}
+    sum = seven.sum(restart=1)
+    reveal = m.Reveal(run=seven.run, session="x", signatures=signed, next_serial=sum.serial)
+    dealt = {name: seven.ask(name, reveal).dealt for name in seven.names}
+
+    def upload(name, about=None):
+        packets = {peer: d.packets[name] for peer, d in dealt.items() if peer != name}
+        given = {"keys": {peer: d.key for peer, d in dealt.items()}, "packets": packets}
+        request = m.Contribute(run=seven.run, session="x", attempt=sum, kept=None, **given)
+        return seven.ask(name, request, pack(FLAGS, about))
+
+    shown = {} if is_honest else {"s0": "another state"}
+    uploads = {name: upload(name, shown.get(name)) for name in seven.names}
+    assert (uploads["s0"].context == uploads["s1"].context) == is_honest
+    assert refused(upload("s6"), "before the shares were dealt")
+    signed = {name: seven.confirm(name, seven.names).signature for name in seven.names}
+    assert isinstance(seven.reveal("s1", signed), m.Revealed) == is_honest
+
+
 def test_a_short_survivor_list_is_refused(seven):
     seven.upload_with_shares()
     assert refused(seven.confirm("s0", seven.names[:4]), "at least 5")

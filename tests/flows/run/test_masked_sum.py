@@ -29,14 +29,16 @@ ROWS = {name: 10 + 2**i for i, name in enumerate(SEVEN)}  # so that a total tell
 class Vanishing(Agent):
     """Its thread ends, and with it the connection, at the nth request for a given step."""
 
-    step, nth, analysis, first = None, 1, 0, 0
+    step, nth, analysis, first, last = None, 1, 0, 0, ""
 
     def answer(self, request, payload):
         position = getattr(getattr(request, "attempt", None), "position", None)
         self.analysis = position.analysis if position else self.analysis
         if self.step == f"refuses to {request.op}":
             return m.Refused(reason="Its operator has rejected this study."), None
-        self.nth -= request.op == self.step and self.analysis >= self.first
+        was_dealt_ahead = request.op == "contribute" and self.last == "reveal"
+        steps, self.last = [request.op, *["deal"] * was_dealt_ahead], request.op
+        self.nth -= self.step in steps and self.analysis >= self.first
         if self.nth == 0:
             raise SystemExit
         return super().answer(request, payload)
