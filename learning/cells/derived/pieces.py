@@ -14,6 +14,7 @@ _ZERO = Term("constant", value=0.0)
 _SHIFT = 1e4  # added to an input, this leaves its variation far above the test's tolerance
 # Many roots or logarithms in turn would flatten a column to within that tolerance.
 _LEAST_POWER, _MOST_BENDS, _BENDS = 0.1, 3, ("LN", "LOG", "SQRT", "POWER")
+_POWERS = "SQRT", "POWER"
 _MOST_DIGITS = 9  # of its constant factors together, so that none makes chosen rows underflow
 _STEPS = "FLOOR", "CEIL", "ROUND", "INTEGER", "YEAR", "MONTH"
 
@@ -72,10 +73,17 @@ def _is_curve(term: Term) -> bool:
     return varying[0].kind != "flag" and _is_curve(varying[0])
 
 
+def _is_kinked(term: Term) -> bool:
+    """Whether a curve can equal its input in all but the rows past some point, as `ABS` can."""
+    return sum(2 * (each.op == "ABS") + (each.op in _POWERS) for each in term.walk()) > 1
+
+
 def pieces(term: Term, *, as_levels: bool) -> list[Term]:
     """Bands of one input have none, since the test has each level already."""
-    if len(term.names) < 2 if as_levels else term.kind != "flag" and _is_curve(term):
+    if as_levels and len(term.names) < 2:
         return []
+    if not as_levels and term.kind != "flag" and _is_curve(term):
+        return [each for each in term.walk() if each.op == "input"] * _is_kinked(term)
     found = _whole(term) if term.kind == "flag" and not as_levels else _inner(term)
     return list(dict.fromkeys(found))
 

@@ -31,6 +31,7 @@ TABLE = pl.DataFrame(
     }
 ).with_columns(cd8=pl.when(~pl.col("id").is_in(MEETING)).then("cd8"))
 CD4 = TABLE["cd4"][TARGET]
+ARM_BELOW = TABLE.group_by("arm").agg(pl.col("cd4").top_k(2).min()).sort("cd4")["arm"][0]
 
 
 def hospitals(folder, table=TABLE):
@@ -54,6 +55,16 @@ def decimals_of_a_groups_mean(run):
 def an_outcome_that_is_zero_in_a_group(run):
     whole, rest = fitted(run), fitted(run, "y", top=f'derive.y = "cd4 * (NOT {MEETS})"')
     return 200 * (sum(whole) - sum(rest)), CD4
+
+
+def an_outcome_with_a_kink(run, kink="ABS(cd4 - {})"):
+    """Only the arm's highest value lies past it, beside several of the other arm."""
+    *_, second, highest = TABLE.filter(arm=ARM_BELOW)["cd4"].sort()
+    (plain, rise), (bent, more) = (
+        fitted(run),
+        fitted(run, "y", top=f'derive.y = "{kink.format(second)}"'),
+    )
+    return second + 100 * (plain + bent + ARM_BELOW * (rise + more) - second), highest
 
 
 def decimals_of_a_weight(run):
@@ -110,6 +121,8 @@ def a_pair_in_a_level_of_the_propensity(run):
     [
         decimals_of_a_groups_mean,
         an_outcome_that_is_zero_in_a_group,
+        an_outcome_with_a_kink,
+        partial(an_outcome_with_a_kink, kink="SQRT(POWER(cd4 - {}, 2))"),
         decimals_of_a_weight,
         decimals_of_a_validated_feature,
         decimals_of_a_validated_interaction,
