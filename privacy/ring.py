@@ -21,6 +21,7 @@ Kind = Literal["float64", "int64", "float32", "int32", "int16", "int8"]
 Layout = tuple[tuple[str, Kind, tuple[int, ...]], ...]
 # Fills a buffer with the next bytes of an upload or a mask.
 Stream = Callable[[memoryview], object]
+Block = tuple[NDArray[Any], np.dtype[Any]]  # some words, and their type on the wire
 
 
 def _lengths(layout: Layout) -> tuple[int, ...]:
@@ -43,6 +44,19 @@ def carry(limbs: NDArray[np.int64]) -> None:
     limbs &= 0xFFFFFFFF
 
 
+def _adding(blocks: list[Block], plus: Sequence[Stream], minus: Sequence[Stream]) -> Iterator[None]:
+    """A block at each step. As a method it would keep its words from being freed."""
+    signed = [(stream, np.add) for stream in plus] + [(stream, np.subtract) for stream in minus]
+    buffer = memoryview(bytearray(max(len(block) * dtype.itemsize for block, dtype in blocks)))
+    for block, dtype in blocks:
+        incoming = np.frombuffer(buffer, dtype, len(block))
+        room = buffer[: incoming.nbytes]
+        for stream, operation in signed:
+            stream(room)
+            operation(block, incoming, out=block)
+        yield
+
+
 class Words:
     def __init__(self, layout: Layout) -> None:
         limbs, long, short, halves, bytes = _lengths(layout)
@@ -54,31 +68,20 @@ class Words:
         self._masking: Iterator[None] | None = None  # each step masks one more block
         self._masked = 0
 
-    def _blocks(self) -> Iterator[tuple[NDArray[Any], np.dtype[Any]]]:
-        """In the order in which they travel, each with its type on the wire."""
+    def _blocks(self) -> Iterator[Block]:
+        """In the order in which they travel."""
         for words in (self.wide.reshape(-1), self.long, self.short, *self.narrow):
             dtype = np.dtype("<u4") if words.dtype == np.int64 else words.dtype
             length = BLOCK_BYTES // dtype.itemsize
             yield from ((words[i : i + length], dtype) for i in range(0, len(words), length))
 
-    def _adding(self, plus: Sequence[Stream], minus: Sequence[Stream]) -> Iterator[None]:
-        signed = [(stream, np.add) for stream in plus] + [(stream, np.subtract) for stream in minus]
-        buffer = memoryview(bytearray(min(BLOCK_BYTES, size_in_bytes(self.layout))))
-        for block, dtype in self._blocks():
-            incoming = np.frombuffer(buffer, dtype, len(block))
-            room = buffer[: incoming.nbytes]
-            for stream, operation in signed:
-                stream(room)
-                operation(block, incoming, out=block)
-            yield
-
     def add(self, plus: Sequence[Stream], minus: Sequence[Stream] = ()) -> None:
-        for _ in self._adding(plus, minus):
+        for _ in _adding([*self._blocks()], plus, minus):
             pass
 
     def mask(self, plus: Sequence[Stream], minus: Sequence[Stream]) -> None:
         """As `add`, but `buffers` does it, to each block just before that is sent."""
-        self._masking = self._adding(plus, minus)
+        self._masking = _adding([*self._blocks()], plus, minus)
 
     def _mask_up_to(self, blocks: int) -> None:
         while self._masking and self._masked < blocks:

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import os
+import weakref
 from fractions import Fraction
 
 import numpy as np
@@ -193,3 +194,11 @@ def test_an_upload_that_is_cut_and_sent_again_counts_once(seed):
     assert total.included == names
     for name, found in fixed_point.decode(total.words, []).items():
         assert (found == sum(arrays[name] for arrays in plain)).all()
+
+
+def test_masked_words_are_freed_at_once():
+    sessions, serials = sessions_of(3)
+    sessions[0].mask(words := Words(()), next(serials), [s.name for s in sessions], "state")
+    alive = weakref.ref(words)
+    del words
+    assert alive() is None
