@@ -9,7 +9,7 @@ import httpx
 import pytest
 from browser import QUIET
 from deployment import Shell, child_of, wait_for
-from sites import patients, study_text
+from sites import patients, study_text, write_silo
 
 from cosilo.core.errors import CosiloError
 from cosilo.flows.state.home import Home
@@ -168,6 +168,20 @@ def test_runs_are_stopped_by_their_own_analyst_or_the_coordinator(federation, an
             assert "has been revoked" in ben(*words, fails=True)
     finally:
         ben.close()
+
+
+@pytest.mark.slow
+def test_a_rehearsal_stays_on_the_laptop_and_hides_no_model_of_the_hubs(federation, ana, result):
+    for seed in range(3):
+        write_silo(ana.folder / "silos", f"own{seed}", patients(seed + 20, 400))
+    rehearsed = ana.json("run", "anas.toml", "--silos", "silos")
+    assert rehearsed["model_uri"] is None and len(federation.runs("anas")) == 1
+    for run, silo in ((rehearsed["run_id"][:8], "own0"), ("anas", "north")):
+        ana("report", run, "--out", silo)
+        assert silo in (ana.folder / silo / "report.html").read_text()
+    validating = 'name = "again"\ntable = "patients"\nwaive = "A test."\n'
+    validating += '[model]\nkind = "validate"\nregistered = "anas"'
+    assert 0.6 < ana.json("run", approved(federation, ana, validating))["metrics"]["auroc"] < 0.9
 
 
 @pytest.mark.slow

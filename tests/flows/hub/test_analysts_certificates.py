@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from forked_hub import hub_in
 from hub_members import control, member
 
 from cosilo.analyst.client import RemoteHub, Unreachable
@@ -16,6 +17,8 @@ from cosilo.flows.hub.control import Contact
 from cosilo.flows.hub.enrolment import Enrolment
 from cosilo.flows.hub.relay import ANALYST_HEADER, GATEWAY_FILE, MAX_OPEN_REQUESTS
 from cosilo.flows.state.home import Home
+from cosilo.services.backup import back_up, restore
+from cosilo.services.processes import listen
 from cosilo.silos import messages as m
 from cosilo.silos.network.link import HubRefusal, Link
 
@@ -46,8 +49,8 @@ def analysts(enrolment):
         gateway.shutdown()
 
 
-def joined(analysts, name, token=None):
-    hub = RemoteHub(Home(analysts.folder.parent / name))
+def joined(analysts, name, token=None, folder=None):
+    hub = RemoteHub(Home((folder or analysts.folder.parent) / name))
     hub.join(token or analysts.invite(name))
     return hub
 
@@ -115,6 +118,22 @@ def test_a_certificate_that_is_due_is_renewed_by_any_command(analysts, monkeypat
     assert ana.expiry() > datetime.now(UTC) + authority.SILO_LIFE - timedelta(1)
     with closing(stale), pytest.raises(HubRefusal, match="revoked or replaced"):
         stale.call("/analyst/status", m.Message())
+
+
+def test_a_restored_hub_at_a_new_address_knows_a_certificate_that_was_renewed_since(tmp_path):
+    with hub_in(tmp_path / "old") as old, listen("127.0.0.1", 0) as listener:
+        ana = joined(Enrolment(old.folder, "analyst"), "ana", folder=tmp_path)
+        back_up(Home(tmp_path / "old"), tmp_path / "backup.tar.gz")
+        old.move(*listener.getsockname())
+        with closing(ana.link()) as link:
+            ana.greet(link, [])
+            ana.renew(link)
+        there = listener.dup()
+    (tmp_path / "new").mkdir()
+    restore(Home(tmp_path / "new"), tmp_path / "backup.tar.gz")
+    with hub_in(tmp_path / "new", there) as new:
+        RemoteHub(Home(tmp_path / "ana")).keep_fresh()
+        assert ana.address().port == new.address().port
 
 
 def test_requests_are_limited_in_size_and_number(analysts):
