@@ -30,7 +30,7 @@ from .warm import Errand, Standby, setting
 
 _MOST_BYTES = 1 << 20
 _QUIET_SECONDS = 1.0  # that a spare leaves to the run which has just begun
-_OFTEN_NEEDED = ("scipy.linalg", "scipy.special", "anyio._backends._asyncio")
+_OFTEN_NEEDED = ("scipy.optimize", "dp_accounting.rdp", "anyio._backends._asyncio")
 
 
 def _load_the_rest() -> None:
@@ -42,8 +42,9 @@ def _load_the_rest() -> None:
     for module in _OFTEN_NEEDED:
         import_module(module)
     for kind, path in KINDS.items():
-        if path.startswith(("regression", "descriptive")):
+        if path.startswith(("regression", "descriptive", "validate", "trees")):
             method_class(kind)
+            method_class(kind, private=True)
     warn_dependency_requirement_mismatches(["mlflow"])  # which scans every package, once
     for schema in (FlowRun, TaskRun, State, OrchestrationResult, Event):
         schema.model_rebuild()
