@@ -139,7 +139,7 @@ def subgroup_effects(
     """For each treatment, by the first measure. A subgroup's own P value would mislead."""
     table, tested, found = tables["effects"], _p_values(tables.get("tests", [])), []
     measure = table[0]["measure"]
-    for term in dict.fromkeys(row["treatment"] for row in table if row["subgroup"]):
+    for term in (terms := dict.fromkeys(row["treatment"] for row in table if row["subgroup"])):
         (column, contrast), rows, last = _contrast(term, features), [], None
         for row in (r for r in table if (r["treatment"], r["measure"]) == (term, measure)):
             if not (group := str(row["subgroup"] or "")):
@@ -152,7 +152,8 @@ def subgroup_effects(
             last = name
         header = "Subgroup", f"{_measure(measure)} (95% CI)", "P for interaction"
         title, is_ratio = f"{contrast}, by subgroup", str(measure).endswith("_ratio")
-        found.append(Estimates(title, header, _measure(measure), is_ratio, rows))
+        note = "The test of interaction is of all the arms together." * (len(terms) > 1)
+        found.append(Estimates(title, header, _measure(measure), is_ratio, rows, note))
     return found
 
 

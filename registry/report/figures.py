@@ -10,7 +10,7 @@ from ...learning.method.outcome import Cell, Curves, ForestPlot, Outcome
 from . import estimates
 from .estimates import Estimates, ForestRow
 from .notation import estimate, is_number
-from .results import has, predicts, split, titled
+from .results import EVENT_FREE, has, predicts, split, titled
 
 MOST_ROWS = 40  # of a forest plot
 _MOST_TIMES = 7  # with numbers at risk, besides 0
@@ -68,7 +68,7 @@ def _times(published: list[dict[float, Cell]], end: float) -> list[float]:
 
 
 def _at_risk(outcome: Outcome, curves: Curves, delayed: bool) -> dict[str, dict[float, Cell]]:
-    """Only numbers that the tables publish. Unless entry is `delayed`, all are at risk at 0."""
+    """Only numbers that are published. Unless entry is `delayed`, all are at risk at 0."""
     tables = outcome.tables
     if not has(tables, "groups", ("group", "rows")) or len(tables["groups"]) > _MOST_GROUPS:
         return {}
@@ -78,6 +78,8 @@ def _at_risk(outcome: Outcome, curves: Curves, delayed: bool) -> dict[str, dict[
     for row in tables.get("kaplan_meier", []):
         if is_number(time := row.get("time")) and row.get("group") in published:
             published[str(row["group"])][time] = row.get("at_risk")
+    for line in getattr(outcome.plots.get("kaplan_meier"), "lines", ()):
+        published.get(line.label, {}).update(zip(line.x[1:], line.at_risk or (), strict=False))
     end = max((x for line in curves.lines for x in line.x), default=0)
     times = _times(list(published.values()), end or 1)
     return {group: {time: own.get(time) for time in times} for group, own in published.items()}
@@ -119,7 +121,13 @@ def _forests(
 
 def _curves(key: str, plot: Curves, outcome: Outcome, delayed: bool) -> Illustration:
     own, title = key.removeprefix("cv_"), titled(key, _CAPTIONS, plot.title)
-    limits = (0, 1) if own in ("kaplan_meier", "roc", "precision_recall") else (None, None)
+    if key == "kaplan_meier" and "cumulative_incidence" in outcome.tables:
+        title = EVENT_FREE[key]
+    limits: tuple[float | None, float | None] = None, None
+    if own in ("kaplan_meier", "roc", "precision_recall"):
+        limits = 0, 1
+    elif own == "decision_curve":  # how far a strategy falls below treating none is of no interest
+        limits = -max((y for line in plot.lines for y in line.y), default=0) / 4 or None, None
     chart = Chart(plot, limits, _at_risk(outcome, plot, delayed) if key == "kaplan_meier" else {})
     if own not in _OF_PREDICTIONS:
         follows = {"kaplan": "groups", "spline": "coefficients"}.get(key.partition("_")[0], key)

@@ -1,5 +1,6 @@
 """The methods paragraph: what an analysis did, from its settings and its results."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -38,7 +39,18 @@ _ROBUST = "Standard errors are robust", "The bands and any test are robust"
 _IMPUTED = ("Missing values of",)
 _WEIGHTED = "Rows are weighted", "Estimates, medians and any test are weighted"
 _CROSS_VALIDATED = ("Scores that start with cv_",)
+_KNOTS = ("The knots of",)
+# Notes whose matter the paragraph has in its own words.
+_RETOLD = (
+    "Adjusted for site",
+    "The hazards are cause-specific",
+    "The test of proportional hazards is",
+    "The Kaplan-Meier curves, the groups' events",
+    "These are the scores of",
+    "Absolute risks are those of",
+)
 _MOST_NAMED = 30
+_SETTING = re.compile(r" \(min_(cell|silos)\)")
 _Options = Mapping[str, Any]
 
 
@@ -70,7 +82,7 @@ def _rows(asked: AnalysisSettings, outcome: Outcome) -> Iterator[str]:
             if rows != 0
         ]
         others = f"The others were {'; '.join(fates)}." if fates else "None was left out."
-        yield f"{shown(lines[-1][1])} rows were used. {others}"
+        yield f"In all, {shown(lines[-1][1])} rows were used. {others}"
 
 
 def _described(options: _Options) -> Iterator[str]:
@@ -127,6 +139,7 @@ def _model(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iter
     )
     model += f" for {target}" if (target := _outcome(options)) else ""
     yield f"The model was {model}, on {terms}." if terms else f"The model was {model}."
+    yield from _noted(outcome, _KNOTS)
     if offset := options.get("offset") or options.get("exposure"):
         yield f"The offset was {'the log of ' * (not options.get('offset'))}{offset}."
     if options.get("ridge"):
@@ -201,13 +214,22 @@ def _extras(options: _Options, outcome: Outcome) -> Iterator[str]:
     if "heterogeneity" in outcome.tables:
         yield "Heterogeneity between silos was estimated by DerSimonian and Laird's method."
     if "ph_test" in outcome.tables:
-        yield "Proportional hazards were checked by a score test against time."
+        test = "a robust score test" if _noted(outcome, _WEIGHTED) else "a score test"
+        yield (
+            f"Proportional hazards were checked by {test} against time itself (the identity "
+            "transform)."
+        )
     if "absolute_risk" in outcome.tables:
-        yield "Absolute risks use one baseline hazard for all silos."
+        yield (
+            "Absolute risks are for a patient whose terms are at their means, under one baseline "
+            "hazard for all silos."
+        )
 
 
 def _scoring(asked: AnalysisSettings, outcome: Outcome) -> Iterator[str]:
     rows = {split(name)[0] for name in outcome.metrics}
+    if getattr(asked.model, "site", None) and rows & {"held_out", "cross_validated"}:
+        yield "Predictions used one intercept for all silos."
     if _noted(outcome, _IMPUTED) and rows & {"held_out", "cross_validated"}:
         yield "To predict a row, the mean or commonest level stood in for a missing value."
     if "held_out" in rows:
@@ -224,7 +246,18 @@ def _scoring(asked: AnalysisSettings, outcome: Outcome) -> Iterator[str]:
 
 def is_told(note: str) -> bool:
     """Whether the paragraph says all that a result's note does."""
-    return note.startswith((*_ROBUST, *_IMPUTED, *_WEIGHTED, *_CROSS_VALIDATED))
+    return note.startswith((*_ROBUST, *_IMPUTED, *_WEIGHTED, *_CROSS_VALIDATED, *_KNOTS, *_RETOLD))
+
+
+def cautions(outcomes: Mapping[str, Outcome]) -> dict[str | None, list[str]]:
+    """The other notes, less the names of settings. Those of every analysis go under None."""
+    own = {
+        title: [_SETTING.sub("", note) for note in outcome.notes if not is_told(note)]
+        for title, outcome in outcomes.items()
+    }
+    first, *others = own.values()
+    shared = [note for note in first if others and all(note in notes for notes in others)]
+    return {None: shared} | {t: [n for n in notes if n not in shared] for t, notes in own.items()}
 
 
 def _analysis(asked: AnalysisSettings, got: AnalysisSummary) -> Iterator[str]:

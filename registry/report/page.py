@@ -137,6 +137,7 @@ def files_of(summary: RunSummary, started: int) -> dict[str, str]:
         sections=sections,
         diagrams=diagrams({section.title: section.got.outcome for section in sections}),
         paragraphs=methods.paragraphs({s.title: (s.asked, s.got) for s in sections}),
+        cautions=methods.cautions({section.title: section.got.outcome for section in sections}),
         gains=gains,
         risks=list(risks(study)),
         started=datetime.fromtimestamp(started / 1000).astimezone(),
@@ -185,7 +186,6 @@ def template() -> "Template":
     pages.globals.update(
         plain=plain,
         standing=standing,
-        is_told=methods.is_told,
         derived_table=derived_table,
         features_table=features_table,
         settings_table=settings_table,

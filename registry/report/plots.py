@@ -183,10 +183,9 @@ def _chart(chart: Chart) -> "Figure":
 
 def _numbers_at_risk(axes: "Axes", at_risk: dict[str, dict[float, Cell]], height: float) -> None:
     times, end = list(next(iter(at_risk.values()))), axes.get_xlim()[1]
-    gap = max(np.diff(times), default=math.inf)
-    if len(times) > 1:
-        later = times[-1] + gap * np.arange(1, (end - times[-1]) // gap + 1)
-        axes.set_xticks([*times, *later], [f"{time:g}" for time in (*times, *later)])
+    rounds = (tick for tick in axes.get_xticks() if 0 < tick < end)
+    ticks = [*times, *(t for t in rounds if min(abs(t - time) for time in times) > end / 8)]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_xlim(0, end)
     rows = iter(-(0.72 + _LINE * np.arange(2 * len(at_risk) + 1)) / height)
     axes.text(-0.18, next(rows), "Number at risk", transform=axes.transAxes, weight="bold")

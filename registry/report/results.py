@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 from ...learning.cells.columns import Feature
@@ -36,9 +37,16 @@ _TITLES = {
     "confusion": "Confusion matrix",
     "search": "Candidates of the search",
     "weights": "Weights",
+    "standardised": "Under each treatment",
     "balance": "Balance: standardised mean differences",
 }
+# Where events compete, these are of the first of any cause.
+EVENT_FREE = {
+    "groups": "Events of any cause, and the median time to one",
+    "kaplan_meier": "Freedom from any event (Kaplan-Meier)",
+}
 _NOTES = {
+    "standardised": "The model's mean prediction if all patients had each treatment.",
     "kaplan_meier": "Events are those since the time before.",
     "cumulative_incidence": "Events are those since the time before.",
     "ph_test": "A small P value says that the effect changes with time.",
@@ -47,6 +55,10 @@ _SHARES = {"survival", "incidence", "risk", "sensitivity", "specificity", "ppv",
 _HEADINGS = ("group", "cause")  # leading columns that become a heading over their rows
 _OWN_WORDS = ("measure",)  # columns whose cells are our keys
 _DETAILS = ("tests", "coefficients", "effects", "noise", "thresholds", "cv_thresholds")
+_UNITLESS = (
+    *("auroc", "auprc", "accuracy", "brier", "c_index", "calibration_slope", "r2"),
+    *("observed_over_expected", "sensitivity", "specificity"),
+)
 _OF_PREDICTIONS = ("metrics", "confusion", "classes")
 _LONG = {"kaplan_meier": 24, "cumulative_incidence": 24}  # rows, past which the plot says it better
 _SPLITS = {
@@ -161,7 +173,9 @@ def _scores(title: str, metrics: Mapping[str, float]) -> PrintedTable:
     for name, row in table.items():
         if name.removesuffix("_ci_low").removesuffix("_ci_high") not in table.keys() - {name}:
             low, high = (table.get(f"{name}_ci_{end}", {}) for end in ("low", "high"))
-            cells = [with_interval(*(shown(r.get(s)) for r in (row, low, high))) for s in sides]
+            odds = name == "calibration_intercept" and "auroc" in table
+            form = partial(fixed, places=3) if odds or name.startswith(_UNITLESS) else shown
+            cells = [with_interval(*(form(r.get(s)) for r in (row, low, high))) for s in sides]
             rows.append(PrintedRow([words(name) + " (95% CI)" * bool(low), *cells]))
     note = "Scores on the training rows flatter a model." * (sides == ["training"])
     note += " Sensitivity and specificity are at a risk of 0.5." * ("sensitivity" in table)
@@ -173,10 +187,17 @@ def _main(tables: Mapping[str, Table], features: Mapping[str, Feature]) -> Itera
         yield table_one.table_one(tables["table_1"])
     if has(tables, "effects", estimates.EFFECT_KEYS):
         overall = estimates.overall_effects(tables["effects"], features)
+        if has(tables, "standardised", ("arm",)):
+            yield plain("standardised", tables["standardised"])
         for found in (*overall, *estimates.subgroup_effects(tables, features)):
             yield found.table("effects")
     if has(tables, "coefficients", ("term", "estimate")):
         yield estimates.coefficients(tables, features).table("coefficients")
+
+
+def _event_free(table: PrintedTable) -> PrintedTable:
+    header = [name.replace("Survival", "Free of any") for name in table.header]
+    return replace(table, title=EVENT_FREE.get(table.source, table.title), header=header)
 
 
 def printed_tables(
@@ -188,8 +209,10 @@ def printed_tables(
     others = [
         plain(name, table)
         for name, table in tables.items()
-        if table and name not in (FLOW, "covariance", *done & {"table_1"})
+        if table and name not in (FLOW, "covariance", *done & {"table_1", "standardised"})
     ]
+    if "cumulative_incidence" in tables:
+        others = [_event_free(table) for table in others]
     metrics = {name: value for name, value in metrics.items() if "_log_rank_" not in name}
     scores = {name: value for name, value in metrics.items() if predicting or split(name)[0]}
     if rest := {name: value for name, value in metrics.items() if name not in scores}:

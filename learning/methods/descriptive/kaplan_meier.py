@@ -209,8 +209,9 @@ class Survival(Weighable, Method[SurvivalOptions]):
         rows = [row for curve in curves for row in curve.rows]
         tables = {"groups": summary, "kaplan_meier": rows}
         lines, steps = [curve.line for curve in curves], all(c.is_staircase for c in curves)
+        chance = "Free of any event" if self.causes else "Survival"
         plots: dict[str, Plot] = {
-            "kaplan_meier": Curves("Kaplan-Meier", self.options.time, "Survival", lines, steps)
+            "kaplan_meier": Curves("Kaplan-Meier", self.options.time, chance, lines, steps)
         }
         if incidences := [cause for curve in curves for cause in curve.causes]:
             tables["cumulative_incidence"] = [row for own, _ in incidences for row in own]
@@ -353,7 +354,8 @@ def _rows(names: dict[str, Cell], values: Arrays) -> Table:
 
 def _line(label: str, start: float, values: Arrays) -> Line:
     *_, estimate, low, high = ([start, *column.tolist()] for column in values.values())
-    return Line(label, [0.0, *values["time"].tolist()], estimate, low, high)
+    at_risk = values["at_risk"].tolist() if values["at_risk"].dtype.kind == "i" else None
+    return Line(label, [0.0, *values["time"].tolist()], estimate, low, high, at_risk)
 
 
 def _without_repeats(values: Arrays) -> Array:

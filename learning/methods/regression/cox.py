@@ -53,7 +53,7 @@ class Cox(Regression[CoxOptions]):
         if options.risk_at and not self.exact:
             raise CosiloError('risk_at needs the exact fit. Remove it, or set strategy = "newton".')
         if options.risk_at:
-            self.refuse_weights("risk_at")
+            self.refuse_weights("risk_at", 'For weighted risks, add a kind = "survival".')
         self._of_competing = False  # whether it is only the model of the competing events
         self._follow_up, self._efron = FrameCache(self._sorted), options.ties == "efron"
 

@@ -27,6 +27,7 @@ class Measured(NamedTuple):
 
     measures: dict[str, Arrays]  # with "estimate" and "std_error"; a ratio's are of its log
     freedom: Array
+    means: Array | None  # by group and arm, the standardised risk or rate
     heterogeneity: Table | None = None
 
 
@@ -79,7 +80,8 @@ class Effects:
         linear = found.combined(changes := found.widened(changes.reshape(-1, changes.shape[-1])))
         measures = self._means.contrasts(total, solved) if self._means else {}
         measures.setdefault(found.ratio or "mean_difference", linear)
-        measured = Measured(measures, found.freedom.each(changes))
+        means = total["means"] / total["exposure"][:, None] if self._means else None
+        measured = Measured(measures, found.freedom.each(changes), means)
         if not self._within:
             return measured
         between = yield from self._between(shown, total["silos"], solved, found)
@@ -105,6 +107,10 @@ class Effects:
             pair = treatment.column.name, subgroup
             crossed = [i for i, term in enumerate(found.terms) if set(term.features) == set(pair)]
             tables["tests"] = [joint_test(found, ":".join(pair), crossed)]
+        elif self._means:
+            means = np.mean([own.means[0] for own in imputations if own.means is not None], axis=0)
+            arms = zip(treatment.groups(treatment.column.name), means.tolist(), strict=True)
+            tables["standardised"] = [{"arm": arm, self._means.name: mean} for arm, mean in arms]
         if first.heterogeneity is not None:
             tables["heterogeneity"] = pooled_table([own.heterogeneity or [] for own in imputations])
         return tables
@@ -135,8 +141,8 @@ def effects_outcome(tests: Table, parts: Sequence[dict[str, Table]]) -> Outcome:
     effects.sort(key=lambda row: measures.index(row["measure"]))
     every = [*tests, *(row for tables in parts[1:] for row in tables["tests"])]
     tables = {"effects": effects, "tests": list({row["term"]: row for row in every}.values())}
-    if between := parts[0].get("heterogeneity"):
-        tables["heterogeneity"] = between
+    tables |= {name: table for name, table in parts[0].items() if table and name not in tables}
+    between = parts[0].get("heterogeneity")
     drawn = [row for row in effects if row["measure"] == measures[0]]
     arms = {row["treatment"] for row in drawn}
     labels = [

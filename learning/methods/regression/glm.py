@@ -65,7 +65,7 @@ class Glm(Regression[Linked]):
             raise CosiloError("site gives each silo an intercept. Remove intercept = false.")
         if self.random:
             self.refuse_a_start('site = "random"')
-            self.refuse_weights('site = "random"')
+            self.refuse_weights('site = "random"', 'Use site = "fixed", which does.')
 
     def needs_exact_fit(self) -> list[str]:
         return super().needs_exact_fit() + ['site = "random"'] * (self.options.site == "random")

@@ -93,9 +93,9 @@ class Specification(Weighable, Learner[Regressed]):
         only_weighing = self.options.only_weighing()
         return [column for column in super().features() if column.name not in only_weighing]
 
-    def refuse_weights(self, what: str) -> None:
+    def refuse_weights(self, what: str, remedy: str = "Remove one of them.") -> None:
         if self.weighting:
-            raise CosiloError(f"{what} does not go with weights or propensity. Remove one of them.")
+            raise CosiloError(f"{what} does not go with weights or propensity. {remedy}")
 
     def intercept_names(self) -> list[str]:
         return [INTERCEPT] * self.intercept
