@@ -4,8 +4,8 @@ A sum over all the other silos would give that one's figures, by subtraction fro
 every sum here is over all of them. From the pooled fit, a silo takes its own part out of the
 pooled derivatives and steps to the others' optimum: Pregibon, "Logistic Regression Diagnostics"
 (Annals of Statistics, 1981). The step is exact for a linear model. For the others it is corrected
-by the third derivative, as far as that is along the intercept or the linear predictor. The whole
-of that derivative would tell of single patients.
+by the third and fourth derivatives, as far as those are along the intercept or the linear
+predictor. The whole of them would tell of single patients.
 """
 
 from collections.abc import Iterable
@@ -18,7 +18,8 @@ from ...core.arrays import nested, under
 from ..method import Array, Arrays, Predictor, Rows, Sum, Sums
 from .refits import NAME, as_no_round, unscored
 
-_NUDGE = 1e-3  # of the weights, for a central difference of Hessians
+_NUDGE = 1e-3  # of the weights, for central differences of Hessians
+_STENCIL = np.array([[0, 0], [1, 0], [0, 1], [1, 1], [-1, 0], [0, -1], [-1, -1]])
 _ITERATIONS = 30
 
 
@@ -36,17 +37,22 @@ class _Smooth(Protocol):
     def penalty(self, state: Arrays) -> Array: ...
 
 
-def step_to_optimum(gradient: Array, hessian: Array, directions: Array, bends: Array) -> Array:
-    """`bends` are the Hessian's derivatives along `directions`, which are rows."""
+def step_to_optimum(
+    gradient: Array, hessian: Array, directions: Array, bends: Array, twists: Array
+) -> Array:
+    """`bends` and `twists` are the Hessian's first and second derivatives along `directions`."""
     inverse = np.linalg.pinv(hessian, 1e-12, hermitian=True)
     shares = np.linalg.pinv(directions @ hessian @ directions.T, 1e-12) @ directions @ hessian
     step = first = -inverse @ gradient
     for _ in range(_ITERATIONS):
         rest = step - (along := shares @ step) @ directions
         third = along @ (bends @ (step + rest)) + (bends @ rest @ rest) @ shares
-        step = first - inverse @ third / 2
-    change = step - first  # a correction as long as the step means that the series is no guide
-    return np.asarray(step if change @ hessian @ change < first @ hessian @ first else first)
+        turned = np.tensordot(along, twists[[[0, 2], [2, 1]], ...], 1)
+        fourth = along @ (turned @ (step + 2 * rest)) + 3 * (turned @ rest @ rest) @ shares
+        step = first - (change := inverse @ (third / 2 + fourth / 6))
+        if change @ hessian @ change >= first @ hessian @ first:
+            return np.asarray(first)  # with so long a correction, the series is no guide
+    return np.asarray(step)
 
 
 class OwnStep:
@@ -70,15 +76,22 @@ class OwnStep:
 
     def _derivatives(self, model: Arrays, rows: Rows) -> Arrays:
         weights = model["weights"]
-        nudges = _NUDGE * self._directions(weights)
-        points = weights + np.array([0 * weights, *nudges, *-nudges])
+        points = weights + _NUDGE * _STENCIL @ self._directions(weights)
         gradient, hessians = np.zeros(len(weights)), np.zeros((*points.shape, len(weights)))
         for part in self._method.likelihoods(model, rows):
             found = [part.derivatives(point) for point in points]
             gradient += found[0][1]
             hessians += [hessian for *_, hessian in found]
-        bends, size = (hessians[1:3] - hessians[3:]) / (2 * _NUDGE), np.array(rows.train.height)
-        return {"gradient": gradient, "hessian": hessians[0], "bends": bends, "rows": size}
+        ahead, behind = hessians[1:4], hessians[4:]
+        twists = (ahead + behind - 2 * hessians[0]) / _NUDGE**2
+        twists[2] = (twists[2] - twists[0] - twists[1]) / 2  # across the two directions
+        return {
+            "gradient": gradient,
+            "hessian": hessians[0],
+            "bends": (ahead - behind)[:2] / (2 * _NUDGE),
+            "twists": twists,
+            "rows": np.array(rows.train.height),
+        }
 
     def folds(self, rows: Rows) -> Array:
         return np.zeros(rows.train.height, np.int64)
@@ -89,10 +102,9 @@ class OwnStep:
         gradient = own["rows"] / pooled["rows"] * pooled["gradient"] - own["gradient"]
         penalty = (pooled["rows"] - own["rows"]) * self._method.penalty(model | pooled)
         hessian = pooled["hessian"] - own["hessian"] + np.diag(penalty)
-        bends = pooled["bends"] - own["bends"]
-        return np.asarray(
-            weights + step_to_optimum(gradient, hessian, self._directions(weights), bends)
-        )
+        higher = (pooled[name] - own[name] for name in ("bends", "twists"))
+        step = step_to_optimum(gradient, hessian, self._directions(weights), *higher)
+        return np.asarray(weights + step)
 
     def models(self, shown: Arrays, rows: Rows) -> Arrays:
         """At a silo: its own fold's model, which never leaves it."""

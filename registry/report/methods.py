@@ -121,6 +121,10 @@ def _curves(options: _Options, outcome: Outcome) -> Iterator[str]:
         yield f"Groups were compared by {test}{each}, not stratified by silo."
 
 
+def _interaction(crossed: str | Iterable[str]) -> str:
+    return f"the interaction {crossed if isinstance(crossed, str) else ':'.join(crossed)}"
+
+
 def _terms(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iterator[str]:
     """A stratum, or a confounder that only makes the weights, has no coefficient."""
     for name, feature in asked.features.items():
@@ -128,8 +132,16 @@ def _terms(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iter
         if first in outcome.coefficients or not outcome.coefficients:
             spline = f" (a restricted cubic spline with {feature.knot_count} knots)"
             yield name + spline * bool(feature.knots)
-    for crossed in options.get("interactions", ()):
-        yield f"the interaction {crossed if isinstance(crossed, str) else ':'.join(crossed)}"
+    yield from map(_interaction, options.get("interactions", ()))
+
+
+def _propensity(asked: AnalysisSettings, options: _Options) -> Iterator[str]:
+    if propensity := options.get("propensity"):
+        curved = [name for name in propensity.features if asked.features[name].knots]
+        more = [f"restricted cubic splines for {_all(curved)}"] * bool(curved)
+        more += map(_interaction, propensity.interactions)
+        terms = f", with {_all(more)}" * bool(more)
+        yield f"The propensity was from a logistic model over all silos{terms}."
 
 
 def _model(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> Iterator[str]:
@@ -268,6 +280,7 @@ def _analysis(asked: AnalysisSettings, got: AnalysisSummary) -> Iterator[str]:
         yield from _curves(options, outcome)
         yield from _missing(asked, options, outcome)
         yield from _noted(outcome, _WEIGHTED + _ROBUST)
+        yield from _propensity(asked, options)
     elif got.kind == "validate":
         whose = getattr(options["registered"], "uri", f"a stated {options['family']} model")
         yield f"The predictions of {whose} were scored on all rows. Nothing was fitted."
@@ -279,6 +292,7 @@ def _analysis(asked: AnalysisSettings, got: AnalysisSummary) -> Iterator[str]:
         yield from _model(asked, options, outcome)
         yield from _missing(asked, options, outcome)
         yield from _noted(outcome, _WEIGHTED)
+        yield from _propensity(asked, options)
         yield from _errors(asked, options, got)
         yield from _extras(options, outcome)
         yield from _scoring(asked, outcome)

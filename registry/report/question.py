@@ -45,6 +45,7 @@ def settings_table(analysis: AnalysisSettings) -> Table:
         {"setting": f"{table}.{name}", "value": _value(value)}
         for table, settings in given.items()
         for name, value in settings.items()
+        if value is not None
     ]
 
 

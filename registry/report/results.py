@@ -37,7 +37,7 @@ _TITLES = {
     "confusion": "Confusion matrix",
     "search": "Candidates of the search",
     "weights": "Weights",
-    "standardised": "Under each treatment",
+    "standardised": "The outcome under each treatment, standardised",
     "balance": "Balance: standardised mean differences",
 }
 # Where events compete, these are of the first of any cause.

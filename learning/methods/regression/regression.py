@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 from ...evaluation.exact import Evaluation
-from ...features.design import Design
 from ...imputation.imputations import Imputations
 from ...imputation.pooling import pooled_fit
 from ...method import Array, Arrays, Fit, Outcome, Sum, Sums
@@ -63,11 +62,6 @@ class Regression(Specification[Regressed]):
         sums = {place: model.solving_sums() for place, model in enumerate(self._models)}
         self._abreast = Abreast(sums, led=True) if len(sums) > 1 else None
         return self._abreast.sums if self._abreast else sums[0]
-
-    @property
-    def imputes(self) -> bool:
-        """Whether it is fitted to several imputations."""
-        return self.has_errors and any(Design(part).imputed for part in self.with_parts())
 
     def sums(self) -> list[Sum]:
         digits = 4 if self.has_errors else 3  # a ridge, or steps, move the model at will

@@ -17,7 +17,7 @@ from .sandwich import Sandwich
 from .specification import Specification
 
 _NO_ERRORS = 'Only the exact fit (strategy = "newton", no ridge) has standard errors.'
-_ROBUST = "Standard errors are robust{}. Intervals use Student's t on {:,} degrees of freedom."
+_ROBUST = "Standard errors are robust{}. Intervals use Student's t{}."
 
 
 def objective_of(method: Specification, scaling: Arrays, rows: float, null: NullModel) -> Objective:
@@ -121,5 +121,6 @@ class Solving:
             if counts.clustered and units < rows
             else ""
         )
-        solved = replace(solved, notes=[*notes, _ROBUST.format(whose, freedom)], robust=factor)
+        degrees = f" on {freedom:,} degrees of freedom" * method.has_one_freedom
+        solved = replace(solved, notes=[*notes, _ROBUST.format(whose, degrees)], robust=factor)
         return replace(solved, covariance=covariance * factor, freedom=freedom)

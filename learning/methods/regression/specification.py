@@ -122,6 +122,16 @@ class Specification(Weighable, Learner[Regressed]):
         return super().leverage_tested and (self.exact or not self.has_start)
 
     @property
+    def imputes(self) -> bool:
+        """Whether it is fitted to several imputations."""
+        return self.has_errors and any(Design(part).imputed for part in self.with_parts())
+
+    @property
+    def has_one_freedom(self) -> bool:
+        """Whether all its intervals have the same degrees of freedom."""
+        return not self.imputes and getattr(self.options, "site", None) != "random"
+
+    @property
     def is_settled(self) -> bool:
         return self.has_errors
 

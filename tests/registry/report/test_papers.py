@@ -83,6 +83,9 @@ def test_the_trials_effect_is_that_of_the_pooled_rows(paper):
     ratio = "{:.2f} ({:.2f} to {:.2f})".format(*odds)
     assert ["indomethacin", ratio, f"{fit.pvalues[term]:.3f}"] in trial.rows
     assert ["placebo", "1 (reference)", ""] in trial.rows
+    untreated, treated = (row["risk"] for row in trial.outcomes["effect"].tables["standardised"])
+    effect = trial.outcomes["effect"].tables["effects"][0]["estimate"]
+    assert treated / untreated == pytest.approx(effect) and ["Arm=placebo", "17.0%"] in trial.rows
     assert "Events (Pancreatitis): 79" in trial.page
     assert "Each silo had an intercept of its own" in trial.page
     assert {"0.5", "1", "2", "P for interaction", "male"} <= set(trial.drawn("effect.effects"))
@@ -96,7 +99,9 @@ def test_the_registrys_curves_start_at_zero_and_have_numbers_at_risk(paper):
         texts = registry.drawn(f"curves.{plot}")
         assert " ".join(["M-spike=1.5 or more", *at_risk]) in " ".join(texts)
         assert {"0.0", "0.00"} & set(texts)
-    assert "Removed by the filter on hgb</span>: 13" in registry.page
+    assert "Removed by the filter on Haemoglobin</span>: 13" in registry.page
+    assert "n = 1,384" in registry.page and "Freedom from any event" in registry.page
+    assert "<td>None</td>" not in registry.page and "min_cell" not in registry.page
 
 
 def test_a_cox_model_reads_as_a_paper_and_not_as_a_contest(paper, capsys):
@@ -142,4 +147,5 @@ def test_the_prediction_model_is_shown_by_its_cross_validated_scores(paper):
     missing = model.pooled["sbp"].null_count()
     assert f"With Systolic pressure imputed: {missing}" in main
     assert "imputed 20 times" in rest and "cross-validated in 5 folds" in rest
-    assert "replaced by the mean" not in rest
+    assert "replaced by the mean" not in rest and "champion yet" not in model.page
+    assert "The knots of Age" in rest.partition("<h2>Methods")[2] and "knots of" not in main

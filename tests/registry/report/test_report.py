@@ -52,7 +52,7 @@ def test_the_page_tells_the_whole_story(written, trial):
     assert {"Rows used and excluded", "Flow of participants", "Methods"} <= texts
     assert {"north", "1a2b", "n = 600", "rows in each level", "models:/admissions/1"} <= texts
     area = (trial.outcome.metrics[f"test_auroc{end}"] for end in ("", "_ci_low", "_ci_high"))
-    assert "{:.4f} ({:.4f} to {:.4f})".format(*area) in texts
+    assert "{:.3f} ({:.3f} to {:.3f})".format(*area) in texts
 
 
 def test_tables_hold_exact_numbers_and_no_formula(written, trial):
