@@ -18,7 +18,7 @@ class Line:
     y: list[float]
     low: list[float] | None = None  # a band around the line
     high: list[float] | None = None
-    at_risk: list[int] | None = None  # of a survival curve, at each x after the first
+    at_risk: list[int] | None = field(default=None, kw_only=True)  # at each x after the first
 
 
 @dataclass(frozen=True)

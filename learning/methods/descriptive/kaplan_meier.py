@@ -355,7 +355,7 @@ def _rows(names: dict[str, Cell], values: Arrays) -> Table:
 def _line(label: str, start: float, values: Arrays) -> Line:
     *_, estimate, low, high = ([start, *column.tolist()] for column in values.values())
     at_risk = values["at_risk"].tolist() if values["at_risk"].dtype.kind == "i" else None
-    return Line(label, [0.0, *values["time"].tolist()], estimate, low, high, at_risk)
+    return Line(label, [0.0, *values["time"].tolist()], estimate, low, high, at_risk=at_risk)
 
 
 def _without_repeats(values: Arrays) -> Array:

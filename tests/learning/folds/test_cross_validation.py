@@ -5,20 +5,24 @@ import polars as pl
 import pytest
 import statsmodels.api as sm
 from consortium import Archives, Consortium, study_of
+from federation import method_of, rows_of
 from lifelines import CoxPHFitter
 from lifelines.utils.concordance import _concordance_summary_statistics
 from scipy.special import expit, logit
 from sklearn import linear_model, metrics, model_selection
 
+from cosilo.core.arrays import under
 from cosilo.core.errors import CosiloError
 from cosilo.flows.run.rounds import Rounds
 from cosilo.learning.cells.columns import UNIT
-from cosilo.learning.driver import fit_here
+from cosilo.learning.driver import Driver, fit_here
 from cosilo.learning.folds.assignment import dealt
-from cosilo.learning.method import Agreement, Rows, Sum
+from cosilo.learning.folds.own_step import OwnStep
+from cosilo.learning.method import Agreement, Fit, Outcome, Rows, Sum, Total
 from cosilo.learning.method.interface import method_for
 from cosilo.learning.method.risks import risks
 from cosilo.learning.plan import Plan
+from cosilo.learning.procedure import Procedure
 from cosilo.learning.training.validation import classes_of
 
 FEATURES = '[features]\nage = "number"\ndose = "number"\nsex = "number"\n'
@@ -141,6 +145,24 @@ def test_any_fold_is_fitted_as_if_the_silos_held_only_the_others(tmp_path, model
         loss += method.score(fit_here(method, silos)[0].model, own)["loss"]
     assert outcome.metrics["cv_loss"] == pytest.approx(loss / pooled.height, rel=5e-4)
     assert ("grade" in model) == ("confusion" in outcome.tables)
+
+
+def test_a_large_and_unlike_silo_steps_to_the_others_fit():
+    rng = np.random.default_rng(0)
+    x, site = rng.normal(size=3000), np.repeat(range(4), [1200, 600, 600, 600])
+    y = 1 * (rng.logistic(x + 1.2 * (site == 0)) > 0.5)
+    frames = pl.DataFrame({"x": x, "y": y, "site": site}).partition_by("site")
+    method = method_of('features.x = "number"\nmodel = { kind = "logistic", target = "y" }', 4)
+    silos, step = rows_of(method, frames), OwnStep(method)
+    procedure = Procedure(method)
+    procedure.sums, procedure.run = step.sums, lambda: Fit(Outcome(), (yield from step.run()))
+    driver = Driver(procedure)
+    while driver.fit is None:
+        given = [driver.sum.contribute(driver.state, rows) for rows in silos]
+        driver.advance(Total({n: np.asarray(sum(g[n] for g in given)) for n in given[0]}, 4))
+    own = method.estimates(under("0", step.models(driver.fit.model, silos[0])))
+    exact = sm.Logit(y[site > 0], sm.add_constant(x[site > 0])).fit(disp=0)
+    assert np.abs((own - exact.params) / exact.bse).max() < 0.02
 
 
 def test_a_level_whose_only_event_is_in_one_fold_does_not_stop_the_others(tmp_path):
