@@ -250,12 +250,12 @@ def one_pass(file):
 
 def memory():
     """A process that checks one silo's files and trains a round on them."""
-    files = sorted(fashion(60_000).parent.glob("*/*.png"))
+    files = sorted(fashion().parent.glob("*/*.png"))
     (folder := WORK / "many").mkdir(exist_ok=True)
     for i in range(100_000):
         if not (folder / f"{i}.png").exists():
             (folder / f"{i}.png").hardlink_to(files[i % len(files)])
-    for count in (25_000, 50_000, 100_000):
+    for count in (25_000, 100_000):
         lines = (f"{i}.png,{CLOTHES[i % 10]}\n" for i in range(count))
         (folder / "t.csv").write_text("image,label\n" + "".join(lines))
         (folder / "s.toml").write_text('name = "s"\n[tables.t]\npath = "t.csv"\nfiles = "."')

@@ -68,7 +68,7 @@ class Folder:
         if self.path is None:
             raise BadImage(NO_FOLDER)
         try:
-            real = Path(os.path.realpath(self.path / cell))
+            real = Path(os.path.realpath(self.path / cell.replace("\\", "/")))  # as from Windows
         except (OSError, ValueError):
             raise BadImage(ABSENT) from None
         if self.confined and not real.is_relative_to(self.path):

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ...core.errors import CosiloError
 from ...core.settings import Settings
+from .faults import NOT_BINARY
 from .spelling import loose_key
 
 MAX_LEVELS = 1000
@@ -196,6 +197,7 @@ class Column:
     verbatim: bool = False  # text as it was typed: a space at its end, or "NA", means something
     image: bool = False
     censored: bool = False
+    not_binary: str = NOT_BINARY  # the fault of a cell that is neither, with its remedy
     may_be_absent: bool = False  # a table without the column reads as all missing
     fit_within: Limits | None = None  # unlike `minimum`, it does not hold for predictions
 

@@ -18,7 +18,6 @@ from .faults import (
     LOOKALIKES,
     MAP,
     NOT_A_NUMBER,
-    NOT_BINARY,
     SEVERAL,
     STILL_READ,
     TWO_WAYS,
@@ -173,7 +172,7 @@ class Cells:
             return causes.get(loose_key(cell, mark)) or truth(cell, positive, mark, negative)
 
         flags = self.each(name, coded, pl.Float64)
-        why = UNLISTED if negative else NOT_BINARY if positive is None else UNLIKE
+        why = UNLISTED if negative else column.not_binary if positive is None else UNLIKE
         return Reading.of(flags, faults | {why: flags == UNKNOWN})
 
     def _censored(self, name: str) -> Reading:

@@ -10,6 +10,7 @@ import polars as pl
 from ....core.arrays import Array, Arrays, nested, under
 from ....core.errors import CosiloError, DataError
 from ...cells.columns import Column, exactly
+from ...cells.faults import MAP
 from ...disclosure.assays import Assays
 from ...evaluation import scores
 from ...evaluation.cuts import counted, cuts_of, with_cuts
@@ -40,6 +41,10 @@ from .options import MultitaskOptions
 
 _MAX_CURVES = 12
 _HEAD_EPOCHS, _HEAD_BATCH, _HEAD_DAMPING = 3, 32, 0.3
+_NOT_BINARY = (
+    "a cell that is not 0 or 1, yes or no, true or false. If it holds numbers, list it under "
+    f"`measured`: in the study, or for a private assay in the silo's file. Or {MAP}."
+)
 _NO_HEAD = (
     "This model shares no assay's head, so only a silo that trained one can predict. "
     "Run `cosilo silo predict` there."
@@ -374,4 +379,6 @@ class Multitask(Learner[MultitaskOptions]):
 
 def _assay(name: str, measured: Sequence[str], *, may_be_absent: bool) -> Column:
     column = Column(name, "binary", required=False, outcome=True, may_be_absent=may_be_absent)
-    return replace(column, kind="text", censored=True) if name in measured else column
+    if name in measured:
+        return replace(column, kind="text", censored=True)
+    return replace(column, not_binary=_NOT_BINARY)

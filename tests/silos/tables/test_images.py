@@ -132,6 +132,12 @@ def test_a_deflated_dicom_is_measured_before_it_is_inflated(tmp_path, monkeypatc
         decoded(str(file))
 
 
+def test_a_path_from_windows_is_found_and_confined_too(tmp_path):
+    assert Folder(tmp_path).located("scans\\0.png") == str(tmp_path / "scans/0.png")
+    with pytest.raises(DataError, match="outside"):
+        Folder(tmp_path).located("..\\0.png")
+
+
 def test_a_file_that_becomes_a_link_after_the_check_is_not_read(tmp_path):
     config, _ = (write_site(tmp_path, name, 6) for name in ("north", "south"))
     (rows,) = loaded([config], STUDY)[1]

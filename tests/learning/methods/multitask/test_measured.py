@@ -156,6 +156,11 @@ def test_nothing_is_summed_of_an_assay_that_too_few_silos_hold_exactly(tmp_path)
     assert fit.outcome.metrics.keys() == {"train_loss_silo_mean", "test_loss_silo_mean"}
 
 
+def test_an_assay_that_is_not_listed_as_measured_is_refused_with_that_remedy(tmp_path):
+    with pytest.raises(DataError, match="list it under `measured`"):
+        loaded(method_of(STUDY.replace('measured = ["potency"]', "")), [site(tmp_path, 0)])
+
+
 def test_only_a_target_can_be_measured():
     with pytest.raises((CosiloError, ValueError), match="add it to targets"):
         method_of('[model]\nkind = "multitask"\nmeasured = ["potency"]')
