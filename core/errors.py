@@ -7,9 +7,11 @@ NOT_FINITE = (
 
 
 def lacks(package: str | None) -> str:
+    if package and package.startswith("cosilo."):
+        return "That needs the whole of cosilo. A silo's bundle has only `cosilo silo` commands."
     return (
-        f"The package {package} is not installed. A silo's bundle has only the `cosilo silo` "
-        "commands, and what it was made `--with`: trees, parquet or excel."
+        f"The package {package} is not installed. A silo's bundle has it only if it was made "
+        "`--with` what needs it: trees, parquet, excel or an extra."
     )
 
 
