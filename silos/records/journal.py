@@ -38,7 +38,11 @@ def run_folder(home: Path, run: str) -> Path:
 
 
 class Locals:
-    """What never leaves, as it stood after each sum that may yet count."""
+    """What never leaves, as it stood after each sum that may yet count.
+
+    A sum that left nothing has no file. So that a lost file is not taken for that, an empty one
+    marks the sum from which each has left something.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -47,17 +51,34 @@ class Locals:
     def _file(self, position: Position) -> Path:
         return self._folder / "local-{}-{}-{}-{}.safetensors".format(*position.order())
 
+    def _marks(self, position: Position) -> list[Path]:
+        return [*self._folder.glob(f"local-{position.analysis}-*.first")]
+
+    def _read(self, kept: Position) -> Arrays:
+        if (file := self._file(kept)).exists():
+            return read_arrays(file)[0]
+        for mark in self._marks(kept):
+            if tuple(map(int, mark.stem.split("-")[1:])) <= kept.order():
+                raise CosiloError(
+                    f"Its private state of this run ({file.name}) is lost. Start a new run."
+                )
+        return {}
+
     def load(self, kept: Position | None) -> Arrays:
         if kept is None:
             return {}
         if kept not in self._held:
-            file = self._file(kept)
-            self._held[kept] = read_arrays(file)[0] if file.exists() else {}
+            self._held[kept] = self._read(kept)
         return self._held[kept]
 
     def save(self, position: Position, local: Arrays, kept: Position | None) -> None:
         if local:
             write_atomically(self._file(position), *pieces(local, {"format": 1}))
+            if not self._marks(position):
+                self._file(position).with_suffix(".first").touch(0o600)
+        else:
+            for mark in self._marks(position):
+                mark.unlink()
         wanted = {position: local} | ({kept: self.load(kept)} if kept else {})
         for old, arrays in self._held.items():
             if arrays and old not in wanted and old.analysis == position.analysis:

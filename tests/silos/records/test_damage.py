@@ -3,14 +3,17 @@
 import errno
 import os
 
+import numpy as np
 import pytest
 from hub_members import member
 from operators import Operator
 from sites import study_text
 
 from cosilo.core.errors import CosiloError
+from cosilo.silos.messages import Position
 from cosilo.silos.records import keys
 from cosilo.silos.records.audit import AuditLog
+from cosilo.silos.records.journal import Locals
 
 STUDY, OTHER = study_text("s"), study_text("other")
 
@@ -110,3 +113,16 @@ def test_a_head_that_a_crash_has_cut_breaks_no_chain(tmp_path, left):
     os.truncate(tmp_path / "audit.head", left)
     log.append("second")
     assert [entry["event"] for entry in log.verified()] == ["first", "second"]
+
+
+def test_private_state_that_is_cut_or_lost_is_not_taken_for_none(tmp_path):
+    first, second = (Position(analysis=1, phase=0, step=step) for step in (9, 10))
+    (kept := Locals(tmp_path)).save(first, {}, None)
+    kept.save(second, {"variate": np.ones(9)}, first)
+    assert Locals(tmp_path).load(first) == {}
+    os.truncate(file := next(tmp_path.glob("*.safetensors")), 100)
+    with pytest.raises(CosiloError, match=f"{file.name} is damaged"):
+        Locals(tmp_path).load(second)
+    file.unlink()
+    with pytest.raises(CosiloError, match="is lost"):
+        Locals(tmp_path).load(second)

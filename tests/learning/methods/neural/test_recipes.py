@@ -186,7 +186,7 @@ def test_through_the_masks_no_kept_weight_reaches_the_coordinator(enrolment):
     consortium.run(FEATURES + model, accept_risk=True, stop=lambda r: r.driver.step == 3)
     stored = b"".join(f.read_bytes() for f in consortium.folder.rglob("*") if f.is_file())
     for config in consortium.configs.values():
-        kept = [unpack(file.read_bytes())[0] for file in config.home.rglob("local-*")]
+        kept = [unpack(f.read_bytes())[0] for f in config.home.rglob("local-*.safetensors")]
         assert kept and stored
         assert not any(own["kept.1.weight"][0].tobytes() in stored for own in kept)
 
