@@ -1,6 +1,7 @@
 """Analysts on machines of their own, each of which is a home that holds only a certificate."""
 
 import json
+import os
 import re
 import signal
 from urllib.parse import quote
@@ -14,10 +15,12 @@ from sites import patients, study_text, write_silo
 from cosilo.core.errors import CosiloError
 from cosilo.flows.state.home import Home
 from cosilo.flows.state.runs import Run
-from cosilo.services.gateway import runs, server
-from cosilo.services.gateway.vetting import vet
+from cosilo.learning.method.study import Study
+from cosilo.services.gateway import dry_run, runs, server
+from cosilo.services.gateway.vetting import check_owner, vet
 
-TEXT = study_text("anas", top='holdout = 0.3\nwaive = "A test."')
+# A network, so that the shared silos remember no release that other tests would be set against.
+TEXT = study_text("anas", "rounds = 5", 'kind = "mlp"', top="holdout = 0.3")
 API = "ajax-api/2.0/mlflow"
 
 
@@ -234,7 +237,7 @@ def study(name="s", **model):
 
 def test_a_study_runs_only_packages_that_the_coordinator_allows(tmp_path, monkeypatch):
     (tmp_path / "marker.py").write_text("raise ImportError('it ran')")
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     custom = {"kind": "custom", "package": "marker:Method"}
     inner = {"kind": "validate", "registered": {"uri": "u", "digest": "d", "model": custom}}
     for given in ({"model": custom}, {"analyses": {"a": {"model": custom}}}, {"model": inner}):
@@ -265,20 +268,26 @@ def test_a_study_takes_no_name_of_anothers(tmp_path):
     (home.folder("schedules") / "nightly.json").touch()
     for name in ("theirs", "Theirs", "theirs.part", "b", "nightly", "starting"):
         with pytest.raises(CosiloError, match="somebody else's"):
-            vet(home, study(name), "ana", (), ["starting"])
-    assert [vet(home, study(name), "ana", ()).name for name in ("own", "theirs2")] == [
-        "own",
-        "theirs2",
-    ]
+            check_owner(home, name, "ana", ["starting"])
+    for name in ("own", "theirs2"):
+        check_owner(home, name, "ana")
+
+
+def test_a_study_that_takes_too_long_to_plan_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(dry_run, "MAX_CPU_SECONDS", 2)
+    wide = json.loads(study()) | {"features": {f"x{i}": "number" for i in range(1900)}}
+    wide |= {"validation": {"folds": 20}, "search": {"model": {"ridge": [*range(1, 51)]}}}
+    with pytest.raises(CosiloError, match="could not plan the study within 2 seconds"):
+        vet(Home(tmp_path), json.dumps(wide), "ana", ())
 
 
 def test_runs_and_studies_are_limited_for_each_analyst(tmp_path):
-    home = Home(tmp_path)
+    home, fourth = Home(tmp_path), Study.model_validate_json(study())
     for id in map(str, range(runs.MAX_RUNS)):
         Run(id=id, name=f"s{id}", study="", silos_folder=None, analyst="ana").save(home)
     with pytest.raises(CosiloError, match="at most 3 runs under way"):
-        runs.AnalystRuns(home, ())._admit(study(), "ana", None)
-    assert runs.AnalystRuns(home, ())._admit(study(), "ben", None).name == "s"
+        runs.AnalystRuns(home, ())._admit(fourth, "ana", None)
+    runs.AnalystRuns(home, ())._admit(fourth, "ben", None)
     gateway = server.Gateway(home, "", ())
     for who in ["ana"] * server.MAX_STUDIES_A_MINUTE + ["ben"]:
         gateway._count_study(who)

@@ -16,7 +16,7 @@ from ...learning.method.study import Study
 from ..cancelling import cancel, is_under_way
 from ..launch import launch
 from ..scheduler import MAX_RESUMES
-from .vetting import vet
+from .vetting import check_owner, vet
 
 MAX_RUNS = 3  # under way, of one analyst
 _MOST_NEWS = 1 << 20  # bytes of events in one answer
@@ -33,8 +33,7 @@ class AnalystRuns:
         self._admitting = threading.Lock()
 
     def vet(self, text: str, analyst: str) -> Study:
-        others = [name for name, who in self._starting.copy().items() if who != analyst]
-        return vet(self._home, text, analyst, self._packages, others)
+        return vet(self._home, text, analyst, self._packages)
 
     def _own(self, run: Run, analyst: str) -> Run:
         if run.analyst != analyst:
@@ -50,12 +49,14 @@ class AnalystRuns:
         will_resume = run.status == "interrupted" and run.resumable and run.resumes < MAX_RESUMES
         return run.status == "running" or will_resume or self._home.is_locked(run.lock_name)
 
-    def _admit(self, text: str, analyst: str, resume: str | None) -> Study:
+    def _admit(self, study: Study, analyst: str, resume: str | None) -> None:
         with self._admitting:
-            study = self.vet(text, analyst)
+            starting = self._starting.copy().items()
+            others = [name for name, who in starting if who != analyst]
+            check_owner(self._home, study.name, analyst, others)
             own = [run for run in all_runs(self._home) if run.analyst == analyst]
             busy = {run.name for run in own if is_under_way(run) and run.id != resume}
-            busy |= {name for name, who in self._starting.copy().items() if who == analyst}
+            busy |= {name for name, who in starting if who == analyst}
             if study.name in busy or self._home.is_locked(f"study-{study.name}"):
                 raise CosiloError(
                     f"A run of {study.name} is under way. Follow it with `cosilo resume "
@@ -67,13 +68,12 @@ class AnalystRuns:
                     f"{', '.join(sorted(busy))}, or stop it with `cosilo cancel`."
                 )
             self._starting[study.name] = analyst
-        return study
 
     def start(
         self, asked: Submission, analyst: str, begun: Future[Bookmark], resume: str | None = None
     ) -> None:
         """`begun` is told when the run has a record. If it has been cancelled, so is the run."""
-        study = self._admit(asked.study, analyst, resume)
+        self._admit(study := self.vet(asked.study, analyst), analyst, resume)
         mark, is_starting = self._end_of(resume) if resume else None, True
 
         def has_started() -> None:

@@ -16,9 +16,7 @@ from ...flows.state.home import Home
 from ...flows.state.runs import all_runs
 from ...learning.method.study import Options, Study
 from ...registry.store import Store
-from ...studies import checked
-
-_SOURCE = "The study"
+from .dry_run import dry_run
 
 
 def _models_in(value: object) -> Iterator[Options]:
@@ -57,8 +55,11 @@ def _clash(name: str, other: str) -> bool:
     return one.startswith(two) or two.startswith(one)
 
 
-def _check_name(home: Home, name: str, analyst: str, starting: Collection[str]) -> None:
-    """Whoever runs a study adds to its models, can move its champion, and holds up its runs."""
+def check_owner(home: Home, name: str, analyst: str, starting: Collection[str] = ()) -> None:
+    """Whoever runs a study adds to its models, can move its champion, and holds up its runs.
+
+    `starting` are the studies of others whose runs have no record yet.
+    """
     runs, store = all_runs(home), Store(home.path)
     own = {run.name for run in runs if run.analyst == analyst}
     others = {run.name for run in runs} - own | set(starting)
@@ -72,12 +73,10 @@ def _check_name(home: Home, name: str, analyst: str, starting: Collection[str]) 
         )
 
 
-def vet(
-    home: Home, text: str, analyst: str, packages: Collection[str], starting: Collection[str] = ()
-) -> Study:
-    """`starting` are the studies of others whose runs have no record yet."""
-    study = validate(Study, text, _SOURCE)
+def vet(home: Home, text: str, analyst: str, packages: Collection[str]) -> Study:
+    study = validate(Study, text, "The study")
     for model in _models_in(study):
         _check_model(model, packages)
-    _check_name(home, study.name, analyst, starting)
-    return checked(study, _SOURCE)
+    check_owner(home, study.name, analyst)
+    dry_run(home, study.model_dump_json())
+    return study
