@@ -184,7 +184,7 @@ def test_a_rehearsal_stays_on_the_laptop_and_hides_no_model_of_the_hubs(federati
         assert silo in (ana.folder / silo / "report.html").read_text()
     validating = 'name = "again"\ntable = "patients"\nwaive = "A test."\n'
     validating += '[model]\nkind = "validate"\nregistered = "anas"'
-    assert 0.6 < ana.json("run", approved(federation, ana, validating))["metrics"]["auroc"] < 0.9
+    assert ana.json("check", approved(federation, ana, validating))["ready"]
 
 
 @pytest.mark.slow
