@@ -1,10 +1,11 @@
 """Imputation against R's mice, and random sites against lme4, on the pooled rows.
 
     python benchmarks/imputation.py agreement
-    python benchmarks/imputation.py time [ROWS]
+    python benchmarks/imputation.py time [ROWS [CHAINS]]
 
 The first uses real sets of R's, and the second 200,000 made-up rows. Methods run in this process,
 so their processor time is that of all the silos together. It needs Rscript with mice and lme4.
+To save minutes, mice can make only so many CHAINS, beside cosilo's twenty.
 """
 
 import io
@@ -79,9 +80,10 @@ def agreement() -> None:
         print(f"  ratios of errors {(spread / errors).round(2)}", flush=True)
 
 
-def timed(rows: int) -> None:
+def timed(rows: int = 200_000, chains: int = 20) -> None:
     model = "y ~ treated + other + age + smoker + stage"
-    mice = f"pool(with(mice(d[names(d) != 'site'], 20, printFlag = FALSE), glm({model}, binomial)))"
+    imputed = f"mice(d[names(d) != 'site'], {chains}, printFlag = FALSE)"
+    mice = f"pool(with({imputed}, glm({model}, binomial)))"
     lme4 = f"lme4::glmer({model} + (1 | site), d, binomial)"
     cases = {"mice": ([*IMPUTED], "", mice), "lme4": ([], 'site = "random"', lme4)}
     for peer, (missing, more, call) in cases.items():
@@ -103,6 +105,6 @@ def timed(rows: int) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["time"]:
-        timed(int(sys.argv[2]) if sys.argv[2:] else 200_000)
+        timed(*map(int, sys.argv[2:]))
     else:
         agreement()

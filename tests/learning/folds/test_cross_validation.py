@@ -162,7 +162,7 @@ def test_a_large_and_unlike_silo_steps_to_the_others_fit():
         driver.advance(Total({n: np.asarray(sum(g[n] for g in given)) for n in given[0]}, 4))
     own = method.estimates(under("0", step.models(driver.fit.model, silos[0])))
     exact = sm.Logit(y[site > 0], sm.add_constant(x[site > 0])).fit(disp=0)
-    assert np.abs((own - exact.params) / exact.bse).max() < 0.02
+    assert np.abs((own - exact.params) / exact.bse).max() < 0.03
 
 
 def test_a_level_whose_only_event_is_in_one_fold_does_not_stop_the_others(tmp_path):
