@@ -35,6 +35,7 @@ from ..source import Source
 from . import holdout, needs
 from .parts import Part, read_parts
 from .read import cells_of, read_file, read_table
+from .record_numbers import refuse_record_numbers
 from .request import TableRequest
 from .trained import Holdout, Trained
 
@@ -207,6 +208,8 @@ def _typed(part: Part, method: Method, source: Source, share: float | None) -> _
         if column.positive and not column.negative:
             others[column.name] = cells.others(column, among).max()
             with_events |= {column.name} if (typed[-1] == 1).any() else set()
+    if method.agreed.checks and method.leverage_tested:
+        refuse_record_numbers(part.cells, method)
     kept = complete(columns, typed, passed & part.identified)
     gaps = (v.has_nulls() for c, v in zip(columns, typed, strict=True) if _may_drop(c, where))
     biting |= {INCOMPLETE} if where and any(gaps) else set()
