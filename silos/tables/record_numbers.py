@@ -18,13 +18,20 @@ from ...learning.method import Method
 _DUE_TIES = 10  # measurements would have none at most once in e^10 tables
 
 
+def _due_ties(ordered: Array) -> float:
+    count, span = len(ordered), ordered[-1] - ordered[0] + 1
+    return float(count + span * np.expm1(-count / span))
+
+
 def is_record_number(values: Array) -> bool:
     """Whole numbers with no tie, though they lie so close that chance would give many."""
     if len(values := values[~np.isnan(values)]) <= _DUE_TIES or (values % 1).any():
         return False
-    count, span = len(values), np.ptp(values) + 1
-    due = count + span * np.expm1(-count / span)
-    return bool(count <= span and due >= _DUE_TIES and len(np.unique(values)) == count)
+    values, tail = np.sort(values), len(values) // 10
+    if not np.diff(values).all():
+        return False
+    middle = values[tail : len(values) - tail]  # which a stray number does not stretch
+    return max(_due_ties(values), _due_ties(middle)) >= _DUE_TIES
 
 
 def _operands(term: Term) -> Iterator[str]:

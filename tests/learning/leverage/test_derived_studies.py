@@ -18,9 +18,15 @@ from cosilo.learning.plan import Plan, agreement_for, comparable
 from cosilo.learning.predict import predict
 from cosilo.made_up.table import made_up_table
 from cosilo.silos.run.reading import read_rows
+from cosilo.silos.tables import record_numbers
 from cosilo.silos.tables.rows import predict_file
 
 TARGET = 217  # the patient whom the analyst is after
+
+
+@pytest.fixture(autouse=True)
+def id_stands_for_any_column_that_the_analyst_knows(monkeypatch):
+    monkeypatch.setattr(record_numbers, "is_record_number", lambda _: False)
 
 
 def hospital(i, count=100):

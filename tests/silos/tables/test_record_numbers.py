@@ -48,6 +48,10 @@ def test_it_can_still_pick_a_group(tmp_path):
     assert found == pytest.approx(DIED[200:].mean() - DIED[:200].mean())
 
 
+def test_a_stray_number_does_not_hide_one():
+    assert is_record_number(np.array([*range(100), 999_999.0]))
+
+
 def test_measurements_are_never_taken_for_one():
     rng = np.random.default_rng(0)
     for _ in range(3000):

@@ -195,7 +195,7 @@ def test_a_registered_model_is_bound_by_its_digest_and_brings_its_columns(kind, 
         f'{features}[model]\nkind = "{kind}"\ntarget = "died"\n{training}', frames
     )
     model = Model(method.analysis, fitted.model)
-    monkeypatch.setattr(registered, "_found", lambda name: (model, f"models:/{name}/7"))
+    monkeypatch.setattr(registered, "find_model", lambda name: (model, f"models:/{name}/7"))
     given = tomllib.loads(
         'name = "v"\ntable = "t"\nmodel = { kind = "validate", registered = "m" }'
     )
