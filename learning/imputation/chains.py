@@ -15,7 +15,7 @@ from ...core.arrays import under
 from ..cells.columns import UNIT
 from ..features.products import gram, upper
 from ..method import Array, Arrays, Rows
-from .predictors import Equation, Factor, Layout
+from .predictors import Equation, Factor, PredictorMatrix
 from .residuals import FEWEST_DONORS, local_residuals
 
 PAST = "past"  # by equation, cycle and imputation: coefficients, and then the `EXTRAS`
@@ -36,7 +36,7 @@ def _derivatives(equation: Equation, eta: Array, y: Array) -> tuple[Array, Array
 class Chains:
     """With `has_sites`, every equation has an intercept of the silo's own as well."""
 
-    def __init__(self, layout: Layout, rows: Rows, count: int, has_sites: bool) -> None:
+    def __init__(self, layout: PredictorMatrix, rows: Rows, count: int, has_sites: bool) -> None:
         self._layout, self._has_sites = layout, has_sites
         self._seed = [zlib.crc32(rows.silo.encode()), *rows.secret]
         patients, self._units = np.unique(rows.train[UNIT].to_numpy(), return_inverse=True)

@@ -21,7 +21,7 @@ from ..features.products import symmetric
 from ..features.scaling import Scaling
 from ..method import Array, Arrays, Method, Rows, Sum, Sums
 from .chains import EXTRAS, HESSIAN_UNIT, PAST, Chains
-from .predictors import Equation, Layout, Predictors
+from .predictors import Equation, PredictorMatrix, Predictors
 
 _FEWEST_CYCLES, _MOST_CYCLES = 10, 30
 _MOST_SUMMED = 10_000_000  # entries of Hessians
@@ -85,7 +85,7 @@ class ChainedEquations:
         key = self, *(a.tobytes() for n, a in sorted(shown.items()) if not n.startswith(PAST))
         chains = rows.memo.get(key)
         if not (isinstance(chains, Chains) and chains.leads_to(shown)):
-            layout = Layout(self._predictors, shown)
+            layout = PredictorMatrix(self._predictors, shown)
             chains = rows.memo[key] = Chains(layout, rows, self._count, self.has_sites)
         chains.advance(shown)
         return chains
@@ -129,7 +129,7 @@ class ChainedEquations:
         state = (yield from self._scaling.run()) | {"drawn": drawn, "two_valued": flags}
         if not self.drawn:
             return state
-        equations = Layout(self._predictors, state).equations
+        equations = PredictorMatrix(self._predictors, state).equations
         self._check(equations, dict(zip(names, total["known"], strict=True)))
         center, scale = yield from self._moments.run(state)
         scale = np.where(self._predictors.are_levels(flags) | (scale == 0), 1, scale)

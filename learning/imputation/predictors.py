@@ -68,7 +68,7 @@ class Predictors:
         return np.array(own + [term.is_level for term in self._own], bool)
 
 
-class Layout:
+class PredictorMatrix:
     """The columns of one matrix that serves all the equations. `state` says which are `drawn`."""
 
     def __init__(self, predictors: Predictors, state: Arrays) -> None:

@@ -22,7 +22,7 @@ from .treatment import Treatment
 _FEW_SILOS = "Too few silos have both treatments and differing outcomes to measure heterogeneity."
 
 
-class Measured(NamedTuple):
+class Contrasts(NamedTuple):
     """A treatment's effects in one fit: for each group, each later arm against the first."""
 
     measures: dict[str, Arrays]  # with "estimate" and "std_error"; a ratio's are of its log
@@ -72,7 +72,7 @@ class Effects:
     def _spread(self, model: Arrays, rows: Rows) -> Arrays:
         return {"moments": moments(*self._own(model, rows)) * model["cleared"][:, None]}
 
-    def run(self, solved: Solved, found: Coefficients) -> Sums[Measured]:
+    def run(self, solved: Solved, found: Coefficients) -> Sums[Contrasts]:
         places = np.array([list(found.names).index(term) for term in self._treatment.terms])
         shown = solved.model | {"robust": np.array(bool(solved.robust)), "places": places}
         total = yield from self.predicted(shown)
@@ -81,13 +81,13 @@ class Effects:
         measures = self._means.contrasts(total, solved) if self._means else {}
         measures.setdefault(found.ratio or "mean_difference", linear)
         means = total["means"] / total["exposure"][:, None] if self._means else None
-        measured = Measured(measures, found.freedom.each(changes), means)
+        measured = Contrasts(measures, found.freedom.each(changes), means)
         if not self._within:
             return measured
         between = yield from self._between(shown, total["silos"], solved, found)
         return measured._replace(heterogeneity=between)
 
-    def tables(self, found: Coefficients, imputations: Sequence[Measured]) -> dict[str, Table]:
+    def tables(self, found: Coefficients, imputations: Sequence[Contrasts]) -> dict[str, Table]:
         treatment, subgroup, first = self._treatment, self._subgroup, imputations[0]
         effects: Table = []
         for measure in first.measures:

@@ -8,7 +8,7 @@ from ...imputation.imputations import Imputations
 from ...imputation.pooling import pooled_fit
 from ...method import Array, Arrays, Fit, Outcome, Sum, Sums
 from ...method.abreast import Abreast
-from .effects import Effects, Measured, effects_outcome
+from .effects import Contrasts, Effects, effects_outcome
 from .freedom import Freedom
 from .inference import Coefficients, coefficient_outcome, pooled_coefficients
 from .joint_tests import joint_tests
@@ -27,7 +27,7 @@ _STAND_INS = (
 class Estimated(NamedTuple):
     solved: Solved
     found: Coefficients
-    measured: Measured | None  # of any treatment
+    measured: Contrasts | None  # of any treatment
 
 
 class Fitted(NamedTuple):
