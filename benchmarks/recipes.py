@@ -86,7 +86,7 @@ def image():
 
 def private():
     more = "[privacy]\nepsilon = 3\ndelta = 1e-5\n[training]\nrounds = 8\ndeadline = 3600"
-    run("private", CNN + more, fashion(60_000))
+    run("private", f"{CNN}settings.dropout = 0\n{more}", fashion(60_000))
 
 
 def abstracts():
@@ -205,6 +205,7 @@ def flower_client(address, table):
 
         def evaluate(self, arrays, config):
             load(arrays)
+            network.eval()
             with torch.no_grad():
                 batches = torch.utils.data.DataLoader(test, recipe.batch_size)
                 right = sum(int((network(x).argmax(1) == y).sum()) for x, y in batches)

@@ -89,7 +89,10 @@ def _copy_example(example: str, folder: Path) -> None:
 
         draw_shapes(folder / "silos")
     say(f"Wrote the example {example!r}. Next:")
-    say(f"  cd {folder}\n  cosilo run study.toml --silos silos")
+    say(f"  cd {folder}")
+    for package in (EXAMPLES / example).glob("*/pyproject.toml"):
+        say(f"  pip install ./{package.parent.name}")
+    say("  cosilo run study.toml --silos silos")
 
 
 @app.command()

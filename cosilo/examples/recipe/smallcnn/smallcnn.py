@@ -15,8 +15,8 @@ class SmallCnn(Recipe):
     server_learning_rate = 1.5
     adjusts_labels = True  # the silos hold different classes
 
-    def __init__(self, channels=(16, 32), hidden=128):  # the study's settings
-        self.channels, self.hidden = channels, hidden
+    def __init__(self, channels=(16, 32), hidden=128, dropout=0.3):  # the study's settings
+        self.channels, self.hidden, self.dropout = channels, hidden, dropout
 
     def network(self, inputs, outputs):
         first, second = self.channels
@@ -24,7 +24,9 @@ class SmallCnn(Recipe):
             block(1, first),
             block(first, second),
             nn.Flatten(),
+            nn.Dropout(self.dropout),
             nn.Linear(second * 7 * 7, self.hidden),
             nn.ReLU(),
+            nn.Dropout(self.dropout),
             nn.Linear(self.hidden, outputs),
         )
