@@ -12,6 +12,7 @@ from consortium import Archives, study_of
 
 from cosilo.core.errors import CosiloError, DataError
 from cosilo.learning.method.risks import risks
+from cosilo.privacy.identity import Violation
 
 TARGET = 151  # of the `MEETING`, the only one in arm 1
 MEETING = [TARGET, 10, 20, 110, 120, 210, 220, 310, 320]
@@ -263,3 +264,10 @@ def test_a_table_and_a_model_may_follow_a_curve(tmp_path):
     features = 'features = { arm = [0, 1], age = "number", days = "number", died = [0, 1] }\n'
     for model in ('"describe", by = "arm"', '"cox", time = "days", event = "died"'):
         assert silos.run(f"{features}model = {{ kind = {model} }}").outcome.rows == 400
+
+
+def test_a_silo_insists_on_the_test_against_its_curves(tmp_path, monkeypatch):
+    (silos := hospitals(tmp_path)).run(PLAIN)
+    monkeypatch.setattr("cosilo.learning.leverage.curves.ColumnAudit.run", lambda *_: iter(()))
+    with pytest.raises(Violation, match="curves were left out"):
+        silos.run(by_day(DEATHS[BY_A_YEAR]))
