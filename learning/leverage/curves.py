@@ -18,7 +18,16 @@ from ..method import Array, Arrays, Rows, Sum, Sums
 from ..method.rules import Counts
 from .exposure import OUTCOME_LIMIT
 from .history import WAIVE, Overlap
-from .ladders import MOST_CELLS, Block, Cells, Ladders, joined, joint_products, singled_out, taken
+from .ladders import (
+    MOST_CELLS,
+    Block,
+    Ladders,
+    StepCells,
+    joined,
+    joint_products,
+    singled_out,
+    taken,
+)
 from .layout import SUMMED, Layout, unpacked
 from .screening import screening_of
 from .spans import squares
@@ -99,7 +108,7 @@ class _Span:
 
 class StepAudit:
     def __init__(self, ladders: Ladders) -> None:
-        cells = Cells(ladders)
+        cells = StepCells(ladders)
         counted = "how many patients each step shares with each of the table's earlier curves"
         self._taken = Sum(cells.taken, "how many steps those earlier curves have", name="steps")
         self._products = Sum(cells.products, counted, name="steps")

@@ -120,7 +120,7 @@ def singled_out(before: Array, added: Array, limit: float) -> Array:
     return np.asarray((added > SLACK) & (before + added >= limits - SLACK))
 
 
-class Cells:
+class StepCells:
     """Each sum is shown the ladders' `edges`, and the `ends` at which to part them.
 
     The counts are tested alone, and then jointly with all weights and the table's `releases`.

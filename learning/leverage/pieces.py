@@ -46,7 +46,7 @@ class _Piece(NamedTuple):
     picks: bool  # whether it can be zero in all but some rows that the analyst chooses
 
 
-class Pieces:
+class DerivedPieces:
     """In one cohort. A missing value has the stand-in of its column: the mean in those named `few`.
 
     Only a condition of a feature is held to the limit of a term.

@@ -26,7 +26,7 @@ from ..training.stopping import stops_early
 from ..training.validation import classes_of, set_aside, share_of
 from ..weighting.balance import Balance
 from ..weighting.weighting import WEIGHTING, Weighting, weighting_of
-from .pieces import Pieces, stand_in
+from .pieces import DerivedPieces, stand_in
 from .published import Role
 from .summand import COUNTS, Summand
 
@@ -68,7 +68,7 @@ def _independent(counts: Array, hidden: Array) -> Array:
 
 
 def _table(
-    rule: Tabulated, found: Arrays, frame: pl.DataFrame, pieces: Pieces
+    rule: Tabulated, found: Arrays, frame: pl.DataFrame, pieces: DerivedPieces
 ) -> Iterator[Summand]:
     codes, rows = found["shown_as"][rule.codes(frame)], frame[ROW].to_numpy()
     groups: list[Array | slice] = [
@@ -137,7 +137,7 @@ def _model(
     flags: set[str],
     frame: pl.DataFrame,
     cohort: Array,
-    pieces: Pieces,
+    pieces: DerivedPieces,
     weights: Array | None = None,
 ) -> Iterator[Summand]:
     """The terms and outcomes of a regression, or the groups and events of curves."""
@@ -167,7 +167,7 @@ def _model(
 
 
 def _unpacked(
-    method: Method, design: Design, pieces: Pieces, summed: list[Summand]
+    method: Method, design: Design, pieces: DerivedPieces, summed: list[Summand]
 ) -> Iterator[Summand]:
     """The pieces of a model's columns, but for those of its weights."""
     weighting = weighting_of(method)
@@ -216,7 +216,7 @@ def _weighted(
     flags: set[str],
     frame: pl.DataFrame,
     cohort: Array,
-    pieces: Pieces,
+    pieces: DerivedPieces,
 ) -> Iterator[Summand]:
     """A model's own columns, and those of its propensity model. Once the weights are `found`,
     the former times the weights too."""
@@ -272,7 +272,7 @@ def _strata(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Summ
 
 
 def _extrapolated(
-    method: Method, pieces: Pieces, frame: pl.DataFrame, cohort: Array
+    method: Method, pieces: DerivedPieces, frame: pl.DataFrame, cohort: Array
 ) -> Iterator[Summand]:
     """A derived number could be huge in one held-out row, whose error would then be the score."""
     numbers = [c for c in method.features() if c.kind == "number"]
@@ -326,11 +326,11 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
     yield Summand("", Role.LEVEL, cohort := rows.train[ROW].to_numpy())
     if table := next((rule for rule in method.rules() if isinstance(rule, Tabulated)), None):
         hiding = (table.columns[int(i)] for i, hides in under("hides", found).items() if hides)
-        pieces = Pieces(method, rows, cohort, {c.name for c in hiding if not c.levels})
+        pieces = DerivedPieces(method, rows, cohort, {c.name for c in hiding if not c.levels})
         yield from _table(table, found, rows.train, pieces)
         yield from pieces.of(method.columns())
     elif own := next((rule for rule in method.rules() if isinstance(rule, OwnSummands)), None):
-        pieces, columns = Pieces(method, rows, cohort), method.columns()
+        pieces, columns = DerivedPieces(method, rows, cohort), method.columns()
         each = own.columns(under("census", found), rows.train)
         yield from (Summand(name, Role(role), cohort, values) for name, role, values in each)
         yield from (terms := [Summand(n, Role(r), cohort, v) for n, r, v in own.terms(rows.train)])
@@ -338,7 +338,7 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
         yield from pieces.products([column.name for column in columns], terms)
     else:
         flags = {column.name for column in compress(method.columns(), found["two_valued"])}
-        given = found, flags, rows.train, cohort, Pieces(method, rows, cohort)
+        given = found, flags, rows.train, cohort, DerivedPieces(method, rows, cohort)
         weighting = weighting_of(method)
         yield from _weighted(method, weighting, *given) if weighting else _model(method, *given)
         if "drawn" in found:
@@ -346,7 +346,7 @@ def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
     for frame in scored:
         yield Summand("", Role.LEVEL, cohort := frame[ROW].to_numpy())
         yield from _outcomes(method, frame, cohort)
-        yield from (pieces := Pieces(method, rows, cohort)).of(method.outcomes())
+        yield from (pieces := DerivedPieces(method, rows, cohort)).of(method.outcomes())
         yield from _extrapolated(method, pieces, frame, cohort)
     for line in np.flatnonzero(found["unused"]).tolist():
         yield Summand("", Role.FLOW, rows.unused[line].arg_true().to_numpy())

@@ -18,7 +18,7 @@ from ...evaluation.scores import auroc, sigmoid
 EXACT, BOUND = 2, 3  # a bound is negative if the truth is below it
 _NOISE = 0.5  # the assumed deviation of a measurement, in units of its assay's
 _WEIGHT = _NOISE**2  # of a measurement, whose loss is then half its squared error
-ERRORS = 5  # the length of `Scored.errors`
+ERRORS = 5  # the length of `ScoredAssay.errors`
 
 
 def moments(cells: pl.Series) -> Array:
@@ -68,7 +68,7 @@ def slopes(outputs: Array, codes: Array, values: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredAssay:
     """An assay's labels at one silo, with the network's outputs for them."""
 
     assay: str
@@ -101,7 +101,7 @@ class Scored:
 
 
 def error_metrics(errors: Array) -> dict[str, float]:
-    """From a total of `Scored.errors`."""
+    """From a total of `ScoredAssay.errors`."""
     if not errors[1]:
         return {}
     squared, mean, square = map(float, errors[2:] / errors[1])

@@ -35,7 +35,7 @@ from ...training.stopping import stops_early
 from ...training.strategies import strategy_for
 from ...training.validation import as_held_out, too_few
 from .fingerprints import DESCRIPTORS, MAX_SMILES, Sparse, fingerprints, rdkit, scaffolds
-from .labels import ERRORS, Scored, coded, error_metrics, moments, units_of
+from .labels import ERRORS, ScoredAssay, coded, error_metrics, moments, units_of
 from .network import AssayNetwork, AssayProblem
 from .options import MultitaskOptions
 
@@ -58,7 +58,6 @@ class Multitask(Learner[MultitaskOptions]):
     and else under that name in `local`.
     """
 
-    version = 2
     model_arrays = ("weights", "shared", "reported", "mean_reported", "units")
     requirements = ("rdkit",)
     default_metric = "auroc_silo_mean"
@@ -255,12 +254,12 @@ class Multitask(Learner[MultitaskOptions]):
         first = next(iter(columns.values()))
         return pl.DataFrame({"prediction": first} | columns).cast(pl.Float64).fill_nan(None)
 
-    def _scored(self, model: Arrays, frame: pl.DataFrame) -> Iterator[Scored]:
+    def _scored(self, model: Arrays, frame: pl.DataFrame) -> Iterator[ScoredAssay]:
         units, layer = self._all_units(model), self.molecules(frame)
         layer = self.network.embedded(model["weights"], layer).astype(np.float64)
         for assay, head in (self._heads(model)[1] | self._all_heads(model)).items():
             cells, outputs = frame[assay].drop_nulls(), layer[frame[assay].is_not_null()] @ head
-            yield Scored(assay, cells, outputs, units.get(assay))
+            yield ScoredAssay(assay, cells, outputs, units.get(assay))
 
     def assay_scores(self, model: Arrays, frame: pl.DataFrame) -> dict[tuple[str, str], float]:
         trained, found = self._all_heads(model), {}
