@@ -6,13 +6,13 @@ place of `cosilo up` and systemd. The coordinator and each silo have a small dis
 
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -36,6 +36,7 @@ from cosilo.services.status import who_is_online
 from cosilo.services.warm import Standby
 
 SILOS = ("north", "south", "west")
+_ROOMY = "size=1g"
 _PRELOADED = ("cosilo.services.launch", "cosilo.services.rehearsal", "cosilo.silos.network.serve")
 _PRELOADED += ("cosilo.studies", "scipy.special", "scipy.linalg")
 
@@ -85,6 +86,11 @@ def _type(*words: object) -> None:
     cli.main()
 
 
+def _mount(disk: Path, options: str) -> subprocess.CompletedProcess:
+    command = ["mount", "--options-mode=ignore", "-t", "tmpfs", "-o", options, "disk", disk]
+    return subprocess.run(command, capture_output=True)
+
+
 def wait_until_stopped(pid: int) -> None:
     while psutil.Process(pid).status() != psutil.STATUS_STOPPED:
         time.sleep(0.002)
@@ -93,11 +99,12 @@ def wait_until_stopped(pid: int) -> None:
 class Stage:
     def __init__(self, folder: Path) -> None:
         self.folder, self.traps, self._typed = folder, folder / "traps", 0
+        self._full: Path | None = None
         self.home = home = Home(folder / "coordinator")
         self.disks = {"hub": home.path, "flow": home.path} | {n: folder / n for n in SILOS}
         for disk in {*self.disks.values()}:
             disk.mkdir()
-            subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400m", "disk", disk], check=True)
+            _mount(disk, _ROOMY).check_returncode()
         (self.traps / "sprung").mkdir(parents=True)
         os.environ.update(environment(), COSILO_HOME=str(home.path))
         for module in _PRELOADED:
@@ -161,13 +168,12 @@ class Stage:
                 self.parties[name] = Fork(party.log, party.work)
 
     def fill(self, party: str) -> None:
-        disk = os.statvfs(self.disks[party])
-        with (self.disks[party] / "ballast").open("wb", 0) as file, suppress(OSError):
-            os.posix_fallocate(file.fileno(), 0, (disk.f_bavail - 64) * disk.f_frsize)
-            file.seek(0, os.SEEK_END)
-            while file.write(bytes(disk.f_frsize)):
-                pass
+        """Shrinks its disk to what it holds, which another process may be adding to."""
+        self._full = disk = self.disks[party]
+        while _mount(disk, f"remount,size={shutil.disk_usage(disk).used}").returncode:
+            pass
 
     def free(self) -> None:
-        for disk in self.disks.values():
-            (disk / "ballast").unlink(missing_ok=True)
+        if self._full:
+            _mount(self._full, f"remount,{_ROOMY}").check_returncode()
+        self._full = None
