@@ -177,8 +177,8 @@ def test_a_full_disk_at_the_coordinator_is_named(federation):
     events = federation.home / "runs" / federation.runs("full")[0]["id"] / "events.jsonl"
     events.unlink()
     events.symlink_to("/dev/full")
-    for name in federation.NAMES:
-        federation("silo", "approve", federation.file(name), "full", "--yes", "--accept-risk")
+    # One approval is news to store. With all, the run would read that endless device first.
+    federation("silo", "approve", federation.file("north"), "full", "--yes", "--accept-risk")
     assert "cannot store the run. The disk is full" in federation.finish(run, fails=True)
     events.unlink()
     assert federation.verdicts("full") == ("failed", "FAILED", "FAILED")

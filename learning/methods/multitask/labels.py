@@ -52,7 +52,7 @@ def losses(outputs: Array, codes: Array, values: Array) -> Array:
         gaps**2 / 2,
         -_WEIGHT * log_ndtr(signs * gaps / _NOISE),
     )
-    return np.select([abs(codes) == code for code in (1, EXACT, BOUND)], each)
+    return np.asarray(np.select([abs(codes) == code for code in (1, EXACT, BOUND)], each))
 
 
 def slopes(outputs: Array, codes: Array, values: Array) -> Array:
