@@ -65,7 +65,3 @@ def save_report(files: dict[str, bytes], out: Path) -> list[Path]:
             f"The report cannot be written to {out}: {error.strerror}. Choose another folder."
         ) from None
     return [out / name for name in files]
-
-
-def write_report(store: Store, run_id: str, out: Path) -> list[Path]:
-    return save_report(report_files(store, run_id), out)

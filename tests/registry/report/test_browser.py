@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from cosilo.flows.state.home import Home
 from cosilo.registry.models.lookup import load
-from cosilo.registry.report.export import write_report
+from cosilo.registry.report.export import report_files, save_report
 from cosilo.registry.store import Store
 from cosilo.services.servers import own_prefect
 
@@ -99,5 +99,8 @@ def test_a_run_is_tracked_on_an_outside_server(ui, trial, name, tmp_path, monkey
     tracker.finish(trial.summary(tracker, name), {name: trial.model}, {})
     model, uri = load(outside, f"models:/{name}@champion")
     assert uri == f"models:/{name}/1" and model.to_bytes() == trial.model.to_bytes()
-    assert write_report(outside, tracker.run_id[:8], tmp_path / "out")[0].name == "report.html"
+    assert (
+        save_report(report_files(outside, tracker.run_id[:8]), tmp_path / "out")[0].name
+        == "report.html"
+    )
     assert not outside.database.exists()

@@ -12,7 +12,7 @@ from mlflow.utils.validation import _validate_metric
 from cosilo.core.errors import CosiloError
 from cosilo.learning.method.outcome import Curves, ForestPlot, Line, Outcome
 from cosilo.registry.report import plots
-from cosilo.registry.report.export import write_report
+from cosilo.registry.report.export import report_files, save_report
 from cosilo.registry.report.figures import illustrations
 from cosilo.registry.report.notation import shown
 from cosilo.registry.report.page import files_of
@@ -34,7 +34,9 @@ class Page(HTMLParser):
 
 @pytest.fixture(scope="module")
 def written(store, finished, tmp_path_factory):
-    files = write_report(store, finished[0].run_id[:8], tmp_path_factory.mktemp("out") / "new")
+    files = save_report(
+        report_files(store, finished[0].run_id[:8]), tmp_path_factory.mktemp("out") / "new"
+    )
     return {file.name: file.read_text("utf-8") for file in files}
 
 
@@ -70,22 +72,24 @@ def test_formulas_are_inert_in_cells_and_headings(text):
 def test_a_report_replaces_only_an_earlier_report(store, finished, tmp_path):
     (tmp_path / "silos.csv").write_text("mine")
     with pytest.raises(CosiloError, match="would replace"):
-        write_report(store, finished[0].run_id, tmp_path)
+        save_report(report_files(store, finished[0].run_id), tmp_path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
-    first, second = (write_report(store, finished[0].run_id, tmp_path / "new") for _ in range(2))
+    first, second = (
+        save_report(report_files(store, finished[0].run_id), tmp_path / "new") for _ in range(2)
+    )
     assert first == second
     with pytest.raises(CosiloError, match="cannot be written"):
-        write_report(store, finished[0].run_id, tmp_path / "silos.csv")
+        save_report(report_files(store, finished[0].run_id), tmp_path / "silos.csv")
 
 
 def test_a_run_without_a_report_says_why(store, trial, name, tmp_path):
     tracker = trial.start(store, name)
     tracker.stop("A silo was away.")
     with pytest.raises(CosiloError, match="did not finish"):
-        write_report(store, tracker.run_id, tmp_path)
+        save_report(report_files(store, tracker.run_id), tmp_path)
     for unknown in ("f" * 32, "%", "' or '1", ""):
         with pytest.raises(CosiloError, match="No run's id begins"):
-            write_report(store, unknown, tmp_path)
+            save_report(report_files(store, unknown), tmp_path)
 
 
 @given(st.text(alphabet="ab./ <=$\n_é", max_size=12) | st.text(min_size=240, max_size=300))
