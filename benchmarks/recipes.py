@@ -86,7 +86,7 @@ def image():
 
 def private():
     more = "[privacy]\nepsilon = 3\ndelta = 1e-5\n[training]\nrounds = 8\ndeadline = 3600"
-    run("private", f"{CNN}settings.dropout = 0\n{more}", fashion(60_000))
+    run("private", CNN + more, fashion(60_000))
 
 
 def abstracts():
@@ -198,10 +198,13 @@ def flower_client(address, table):
         network.load_state_dict(dict(zip(names, map(torch.tensor, arrays), strict=True)))
 
     class Client(NumPyClient):
+        def get_parameters(self, config):
+            return [tensor.numpy() for tensor in network.state_dict().values()]
+
         def fit(self, arrays, config):
             load(arrays)
             plain_pass(recipe, network, train, config["round"])
-            return [tensor.numpy() for tensor in network.state_dict().values()], len(train), {}
+            return self.get_parameters({}), len(train), {}
 
         def evaluate(self, arrays, config):
             load(arrays)
@@ -218,7 +221,6 @@ def flower():
     """Without TLS, masks or tracking."""
     tables, began = fashion().parent, clocks()
     os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
-    from flwr.common import ndarrays_to_parameters
     from flwr.server import ServerConfig, start_server, strategy
 
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -228,14 +230,7 @@ def flower():
     commands = [[sys.executable, "-c", code, address, tables / silo] for silo in SILOS]
     clients = [subprocess.Popen(command, env=env, cwd=here) for command in commands]
     every = dict.fromkeys(["min_fit_clients", "min_evaluate_clients", "min_available_clients"], 4)
-    recipe = plain_recipe()
-    first = [tensor.numpy() for tensor in recipe.network(0, 10).state_dict().values()]
-    averaging = strategy.FedAvgM(
-        **every,
-        initial_parameters=ndarrays_to_parameters(first),
-        server_learning_rate=recipe.server_learning_rate,
-        on_fit_config_fn=lambda number: {"round": number - 1},
-    )
+    averaging = strategy.FedAvg(**every, on_fit_config_fn=lambda number: {"round": number - 1})
     history = start_server(server_address=address, config=ServerConfig(20), strategy=averaging)
     for client in clients:
         client.wait()

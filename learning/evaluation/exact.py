@@ -134,6 +134,8 @@ class Evaluation:
         method, agreed = self.method, self.method.agreed
         if method.champion is None or not method.can_meet(method.champion[0]):
             return None
+        if not method.champion[0].can_be_scored(method.champion[1]):
+            return None
         # If the champion could score all but a few of the held-out rows, the difference from the
         # evaluation would be those few.
         unable, without, lost, shared = (yield from self.share())["flags"]

@@ -207,6 +207,10 @@ class Predictor(Method[Own]):
         sums = nested("train", self.score(model, rows.train))
         return sums | (nested("test", self.score(model, rows.test)) if rows.tested else {})
 
+    def can_be_scored(self, model: Arrays) -> bool:
+        """At the coordinator: whether this earlier model still runs, as the champion must."""
+        return True
+
     def can_meet(self, champion: "Predictor") -> bool:
         """Whether `scores_beside` can set this champion's scores beside its own."""
         return True

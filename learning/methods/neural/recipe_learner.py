@@ -15,7 +15,7 @@ from ....core.arrays import nested, under
 from ....core.errors import CosiloError
 from ...cells.columns import Column
 from ...features.scaling import scaling_key
-from ...method import Agreement, AnalysisSettings, Array, Arrays, Predictor, Rows, Sum, Sums
+from ...method import Agreement, AnalysisSettings, Array, Arrays, Rows, Sum, Sums
 from ...training.learner import Defaults
 from ...training.supervised import Target
 from ...training.trainer import LocalSteps, Trainer, Update
@@ -228,9 +228,13 @@ class RecipeLearner(Neural[Target]):
         every = min(10, rows.train.height // 32) if self.media else 1
         return self.score(model, rows.train.gather_every(max(every, 1)))
 
-    def can_meet(self, champion: Predictor) -> bool:
-        """The weights that a champion kept at the silos are not at hand."""
-        return not (isinstance(champion, RecipeLearner) and champion.recipe.kept)
+    def can_be_scored(self, model: Arrays) -> bool:
+        """Not if its package or base has changed since, or its kept weights are at the silos."""
+        try:
+            self.network(model)
+        except Exception:  # the package's own code runs here, on the settings of an older version
+            return False
+        return not self.recipe.kept
 
 
 def _label_shift(labels: Array, base_rates: Array) -> Array:

@@ -3,6 +3,7 @@
 import base64
 import os
 import tracemalloc
+from dataclasses import replace
 
 import nibabel
 import numpy as np
@@ -15,6 +16,7 @@ from PIL import Image
 from cosilo.core import images
 from cosilo.core.errors import CosiloError, DataError
 from cosilo.core.images import Folder, decoded
+from cosilo.learning.driver import fit_here
 from cosilo.learning.methods.neural import examples
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
@@ -213,3 +215,13 @@ def test_images_stream_through_a_cache_of_fixed_size(tmp_path, monkeypatch):
 def test_what_cannot_be_done_with_an_image_is_refused(old, new, message):
     with pytest.raises(CosiloError, match=message):
         loaded([], STUDY.replace(old, new))
+
+
+def test_a_champion_whose_network_has_since_been_edited_does_not_fail_the_run(tmp_path):
+    sites = [write_site(tmp_path, name) for name in SITES]
+    champion, old, _ = trained(sites, STUDY)
+    method, silos = loaded(sites, STUDY)
+    silos = [replace(rows, test=rows.train, champion=rows.train) for rows in silos]
+    for layout, is_compared in ((old.model["layout"], True), (~old.model["layout"], False)):
+        method.champion = Model(champion.analysis, {}).method, old.model | {"layout": layout}
+        assert (fit_here(method, silos)[0].compared is not None) == is_compared

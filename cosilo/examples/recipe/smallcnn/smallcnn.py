@@ -11,12 +11,11 @@ def block(inputs, outputs):
 
 
 class SmallCnn(Recipe):
-    rounds, batch_size, learning_rate = 20, 32, 0.002  # a study's [training] overrides these
-    server_learning_rate = 1.5
+    rounds, batch_size, learning_rate = 20, 64, 0.002  # a study's [training] overrides these
     adjusts_labels = True  # the silos hold different classes
 
-    def __init__(self, channels=(16, 32), hidden=128, dropout=0.3):  # the study's settings
-        self.channels, self.hidden, self.dropout = channels, hidden, dropout
+    def __init__(self, channels=(16, 32), hidden=128):  # the study's settings
+        self.channels, self.hidden = channels, hidden
 
     def network(self, inputs, outputs):
         first, second = self.channels
@@ -24,9 +23,7 @@ class SmallCnn(Recipe):
             block(1, first),
             block(first, second),
             nn.Flatten(),
-            nn.Dropout(self.dropout),
             nn.Linear(second * 7 * 7, self.hidden),
             nn.ReLU(),
-            nn.Dropout(self.dropout),
             nn.Linear(self.hidden, outputs),
         )
