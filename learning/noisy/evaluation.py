@@ -142,6 +142,8 @@ class NoisyEvaluation:
         method, theirs, shown = self.method, known, nested("model", model) | nested("new", known)
         if method.champion is None or method.champion[0].outcomes()[:1] != method.outcomes()[:1]:
             return None
+        if not method.champion[0].can_be_scored(method.champion[1]):
+            return None
         if method.metric == "auroc":
             theirs = known | {"edges": auroc.FIRST_EDGES}
             for _ in range(self.locate.times):
