@@ -231,7 +231,9 @@ def flower():
     clients = [subprocess.Popen(command, env=env, cwd=here) for command in commands]
     every = dict.fromkeys(["min_fit_clients", "min_evaluate_clients", "min_available_clients"], 4)
     averaging = strategy.FedAvg(**every, on_fit_config_fn=lambda number: {"round": number - 1})
-    history = start_server(server_address=address, config=ServerConfig(20), strategy=averaging)
+    history = start_server(
+        server_address=address, config=ServerConfig(plain_recipe().rounds), strategy=averaging
+    )
     for client in clients:
         client.wait()
     report("flower", 1 - history.losses_distributed[-1][1], began)

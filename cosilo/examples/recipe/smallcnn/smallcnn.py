@@ -11,7 +11,7 @@ def block(inputs, outputs):
 
 
 class SmallCnn(Recipe):
-    rounds, batch_size, learning_rate = 20, 64, 0.002  # a study's [training] overrides these
+    rounds, batch_size, learning_rate = 30, 64, 0.002  # a study's [training] overrides these
     adjusts_labels = True  # the silos hold different classes
 
     def __init__(self, channels=(16, 32), hidden=128):  # the study's settings
