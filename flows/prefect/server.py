@@ -100,7 +100,7 @@ def serve(home: Home, listener: socket.socket, purpose: str) -> None:
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             with migrating:
                 await super().startup(sockets)
-            os.nice(10)  # its bookkeeping can wait for the gaps in a round
+            os.nice(5)  # its bookkeeping can wait for the gaps in a round
 
     config = uvicorn.Config(
         patient(create_app(final=True)),
