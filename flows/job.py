@@ -164,6 +164,8 @@ class Job:
         self._shown = FlowRun(self._prefect, id)
         self._events.listener, self._brake.asked = self._shown.hear, self._shown.asked
         self._link(run, tracker, id)
+        if self._order.flow_run:  # it may have those of earlier attempts
+            coordinator.tasks = self._prefect.ended_tasks(id)
         coordinator.prefect_url = self._order.prefect.run_url(id)
         COORDINATOR.set(coordinator)
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._brake.pull)

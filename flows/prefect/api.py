@@ -138,11 +138,13 @@ class Prefect:
             "task_runs": {"flow_run_id": {"any_": [flow_run]}, "state": {"type": {"any_": states}}}
         }
 
+    def ended_tasks(self, flow_run: str) -> int:
+        return int(self.call("POST", "/task_runs/count", self._tasks_of(flow_run, *ENDED)))
+
     def wait_for_tasks(self, flow_run: str, count: int) -> None:
         """The server records tasks in batches; wait while it is still catching up."""
-        query = self._tasks_of(flow_run, *ENDED)
         last, moved = -1, time.monotonic()
-        while (recorded := self.call("POST", "/task_runs/count", query)) < count:
+        while (recorded := self.ended_tasks(flow_run)) < count:
             if recorded != last:
                 last, moved = recorded, time.monotonic()
             elif time.monotonic() - moved > 5:

@@ -55,7 +55,7 @@ class Coordinator:
         self.brake, self._place = brake, ExitStack()
         self.summary: RunSummary | None = None  # once it is registered
         self.skipped: str | None = None  # why, if so
-        self.tasks = 0  # how many Prefect tasks were started
+        self.tasks = 0  # how many tasks its flow run has started
         self._analyses: dict[str, AnalysisSummary] = {}
         self._models: dict[str, Model] = {}
         self._compared: dict[str, Comparison] = {}

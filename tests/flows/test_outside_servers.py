@@ -106,7 +106,7 @@ def test_the_demo_runs_on_outside_servers_and_its_model_predicts(tmp_path):
         rows = home / "demo" / "silos" / "dayton.csv"
         cosilo("predict", "admissions", rows, "--out", tmp_path / "risk.csv")
 
-        stranger = httpx.post(f"{env['PREFECT_API_URL']}/flow_runs/count", trust_env=False)
+        stranger = httpx.get(f"{env['PREFECT_API_URL']}/admin/settings", trust_env=False)
         assert stranger.status_code == 401
         assert select(url, "prefect", "select state_name from flow_run") == [("Completed",)]
         tasks = dict(select(url, "prefect", "select name, state_name from task_run"))

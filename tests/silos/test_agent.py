@@ -255,7 +255,8 @@ def test_a_silo_that_has_found_a_patient_does_not_go_on_without_a_new_pass(tmp_p
     driver = coordinator.open().clear(until=5)
     verdict = coordinator.total(coordinator.sum(5), dict.fromkeys(coordinator.names, driver.state))
     assert verdict["leaving"] == 1
-    assert refused(coordinator.contribute("s0", coordinator.sum(6), driver.state), "singled out")
+    commit = coordinator.sum(len(driver.sums) - 1)
+    assert refused(coordinator.contribute("s0", commit, driver.state), "singled out")
 
 
 def test_an_earlier_release_cannot_be_kept_from_the_test(coordinator):
