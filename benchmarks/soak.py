@@ -13,6 +13,7 @@ import argparse
 import json
 import os
 import random
+import re
 import signal
 import sqlite3
 import sys
@@ -196,6 +197,9 @@ class Soak:
             if command.has_ended():
                 id = id or next((r.id for r in all_runs(stage.home) if r.id not in known), "")
                 if command.code == 0:
+                    if refusal := re.search(".*did not take the model.*", command.output()):
+                        self._mend(refusal[0])
+                        stage.restart_the_dead()
                     break
                 self._mend(command.output().rpartition("\nError: ")[2].strip()[-600:])
                 command, tries, moved = stage.start("resume", id), tries + 1, time.monotonic()

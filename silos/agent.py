@@ -46,6 +46,7 @@ class Agent:
             self._keep_private(f"{error} {error.detail}")
         except CosiloError as error:
             reason, counts = str(error), not isinstance(error, OnHold | Unreadable)
+            passing = isinstance(error, Unreadable) and isinstance(request, m.Deliver)
         except (Exception, PanicException) as error:  # its text may quote a cell
             reason = f"It failed with {type(error).__name__}. Its operator can read faults.log."
             self._keep_private(trace := traceback.format_exc())

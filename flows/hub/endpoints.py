@@ -31,6 +31,7 @@ MAX_PLAIN_BYTES = 64 << 10  # any request but an answer
 _CHUNK_BYTES = 1 << 17
 _QUEUE_SECONDS = 0.25
 _OUTBOX_SECONDS = 86400
+_MENDING_SECONDS = 7 * 86400  # for which what a silo could not store is sent again
 _PRESENCE_SECONDS = 15  # between notes of a silo that keeps calling
 
 
@@ -169,7 +170,8 @@ class Hub:
             with path.open("rb") as file:
                 letter = Letter(b"", file, size=path.stat().st_size)
                 answer = await self.mailboxes[name].send(path.name, letter, _OUTBOX_SECONDS, True)
-            if m.is_put_off(answer):
+            is_fresh = time.time() - path.stat().st_mtime < _MENDING_SECONDS
+            if isinstance(answer, m.Absent) or (m.is_put_off(answer) and is_fresh):
                 return
             path.unlink()
 

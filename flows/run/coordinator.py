@@ -209,8 +209,9 @@ class Coordinator:
             if m.is_put_off(answer):
                 self._late.add(silo)
                 self._control.post_later(silo, requests[silo], content)
-            elif isinstance(answer, m.Refused):
-                self.tell(f"Silo {silo} did not take the model: {answer.reason}")
+            if isinstance(answer, m.Refused):
+                again = " It is offered again for seven days." * answer.passing
+                self.tell(f"Silo {silo} did not take the model: {answer.reason}{again}")
             elif isinstance(answer, m.Done) and answer.gains:
                 self._gains[f"{silo} ({name})" if self.study.analyses else silo] = answer.gains
         file.unlink()

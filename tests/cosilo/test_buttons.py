@@ -109,6 +109,8 @@ def test_pause_resume_a_silo_that_drops_out_and_cancel_in_mid_run(federation, pa
     try:
         wait_for(lambda: "Waiting for silo south" in federation.log_of(flow_run))
         page.open(flow_run, "RUNNING")
+        page.page.get_by_role("combobox", name="log sort order").click()  # a long log shows in part
+        page.page.get_by_role("option", name="Newest to oldest").click()
         page.shows("Waiting for silo south")
     finally:
         federation.serve("south")

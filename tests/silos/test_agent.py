@@ -320,6 +320,13 @@ def test_shares_that_were_dealt_ahead_serve_one_sum_of_one_state(seven, is_hones
     assert isinstance(seven.reveal("s1", signed), m.Revealed) == is_honest
 
 
+def test_a_model_is_asked_for_again_if_a_damaged_file_keeps_it_out(coordinator):
+    coordinator.open().total(coordinator.sum())
+    (coordinator.agents["s0"].config.home / "runs" / "run1" / "run.json").write_text("{")
+    answer = coordinator.ask("s0", m.Deliver(run="run1", analysis=0, kept=None))
+    assert refused(answer, "run.json is damaged") and m.is_put_off(answer)
+
+
 def test_a_short_survivor_list_is_refused(seven):
     seven.upload_with_shares()
     assert refused(seven.confirm("s0", seven.names[:4]), "at least 5")

@@ -88,7 +88,8 @@ def test_the_ui_is_one_guarded_process(ui):
 @pytest.mark.slow
 def test_a_link_to_prefect_works_after_a_run_that_had_a_server_of_its_own(ui, store):
     link = own_prefect(Home(store.home), 1, temporary=True).run_url("flow-1")
-    page = httpx.get(link, trust_env=False, timeout=180, follow_redirects=True)
+    as_a_browser = {"headers": {"Accept": "text/html"}, "follow_redirects": True}
+    page = httpx.get(link, trust_env=False, timeout=180, **as_a_browser)
     assert page.status_code == 200 and "Prefect" in page.text
 
 
