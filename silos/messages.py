@@ -301,7 +301,7 @@ class Done(Message):
 class Refused(Message):
     op: Literal["refused"] = "refused"
     reason: Text
-    passing: bool = False  # the cause is its disk or a file there, and says nothing of what was asked
+    passing: bool = False  # the cause is on its disk, and says nothing of what was asked
 
 
 class Absent(Message):
