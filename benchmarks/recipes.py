@@ -8,6 +8,7 @@ The case `flower` needs flwr, and runs its server and four clients on loopback.
 
 import argparse
 import csv
+import itertools
 import json
 import os
 import resource
@@ -15,9 +16,11 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 RECIPE = Path(__file__).parents[1] / "cosilo/examples/recipe/smallcnn"
 SILOS = ["north", "south", "east", "west"]
@@ -62,7 +65,8 @@ def clocks():
 
 def report(name, accuracy, began):
     wall, processor = clocks() - began
-    print(f"{name}: {accuracy:.4f} in {wall:.0f} s, and {processor:.0f} s of processor time")
+    times = f"{wall:.0f} s, and {processor:.0f} s of processor time"
+    print(f"{name}: {accuracy:.4f} in {times}", flush=True)
 
 
 def run(name, text, silos):
@@ -73,7 +77,8 @@ def run(name, text, silos):
     began = clocks()
     command = [sys.executable, "-m", "cosilo", "run", study, "--silos", silos, "--json"]
     result = json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
-    report(name, result["metrics"]["test_accuracy"], began)
+    report(name, accuracy := result["metrics"]["test_accuracy"], began)
+    return accuracy
 
 
 def recipe():
@@ -101,10 +106,43 @@ def text():
     run("text", f"{study}[training]\ndeadline = 3600", silos)
 
 
+def dealt(silos, ways):
+    """Silo files in which each of the four sites has dealt its rows out to so many silos."""
+    (folder := silos.with_name(f"{silos.name}-{ways}")).mkdir(exist_ok=True)
+    for silo, part in itertools.product(SILOS, range(ways)):
+        text = (silos / f"{silo}.toml").read_text().replace(f'"{silo}"', f'"{silo}{part}"')
+        table = tomllib.loads(text)["tables"]["t"]
+        for key in ("path", "test_path"):
+            own = folder / f"{silo}{part}.{key}.csv"
+            pl.read_csv(table[key])[part::ways].write_csv(own)
+            text = text.replace(table[key], str(own))
+        (folder / f"{silo}{part}.toml").write_text(text)
+    return folder
+
+
+def with_bits(name, study, silos):
+    """Mean accuracy over three seeds, at 32 and at 8 bits, on 20 silos and on 4."""
+    for ways in (5, 1):
+        scores = {32: [], 8: []}
+        for seed, bits in itertools.product(range(3), scores):
+            training = f"\n[training]\ndeadline = 3600\nseed = {seed}\nbits = {bits}"
+            label = f"{name}-{4 * ways}-silos-{bits}-bits-{seed}"
+            scores[bits].append(run(label, study + training, dealt(silos, ways)))
+        full, few = map(np.mean, scores.values())
+        print(f"{name}, {4 * ways} silos: {full:.4f} at 32 bits, {few:.4f} at 8", flush=True)
+
+
+def image_bits():
+    with_bits("fashion", CNN, fashion())
+
+
+def text_bits():
+    study, silos = abstracts()
+    with_bits("abstracts", f"{study}tokens = 64", silos)
+
+
 def at_a_silo(study, file):
     """The method, a silo's rows, and the sum of its rounds."""
-    import tomllib
-
     from cosilo.learning.method.interface import method_for
     from cosilo.learning.method.study import Study
     from cosilo.silos.config import SiloConfig
@@ -264,7 +302,8 @@ def memory():
 
 
 if __name__ == "__main__":
-    cases = {f.__name__: f for f in (recipe, flower, local, traffic, memory, text, image, private)}
+    every = recipe, flower, local, traffic, memory, text, image, private, image_bits, text_bits
+    cases = {case.__name__: case for case in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
@@ -274,4 +313,3 @@ if __name__ == "__main__":
     WORK.mkdir(parents=True, exist_ok=True)
     for case in given.cases or cases:
         cases[case]()
-        sys.stdout.flush()
