@@ -9,12 +9,13 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
 from cosilo.flows.hub.mailbox import RunningTotal
-from cosilo.privacy import fixed_point, shamir
+from cosilo.privacy import fixed_point, masks, shamir
 from cosilo.privacy.fixed_point import UselessTotal
 from cosilo.privacy.identity import Identity, Violation
 from cosilo.privacy.ring import Words
@@ -202,3 +203,12 @@ def test_masked_words_are_freed_at_once():
     alive = weakref.ref(words)
     del words
     assert alive() is None
+
+
+def test_a_mask_is_aes_256_in_counter_mode_however_it_is_cut():
+    stream, got = masks.mask(b"secret", "sum"), memoryview(bytearray(100_000))
+    for start, end in itertools.pairwise([0, 1, 24, 4099, 100_000]):
+        stream(got[start:end])
+    counters = b"".join((2 + i).to_bytes(16, "big") for i in range(100_000 // 16))
+    aes = Cipher(algorithms.AES256(masks.derive(b"secret", "mask sum")), modes.ECB())
+    assert got == aes.encryptor().update(counters)
