@@ -25,14 +25,20 @@ def private_opener(path: str, flags: int) -> int:
 
 
 @contextmanager
-def replacing(file: Path) -> Iterator[BinaryIO]:
-    """What is written takes the file's place once the block has ended."""
+def replacing(file: Path, spare: Path | None = None) -> Iterator[BinaryIO]:
+    """What is written takes the file's place once the block has ended.
+
+    A `spare` file is used up, since writing over its room is much faster than finding new room.
+    """
     descriptor, partial = tempfile.mkstemp(dir=private_folder(file.parent), prefix=".partial-")
     try:
-        with os.fdopen(descriptor, "wb") as stream:
+        os.close(descriptor)
+        if spare and spare.exists():
+            spare.replace(partial)
+        with Path(partial).open("r+b") as stream:
             yield stream
-            stream.flush()
-            os.fsync(descriptor)
+            stream.truncate()
+            os.fsync(stream.fileno())
         Path(partial).replace(file)
     except BaseException:
         Path(partial).unlink(missing_ok=True)

@@ -5,8 +5,6 @@ Feedback Fixes SignSGD" (ICML 2019). The first round finds the scales and the la
 still owed, so both are at full precision.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from ...core.arrays import Array, Arrays
@@ -17,41 +15,33 @@ OWED = "owed"  # in a silo's `local`
 _DIGITS, _WORTH = "increment.digits", "increment.worth"
 _LARGE = 100_000  # parameters, from which 16 bits are the default
 _FEWEST_LEVELS = 3, 255  # on each side of zero, of a silo's share: if asked for, and by default
-_BLOCKS, _SHORTEST, _AT_ONCE = 256, 4096, 1 << 15
+_BLOCKS, _SHORTEST = 256, 4096
 _TINY = 1e-30
 
 
-def _length(size: int) -> int:
-    return max(_SHORTEST, -(-size // _BLOCKS))
+def _blocks(size: int) -> list[slice]:
+    """Each has a unit of its own. All work on one is done while it is in the processor's cache."""
+    length = max(_SHORTEST, -(-size // _BLOCKS))
+    return [slice(first, first + length) for first in range(0, size, length)]
 
 
-def _parts(size: int) -> Iterator[tuple[int, slice]]:
-    """Each block's number, with pieces of it that stay in the processor's cache."""
-    for block, first in enumerate(range(0, size, length := _length(size))):
-        end = min(first + length, size)
-        yield from ((block, slice(i, min(i + _AT_ONCE, end))) for i in range(first, end, _AT_ONCE))
+def _peak(values: Array) -> Array:
+    return np.maximum(values.max(), -values.min())
 
 
-def _peaks(values: Array) -> Array:
-    starts = np.arange(0, len(values), _length(len(values)))
-    return np.maximum(np.maximum.reduceat(values, starts), -np.minimum.reduceat(values, starts))
-
-
-def _rounded(values: Array, units: Array, most: int, bits: int) -> Array:
-    """Whole units, up to `most`. What they leave out stays in `values`."""
-    digits = np.empty(len(values), f"int{bits}")
-    for block, part in _parts(len(values)):
-        whole = np.rint(values[part] / units[block]).clip(-most, most)
-        digits[part] = whole
-        whole *= units[block]
-        values[part] -= whole
-    return digits
+def _round(values: Array, unit: Array, most: int, digits: Array) -> None:
+    """Into `digits`, as whole units up to `most`. What they leave out stays in `values`."""
+    whole = values / unit
+    np.rint(whole, out=whole).clip(-most, most, out=whole)
+    digits[:] = whole
+    whole *= unit
+    values -= whole
 
 
 def _added(base: Array | None, digits: Array, units: Array) -> Array:
     """The same on every machine, since each step is one rounded operation."""
     values = np.empty(len(digits), units.dtype)
-    for block, part in _parts(len(digits)):
+    for block, part in enumerate(_blocks(len(digits))):
         np.multiply(digits[part], units[block], out=values[part])
         if base is not None:
             values[part] += base[part]
@@ -90,14 +80,18 @@ class Compression:
         """At a silo. It takes over the memory of `change`."""
         if (bits := self._bits(change)) is None:
             return {"change": change}
-        if OWED in local:
-            change += local.pop(OWED)
+        owed, peaks = local.pop(OWED, None), []
+        digits = np.empty(len(change), f"int{bits}") if UNITS in state else None
+        for block, part in enumerate(_blocks(len(change))):
+            if owed is not None:
+                change[part] += owed[part]
+            peaks.append(_peak(change[part]))
+            if digits is not None:
+                _round(change[part], state[UNITS][block], self._most(bits), digits[part])
+        if digits is not None:
+            local[OWED], change = change, digits
         # A high power makes the sum follow the silo whose changes are largest.
-        given = {"change": change, "peaks": _peaks(change).astype(np.float64) ** 4}
-        if UNITS in state:
-            given["change"] = _rounded(change, state[UNITS], self._most(bits), bits)
-            local[OWED] = change
-        return given
+        return {"change": change, "peaks": np.array(peaks, np.float64) ** 4}
 
     def change(self, state: Arrays, total: Arrays) -> Array:
         """At the coordinator, the sum of the silos' changes."""
@@ -117,9 +111,12 @@ class Compression:
             # The more levels a silo has, the more of them are kept for changes that grow.
             units = total["peaks"] ** (1 / 4) / (2 * self._most(bits) ** (3 / 4))
             after[UNITS] = np.maximum(units, _TINY).astype(old.dtype)
-        owed -= old
-        most = 2 ** (bits - 1) - 1
-        if not np.isfinite(worth := np.maximum(_peaks(owed) / most, _TINY).astype(old.dtype)).all():
-            raise CosiloError(NOT_FINITE)
-        after |= {_DIGITS: _rounded(owed, worth, most, bits), _WORTH: worth, "_owed": owed}
-        return incremented(before, after)
+        most, blocks = 2 ** (bits - 1) - 1, _blocks(len(old))
+        digits, worth = np.empty(len(old), f"int{bits}"), np.empty(len(blocks), old.dtype)
+        for block, part in enumerate(blocks):
+            owed[part] -= old[part]
+            worth[block] = np.maximum(_peak(owed[part]) / most, _TINY)
+            if not np.isfinite(worth[block]):
+                raise CosiloError(NOT_FINITE)
+            _round(owed[part], worth[block], most, digits[part])
+        return incremented(before, after | {_DIGITS: digits, _WORTH: worth, "_owed": owed})

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...core.arrays import Arrays, pieces, read_arrays
-from ...core.atomic import write_atomically
+from ...core.atomic import replacing
 from ...core.errors import CosiloError
 from ...core.record import Record
 from ...privacy.identity import Violation, digest
@@ -72,17 +72,22 @@ class Locals:
         return self._held[kept]
 
     def save(self, position: Position, local: Arrays, kept: Position | None) -> None:
+        wanted = {position: local} | ({kept: self.load(kept)} if kept else {})
+        spent = [
+            self._file(old)
+            for old, arrays in self._held.items()
+            if arrays and old not in wanted and old.analysis == position.analysis
+        ]
         if local:
-            write_atomically(self._file(position), *pieces(local, {"format": 1}))
+            with replacing(self._file(position), *spent[:1]) as stream:
+                stream.writelines(pieces(local, {"format": 1}))
             if not self._marks(position):
                 self._file(position).with_suffix(".first").touch(0o600)
         else:
             for mark in self._marks(position):
                 mark.unlink()
-        wanted = {position: local} | ({kept: self.load(kept)} if kept else {})
-        for old, arrays in self._held.items():
-            if arrays and old not in wanted and old.analysis == position.analysis:
-                self._file(old).unlink(missing_ok=True)
+        for file in spent:
+            file.unlink(missing_ok=True)
         self._held = wanted
 
     def clear(self) -> None:

@@ -126,3 +126,13 @@ def test_private_state_that_is_cut_or_lost_is_not_taken_for_none(tmp_path):
     file.unlink()
     with pytest.raises(CosiloError, match="is lost"):
         Locals(tmp_path).load(second)
+
+
+def test_private_state_is_kept_for_the_last_two_sums_and_may_shrink(tmp_path):
+    steps, kept = [Position(analysis=1, phase=0, step=step) for step in range(4)], Locals(tmp_path)
+    for size, before, step in zip((900, 90, 9, 1), [None, *steps], steps, strict=False):
+        kept.save(step, {"owed": np.arange(size)}, before)
+    last = [Locals(tmp_path).load(step)["owed"].tolist() for step in steps[2:]]
+    assert last == [[*range(9)], [0]]
+    sizes = [file.stat().st_size for file in tmp_path.iterdir() if file.suffix != ".first"]
+    assert len(sizes) == 2 and max(sizes) < 300
