@@ -5,8 +5,10 @@
 Five studies run at once, and each run registers a network. Sizes are taken after pruning.
 """
 
+import sqlite3
 import sys
 import tempfile
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +39,12 @@ def size(*paths: Path) -> int:
     return sum(file.stat().st_size for file in files)
 
 
+def rows_in(database: Path) -> int:
+    with closing(sqlite3.connect(database, timeout=60)) as store:
+        tables = store.execute("select name from sqlite_master where type = 'table'").fetchall()
+        return sum(store.execute(f'select count(*) from "{t}"').fetchone()[0] for (t,) in tables)
+
+
 def measure(federation: Federation) -> dict[str, float]:
     home, silo = federation.home, federation.folder / "south/.cosilo/south"
     parts = {
@@ -49,6 +57,8 @@ def measure(federation: Federation) -> dict[str, float]:
     parts["a silo's audit log"] = size(silo / "audit.jsonl")
     parts["the rest of a silo"] = size(silo) - size(silo / "audit.jsonl")
     found = {f"Disk, kB: {name}": size / 1e3 for name, size in parts.items()}
+    for name, file in (("MLflow's", "mlflow.db"), ("Prefect's", "prefect/prefect.db")):
+        found[f"Rows: {name} database"] = rows_in(home / file)
     processes = {name: child_of(federation.up, module) for name, module in SERVERS.items()}
     processes["`up`"] = psutil.Process(federation.up.pid)
     processes["a silo"] = psutil.Process(federation.silos["south"].pid)

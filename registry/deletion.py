@@ -67,6 +67,7 @@ def delete_runs(store: Store, run_ids: list[str]) -> None:
                 if store.artifacts in folder.parents[1:]:
                     shutil.rmtree(folder, ignore_errors=True)
             _purge(store, runs, models)
+            store.drop_leftovers()
 
 
 def _purge(store: Store, run_ids: list[str], model_ids: list[str]) -> None:

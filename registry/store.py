@@ -35,6 +35,19 @@ _PATHS = (
     ("model_versions", "source"),
     ("model_versions", "storage_location"),
 )
+# A deleted version stays if it is the last, so that its number is not given again.
+_LEFTOVERS = """
+pragma foreign_keys = on;
+begin immediate;
+create temp view gone as select name, version from model_versions as own
+    where current_stage = 'Deleted_Internal'
+    and version < (select max(version) from model_versions where name = own.name);
+delete from model_version_tags where (name, version) in gone;
+delete from model_versions where (name, version) in gone;
+delete from inputs where source_type = 'RUN_OUTPUT'
+    and source_id not in (select run_uuid from runs);
+commit;
+"""
 
 
 class Store:
@@ -107,6 +120,11 @@ class Store:
                                 f"where substr({column}, 1, :end) = :old || '/'",
                                 {"here": here, "old": old, "end": len(old) + 1},
                             )
+
+    def drop_leftovers(self) -> None:
+        """The rows of deleted runs and versions, which no command of MLflow's removes."""
+        with closing(sqlite3.connect(self.database, timeout=60)) as store:
+            store.executescript(_LEFTOVERS)
 
     def _create(self) -> None:
         """MLflow's own migrations, run in memory: faster, and a crash leaves no half of a store."""

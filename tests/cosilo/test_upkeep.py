@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import time
 from contextlib import closing
@@ -118,6 +119,9 @@ def test_pruning_deletes_old_runs_everywhere_but_those_in_use(federation, three_
     ]
     versions = federation.mlflow().search_model_versions("name = 'kept'")
     assert {version.run_id for version in versions} == set(left)
+    with closing(sqlite3.connect(federation.home / "mlflow.db")) as store:
+        rows = [line for line in store.iterdump() if line.startswith("INSERT")]
+    assert not [row for row in rows if three_runs[1] in row or "'kept',2," in row]
     for name in ("model.safetensors", "report.html"):
         assert len(list(folder.rglob(name))) == 2
     assert federation("predict", "models:/kept@paper", "five.csv")
