@@ -18,6 +18,7 @@ from uuid import UUID
 import uvloop
 from filelock import Timeout
 
+from ..core.allocator import keep_freed_memory
 from ..core.atomic import write_atomically
 from ..core.disk import cannot_write, disk_fault, in_words
 from ..core.errors import CosiloError
@@ -247,6 +248,7 @@ def main(file: Path, read: Callable[[str], Study] | None = None) -> None:
     """Its order will be written to `file`. A warm worker can also `read` a study's file."""
     events = Events(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # stray output goes to the log
+    keep_freed_memory()
     home = None
     try:
         with LOADING:

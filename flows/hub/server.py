@@ -13,6 +13,7 @@ from pathlib import Path
 import uvloop
 from aiohttp import web
 
+from ...core.allocator import keep_freed_memory, release_freed_memory
 from ...core.errors import CosiloError
 from ...silos import messages as m
 from .authority import Authority
@@ -47,6 +48,8 @@ class Caller:
                 if work is not None:
                     work.cancel()
                     await asyncio.wait([work])
+                self._total = RunningTotal()
+                release_freed_memory()
 
     async def _reply(self, reply: Reply, *after: memoryview) -> None:
         await self._channel.send(reply.model_dump_json().encode(), after)
@@ -132,4 +135,5 @@ async def serve(folder: Path, public: socket.socket) -> None:
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.WARNING)
+    keep_freed_memory()
     uvloop.run(serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))))

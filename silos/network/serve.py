@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ...core import notices
+from ...core.allocator import keep_freed_memory, release_freed_memory
 from ...core.disk import disk_fault
 from ...core.errors import CosiloError
 from ...privacy.ring import Words
@@ -34,6 +35,7 @@ class Server:
         self._next_renewal = 0.0
 
     def forever(self) -> None:
+        keep_freed_memory()
         while True:
             with closing(self._membership.link()) as link:
                 try:
@@ -80,6 +82,7 @@ class Server:
 
     def _reply(self, received: tuple[m.Asked, memoryview] | None) -> list[bytes]:
         if received is None:
+            release_freed_memory()
             with suppress(CosiloError):
                 self._agent.reload()
             return []
