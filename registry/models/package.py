@@ -1,11 +1,13 @@
 """A model as an MLflow pyfunc that runs where cosilo is not installed."""
 
+import io
 import json
 import platform
-import shutil
+from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution, packages_distributions
 from pathlib import Path
 from typing import TYPE_CHECKING
+from zipfile import ZipFile, ZipInfo
 
 import polars as pl
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 _CORE = ("mlflow", "numpy", "pandas", "polars", "pyarrow", "pydantic", "scipy")
 
 
+@cache
 def _pinned(requirement: str) -> str:
     try:
         installed = distribution(requirement)
@@ -82,6 +85,24 @@ def _signature(model: Model, example: pl.DataFrame) -> "ModelSignature":
     return ModelSignature(Schema([*given]) if given else None, Schema([*answers]))
 
 
+@cache
+def _source() -> bytes:
+    """As one archive, which Python can import from, since a store takes its time over each file."""
+    with ZipFile(content := io.BytesIO(), "w") as archive:
+        for folder in (Path(package.__path__[0]) for package in (core, learning, privacy)):
+            for file in sorted(folder.rglob("*.py")):
+                name = file.relative_to(folder.parent).as_posix()
+                archive.writestr(ZipInfo(name), file.read_bytes())
+    return content.getvalue()
+
+
+def warm_up() -> None:
+    """Reads what is the same for every model."""
+    _source()
+    for requirement in _CORE:
+        _pinned(requirement)
+
+
 def save(model: Model, folder: Path) -> None:
     import mlflow.pyfunc
     import pandas as pd
@@ -102,9 +123,6 @@ def save(model: Model, folder: Path) -> None:
         uv_project_path=folder,  # or MLflow adds the working folder's uv project to the model
     )
     (folder / MODEL_FILE).write_bytes(model.to_bytes())
-    if not _is_ours(model):  # its class builds on the installed cosilo, which no copy can replace
-        return
-    for package in (core, learning, privacy):
-        source = Path(package.__path__[0])
-        caches = shutil.ignore_patterns("__pycache__", ".*")
-        shutil.copytree(source, folder / "source" / source.name, ignore=caches)
+    if _is_ours(model):  # any other builds on the installed cosilo, which no copy can replace
+        (folder / "source").mkdir()
+        (folder / "source" / "cosilo.zip").write_bytes(_source())

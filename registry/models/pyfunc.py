@@ -38,7 +38,8 @@ class CosiloModel(PythonModel):
 
     def load_context(self, context: Any) -> None:
         folder = Path(__file__).parent
-        package = _imported(folder / "source") if (folder / "source").is_dir() else "cosilo"
+        source = folder / "source" / "cosilo.zip"
+        package = _imported(source) if source.exists() else "cosilo"
         content = (folder / "model.safetensors").read_bytes()
         self.model = import_module(f"{package}.learning.model").Model.from_bytes(content)
         self.apply = import_module(f"{package}.learning.predict").predict

@@ -1,6 +1,7 @@
 import os
 import sys
 from pathlib import Path
+from zipfile import ZipFile
 
 import httpx
 import mlflow.pyfunc
@@ -84,7 +85,9 @@ def test_each_model_runs_its_own_copy_of_the_code(folder, loaded):
 
 def test_it_holds_pinned_requirements_and_no_pickle_or_project_file(folder):
     kinds = {file.suffix for file in folder.rglob("*.*") if "__pycache__" not in file.parts}
-    assert kinds == {".py", ".yaml", ".txt", ".json", ".safetensors"}
+    assert kinds == {".py", ".yaml", ".txt", ".json", ".safetensors", ".zip"}
+    with ZipFile(folder / "source" / "cosilo.zip") as source:
+        assert {Path(name).suffix for name in source.namelist()} == {".py"}
     requirements = (folder / "requirements.txt").read_text().split()
     assert f"polars=={pl.__version__}" in requirements
     assert all("==" in line and "cosilo" not in line for line in requirements)
