@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from datetime import datetime
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -38,8 +39,9 @@ _MOST_PARAMS = 100  # MLflow's limit for one batch
 _LONGEST_PARAM, _LONGEST_TAG = 6000, 8000
 
 
+@cache
 def warm_up() -> None:
-    """Loads what `Tracker.finish` needs. Call it in a thread while something else is awaited."""
+    """Loads what `Tracker.finish` needs."""
     plots.warm_up()
     template()
     with LOADING:

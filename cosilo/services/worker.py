@@ -21,6 +21,7 @@ from ..flows import job
 from ..flows.prefect.api import PrefectServer
 from ..flows.state.home import Home
 from ..learning.method.kinds import KINDS, method_class
+from ..registry.models import package
 from ..registry.models.lookup import registered
 from ..registry.store import Store
 from ..studies import load_study
@@ -30,7 +31,16 @@ from .warm import Errand, Standby, setting
 
 _MOST_BYTES = 1 << 20
 _QUIET_SECONDS = 1.0  # that a spare leaves to the run which has just begun
-_OFTEN_NEEDED = ("scipy.optimize", "dp_accounting.rdp", "anyio._backends._asyncio")
+_OFTEN_NEEDED = (
+    "scipy.optimize",
+    "dp_accounting.rdp",
+    "anyio._backends._asyncio",
+    "sqlalchemy.dialects.sqlite",
+    "alembic.config",
+    "mlflow.store.tracking.sqlalchemy_workspace_store",
+    "mlflow.store.model_registry.sqlalchemy_workspace_store",
+    "prefect.utilities.visualization",
+)
 
 
 def _load_the_rest() -> None:
@@ -38,6 +48,7 @@ def _load_the_rest() -> None:
     from mlflow.utils.requirements_utils import warn_dependency_requirement_mismatches
     from prefect.client.schemas import FlowRun, OrchestrationResult, State, TaskRun
     from prefect.events import Event
+    from sqlalchemy.orm import configure_mappers
 
     for module in _OFTEN_NEEDED:
         import_module(module)
@@ -48,6 +59,8 @@ def _load_the_rest() -> None:
     warn_dependency_requirement_mismatches(["mlflow"])  # which scans every package, once
     for schema in (FlowRun, TaskRun, State, OrchestrationResult, Event):
         schema.model_rebuild()
+    configure_mappers()
+    package.warm_up()
     gc.freeze()
 
 

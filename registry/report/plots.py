@@ -257,7 +257,7 @@ def _forest(found: Estimates, narrow: bool) -> "Figure":
         if words:  # plain text costs a fraction of a tick
             x, beside = (inches - across[0]) / across[1], axes.get_yaxis_transform()
             style |= {"bbox": {"color": "white", "pad": 0.5}} if narrow else {}
-            axes.text(x, y, words, transform=beside, ha=side, va="center", **style)
+            figure.text(x, y, words, transform=beside, ha=side, va="center", **style)
 
     end = sum(across) - 0.05
     write(0.05, -1.2, label, weight="bold")
