@@ -1,9 +1,10 @@
 """Whether a new version becomes the champion."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ...learning.evaluation.scores import gain
+from .obstacles import Obstacle
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -19,6 +20,7 @@ class Comparison:
     scores: tuple[float, float] | None  # the new model's and the champion's, on the same rows
     margin: float = 0.0  # the lead that privacy noise alone could give the new model
     rehearsals: tuple[bool, bool | None] = False, None  # whether each of the two comes from one
+    obstacle: Obstacle = field(default_factory=Obstacle)  # if there are no scores
 
 
 def champion_version(client: "MlflowClient", name: str) -> int | None:
@@ -50,10 +52,18 @@ def verdict(
             f"{stays}: it comes from the real silos, and version {version} from a rehearsal.",
         )
     if compared.scores is None:
-        return False, (
+        if compared.obstacle.is_obsolete and f"test_{metric}" in metrics:
+            return True, (
+                f"Version {version} replaces version {holder} as the champion, without a "
+                f"comparison: version {holder} no longer loads with what is installed."
+            )
+        sentences = (
             f"{stays}: it and version {version} could not be scored by {metric} on the same "
-            "held-out rows."
+            "held-out rows.",
+            compared.obstacle.cause,
+            f"To use version {version}, give it the alias `{CHAMPION}` in MLflow (`cosilo ui`).",
         )
+        return False, " ".join(filter(None, sentences))
     new, old = compared.scores
     digits = next((n for n in range(4, 17) if f"{new:.{n}g}" != f"{old:.{n}g}"), 4)
     scores = f"{metric} {new:.{digits}g} against {old:.{digits}g} on the same held-out rows"
@@ -72,10 +82,8 @@ def promote(
     client: "MlflowClient", name: str, version: int, compared: Comparison, metrics: dict[str, float]
 ) -> str:
     """Moves the alias if that is earned, and says what happened. Repeating it changes nothing."""
-    holder, real = (
-        champion_version(client, name),
-        client.get_registered_model(name).tags.get(LATEST_REAL),
-    )
+    holder = champion_version(client, name)
+    real = client.get_registered_model(name).tags.get(LATEST_REAL)
     if not compared.rehearsals[0]:
         client.set_registered_model_tag(name, LATEST_REAL, str(version))
     elif real and holder is None:

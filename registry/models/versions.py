@@ -2,16 +2,19 @@
 
 import json
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...core.errors import CosiloError
 from ...learning.model import Model
 from ..store import Store
 from ..summary import AnalysisSummary, RunSummary, part
 from ..text import markdown
 from . import package
-from .lookup import model_uri, registered
+from .lookup import load, model_uri, registered
+from .obstacles import obstacle
 from .promotion import Comparison, promote
 
 if TYPE_CHECKING:
@@ -36,6 +39,10 @@ def register(
     promotion = version.tags.get("promotion")
     if promotion is None:
         compared = compared or Comparison(model.method.metric, None, None)
+        if compared.scores is None and compared.champion_version is not None:
+            with suppress(CosiloError):  # it was deleted during the run
+                champion, _ = load(store, model_uri(name, compared.champion_version))
+                compared = replace(compared, obstacle=obstacle(champion, model))
         metrics = analysis.outcome.metrics
         with store.lock():
             promotion = promote(client, name, int(version.version), compared, metrics)

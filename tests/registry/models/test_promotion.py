@@ -1,7 +1,12 @@
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+from federation import fit
+from imaging import install
+from sites import FEATURES, patients
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.model import Model
@@ -58,6 +63,37 @@ def test_a_name_means_the_champion_or_else_the_latest(store, trial, name):
     store.client().delete_model_version(name, "3")
     with pytest.raises(CosiloError, match="it was deleted"):
         load(store, f"models:/{name}/3")
+
+
+@pytest.mark.parametrize(
+    ("change", "model", "held_out", "holder", "words"),
+    [
+        ('"bias"', "", True, 2, "version 1 no longer loads"),
+        ('"bias"', "", False, 1, "It no longer loads here (The installed package builds another"),
+        ('"bias"', "positive = 0", True, 1, "It no longer loads here"),
+        ("nothing", "positive = 0", True, 1, "Its [model] differs"),
+    ],
+)
+def test_a_champion_that_its_package_no_longer_builds_gives_way(
+    store, trial, name, tmp_path, monkeypatch, change, model, held_out, holder, words
+):
+    def run(source, more, rival, metrics):
+        sys.modules.pop("softmax", None)
+        (folder := tmp_path / str(rival)).mkdir()
+        install(monkeypatch, folder, "softmax", source)
+        text = f'[model]\nkind = "recipe"\npackage = "softmax:Softmax"\ntarget = "died"\n{more}'
+        silos = [patients(seed, 60) for seed in range(3)]
+        method, result, _ = fit(f"{FEATURES}{text}\n[training]\nrounds = 1", silos)
+        tracker = trial.start(store, name)
+        summary = trial.summary(tracker, name, replace(trial.outcome, plots={}, metrics=metrics))
+        models = {name: Model(method.analysis, result.model)}
+        return tracker.finish(summary, models, {name: Comparison("auroc", rival, None)})
+
+    source, scores = (Path(__file__).parents[3] / "docs/softmax.py").read_text(), {"test_auroc": 1}
+    run(source, "", None, scores)
+    summary = run(source.replace(change, '"intercept"'), model, 1, scores if held_out else {})
+    assert words in summary.analyses[name].promotion
+    assert champion(store, name)[1] == holder
 
 
 def test_a_name_never_means_a_rehearsals_model_beside_a_real_one(store, trial, name):
