@@ -61,11 +61,16 @@ class PackageOptions(Options):
         if self.code() not in sys.modules:
             _IMPORTED[self.code()] = package_version(self.code())
         try:
-            found = getattr(import_module(module), name, None)
+            found = getattr(imported := import_module(module), name, None)
         except ImportError as error:
             raise CosiloError(
                 f"Package {self.code()!r} cannot be imported ({error}). Install it {_EVERYWHERE}."
             ) from None
+        if found is None and getattr(imported, "__file__", None) is None:
+            raise CosiloError(
+                f"Python finds only a folder named {module!r}, and no package. Install it "
+                f"{_EVERYWHERE}."
+            )
         # Allowing a package does not allow whatever it has imported from elsewhere.
         home = str(getattr(found, "__module__", None)).partition(".")[0]
         if not callable(found) or home != self.code():

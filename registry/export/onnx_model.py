@@ -43,7 +43,7 @@ def onnx_of(model: Model, about: dict[str, str]) -> Any:
     if not (isinstance(method, Regression | Trees | Neural) and is_plain):
         raise CosiloError(
             "ONNX is for regressions, trees and networks of numbers and levels. Serve this model "
-            "with MLflow, or export a network's weights as .safetensors."
+            "with MLflow. The weights of an image or text model export as .safetensors."
         )
     if not method.features():
         raise CosiloError("The model has no feature, so it is one number. Use `cosilo predict`.")

@@ -39,7 +39,8 @@ def state_dict_of(model: Model) -> tuple[Arrays, dict[str, str]]:
     method, arrays = model.method, model.arrays
     if not isinstance(method, Mlp | RecipeLearner):
         raise CosiloError(
-            f"Kind {method.options.kind!r} has no state_dict. Export a regression or trees as ONNX."
+            f"Kind {method.options.kind!r} has no state_dict. Regressions and trees export as "
+            ".onnx, and any model can be served with MLflow."
         )
     named = _sequential(method, arrays) if isinstance(method, Mlp) else _of_recipe(method, arrays)
     about = {name: arrays[name].tolist() for name in _SCALING if name in arrays}

@@ -24,6 +24,7 @@ from .examples import ImageCache, Images, SiloExamples
 from .neural import CHUNK, Neural
 from .own_metrics import OwnMetrics
 from .recipe import ArrayRecipe, BaseRecipe, LocalRound, Recipe
+from .recipe_checks import check_recipe
 from .runner import KEPT, Blueprint, Corrections, Runner, check_outputs
 
 _PASSES_KEPT = 4  # the final scores go over the same rows several times
@@ -77,7 +78,7 @@ class RecipeLearner(Neural[Target]):
         return [column for column in self.features() if column.kind != "text"]
 
     def sums(self) -> list[Sum]:
-        recipe = self.recipe
+        check_recipe(recipe := self.recipe)
         if self.strategy == "scaffold" and self.options.kind != "torch":
             raise CosiloError(
                 "SCAFFOLD needs plain gradient steps of one size, which a recipe need not take. "

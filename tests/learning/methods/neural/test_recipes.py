@@ -90,6 +90,22 @@ class Labels(Recipe):
         return (outputs - targets).square().sum(1)
 
 
+class American(Plain):
+    def optimizer(self, network, learning_rate):
+        return torch.optim.SGD(network.parameters(), learning_rate)
+
+
+class Abbreviated(Plain):
+    lr = 0.5
+
+
+class Epochs(Loop):
+    epochs = 2
+
+    def train(self, network, round):
+        round.local["epochs"] = self.epochs
+
+
 class Counter(Recipe):
     rounds, kept = 4, ["1"]
 
@@ -201,6 +217,10 @@ def test_a_whole_loop_keeps_its_own_state_and_cannot_quietly_break_the_rules(sit
         trained(sites, study("Loop", 'layer = 1, strategy = "fedprox"'))
 
 
+def test_a_name_that_the_recipe_reads_itself_is_its_own(sites):
+    assert [own["recipe.epochs"] for own in trained(sites, study("Epochs"))[2]] == [2, 2, 2]
+
+
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_mixed_precision_is_near_full_precision(sites, precision):
     full, mixed = (trained(sites, study("Own", s))[1] for s in ("", f'precision = "{precision}"'))
@@ -250,6 +270,12 @@ def test_several_targets_are_one_vector(sites):
         (study("Labels", more='task = "binary"', target="[]"), "Remove task"),
         (study("Plain", more='[training]\nmetric = "dice"'), "gives no 'dice'"),
         (study("Plain", "strategy = 'scaffold'"), "SCAFFOLD needs"),
+        (study("American"), "never reads the recipe's `optimizer`.*`optimiser`"),
+        (study("Abbreviated"), "`lr`.*`learning_rate`"),
+        (study("Plain", "rounds = 0"), "rounds: Input should be greater"),
+        (study("Plain", "learning_rate = -1"), "learning_rate: Input should be greater"),
+        (study("Plain", "precision = 'fp16'"), "precision: .*'float16'"),
+        (study("Plain", "longest_gradient = -1"), "longest_gradient: Input should be greater"),
         (study("Plain", "metrics.accuracy = 1"), "another name"),
         (study("Plain").replace('"recipe"', '"torch"'), 'Set kind = "recipe"'),
     ],
