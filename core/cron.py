@@ -3,13 +3,13 @@
 import re
 from datetime import datetime
 
-from cronsim import CronSim, CronSimError
-
 _EXAMPLE = 'write five fields, such as "0 2 * * 1"'
 
 
 def check_cron(rule: str, stored: bool) -> None:
     """A `stored` rule may have been approved before its form was refused, and need only parse."""
+    from cronsim import CronSim, CronSimError  # a served model loads this file, and lacks cronsim
+
     try:
         CronSim(rule, datetime.now())
     except CronSimError as error:

@@ -1,5 +1,6 @@
 import os
 import sys
+from importlib import metadata
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -10,6 +11,8 @@ import pandas as pd
 import polars as pl
 import pytest
 from federation import fit
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from cosilo.learning.method.study import AnalysisSettings
 from cosilo.learning.model import Model
@@ -93,12 +96,32 @@ def test_it_holds_pinned_requirements_and_no_pickle_or_project_file(folder):
     assert all("==" in line and "cosilo" not in line for line in requirements)
 
 
-def test_the_served_champion_answers_as_cosilo_does(store, finished, trial, serving, tmp_path):
-    # What `mlflow models serve` starts, but with cosilo out of reach.
-    server = (
-        "import sys; sys.modules['cosilo'] = None\n"
+def not_installed_by(requirements):
+    """The modules here that pip would leave out of a new environment."""
+    wanted, brought = [*map(Requirement, requirements)], set()
+    for each in wanted:
+        if (key := (canonicalize_name(each.name), *sorted(each.extras))) not in brought:
+            brought.add(key)
+            for need in map(Requirement, metadata.requires(each.name) or ()):
+                extras = ({"extra": extra} for extra in ("", *each.extras))
+                wanted += [need] * (not need.marker or any(map(need.marker.evaluate, extras)))
+    names = {name for name, *_ in brought}
+    homes = metadata.packages_distributions().items()
+    return {module for module, of in homes if names.isdisjoint(map(canonicalize_name, of))}
+
+
+def test_the_served_champion_answers_as_cosilo_does(
+    store, finished, trial, folder, serving, tmp_path
+):
+    """With only what its requirements install. The code of every other kind must load there too."""
+    absent = {"cosilo", *not_installed_by((folder / "requirements.txt").read_text().split())}
+    assert {"cronsim", "numba", "prefect"} < absent
+    server = (  # what `mlflow models serve` starts
+        f"import sys; sys.modules.update(dict.fromkeys({absent} - sys.modules.keys()))\n"
         "import mlflow, uvicorn; from mlflow.pyfunc import scoring_server\n"
         "app = scoring_server.init(mlflow.pyfunc.load_model('models:/admissions@champion'))\n"
+        "(kinds,) = (m for name, m in sys.modules.items() if name.endswith('method.kinds'))\n"
+        "[kinds.method_class(kind, private) for kind in kinds.KINDS for private in (0, 1)]\n"
         "uvicorn.run(app, host='127.0.0.1', port=int(sys.argv[1]), log_level='warning')"
     )
     settings = {"env": os.environ | {"MLFLOW_TRACKING_URI": store.uri}, "cwd": tmp_path}
