@@ -9,7 +9,7 @@ import typer
 
 from ..core.disk import in_words
 from ..core.errors import CosiloError, DataError, lacks
-from ..core.threads import blas_threads
+from ..core.threads import thread_settings
 from ..terminal import printable
 from . import coordinator, schedule, silo, silo_upkeep, study, upkeep
 
@@ -48,7 +48,7 @@ def _options(
 def main() -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    os.environ.update(blas_threads())  # before NumPy is loaded
+    os.environ.update(thread_settings())  # before NumPy is loaded
     try:
         app()
     except CosiloError as error:

@@ -14,7 +14,7 @@ from typing import IO, Self
 
 from ..core.errors import CosiloError
 from ..core.logs import last_line
-from ..core.threads import blas_threads
+from ..core.threads import thread_settings
 
 _LOOPBACKS = ("127.0.0.1", "localhost", "::1")
 _NO_CALLS_HOME = {
@@ -56,7 +56,7 @@ def environment() -> dict[str, str]:
         if not (name.lower().endswith("_proxy") and value.startswith("socks"))
         or value.startswith(usable)
     }
-    own |= blas_threads()
+    own |= thread_settings()
     return own | _NO_CALLS_HOME | dict.fromkeys(("no_proxy", "NO_PROXY"), _not_proxied())
 
 

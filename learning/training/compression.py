@@ -26,7 +26,7 @@ def _blocks(size: int) -> list[slice]:
 
 
 def _peak(values: Array) -> Array:
-    return np.maximum(values.max(), -values.min())
+    return np.asarray(np.maximum(values.max(), -values.min()))
 
 
 def _round(values: Array, unit: Array, most: int, digits: Array) -> None:
