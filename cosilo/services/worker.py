@@ -20,7 +20,7 @@ from typing import NoReturn
 from ..flows import job
 from ..flows.prefect.api import PrefectServer
 from ..flows.state.home import Home
-from ..learning.method.kinds import KINDS, method_class
+from ..learning.method.kinds import KINDS, method_class, propensity_class
 from ..registry.models import package
 from ..registry.models.lookup import registered
 from ..registry.store import Store
@@ -52,10 +52,12 @@ def _load_the_rest() -> None:
 
     for module in _OFTEN_NEEDED:
         import_module(module)
-    for kind, path in KINDS.items():
-        if path.startswith(("regression", "descriptive", "validate", "trees")):
-            method_class(kind)
-            method_class(kind, private=True)
+    with suppress(Exception):  # a study that needs it will meet that again, and tell its caller
+        import_module("torch")
+    for kind in KINDS:
+        method_class(kind)
+        method_class(kind, private=True)
+    propensity_class()
     warn_dependency_requirement_mismatches(["mlflow"])  # which scans every package, once
     for schema in (FlowRun, TaskRun, State, OrchestrationResult, Event):
         schema.model_rebuild()
