@@ -57,13 +57,18 @@ class Crosstab:
 
     def _flags(self, shown: Arrays, rows: Rows) -> Arrays:
         codes, cells = self.codes(rows.train), [rows.train[column.name] for column in self.columns]
-        known = [np.where(values.is_null(), self.groups, codes) for values in cells]
-        counts = np.array([by_code(rows.train, c, self.groups)[1] for c in [*known, codes]])
+        patients = by_code(rows.train, codes, self.groups)[1]
+
+        def known(values: pl.Series) -> Array:
+            own = np.where(values.is_null(), self.groups, codes)
+            return np.asarray(by_code(rows.train, own, self.groups)[1])
+
+        counts = np.array([*(known(v) if v.has_nulls() else patients for v in cells), patients])
         flags = {
             "holders": np.column_stack([counts, counts.sum(axis=1)]) > 0,
             "capped": np.minimum(counts, self.agreed.min_cell),
             "many_valued": [((values != 0) & (values != 1)).any() for values in cells],
-            "fractional": [(values % 1 != 0).any() for values in cells],
+            "fractional": [(values.floor() != values).any() for values in cells],
         }
         return {name: np.array(flag, np.int64) for name, flag in flags.items()}
 

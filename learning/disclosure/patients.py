@@ -30,7 +30,8 @@ def head_counts(frame: pl.DataFrame, groups: Iterable[pl.Expr]) -> Array:
 
 def by_code(frame: pl.DataFrame, codes: Array, size: int) -> Array:
     """The rows of each code under `size` and, under them, the patients."""
-    firsts = codes
+    rows = patients = np.bincount(codes, minlength=size)[:size]
     if has_repeats(frame):
         firsts = frame.select(UNIT, code=codes).unique()["code"].to_numpy()
-    return np.array([np.bincount(some, minlength=size)[:size] for some in (codes, firsts)])
+        patients = np.bincount(firsts, minlength=size)[:size]
+    return np.array([rows, patients])

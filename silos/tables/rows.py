@@ -300,6 +300,7 @@ def _split(piece: _Typed) -> tuple[pl.DataFrame, pl.DataFrame]:
     everything = piece.train.all()
     while piece.columns:
         column = piece.columns.pop(0)
-        train.append(column if everything else column.filter(piece.train))
-        test.append(column.clear() if everything else column.filter(piece.test))
+        # In one piece, a column is a NumPy array too, with no copy.
+        train.append((column if everything else column.filter(piece.train)).rechunk())
+        test.append(column.clear() if everything else column.filter(piece.test).rechunk())
     return pl.DataFrame(train), pl.DataFrame(test)
