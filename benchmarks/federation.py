@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from startup import COSILO, running, up
@@ -25,5 +26,6 @@ def enrolled(folder, files):
 
 def approve(study, name, files):
     command("check", study)  # which proposes it
-    for file in files:
-        command("silo", "approve", file, name, "--yes", "--accept-risk")
+    with ThreadPoolExecutor() as pool:
+        for file in files:
+            pool.submit(command, "silo", "approve", file, name, "--yes", "--accept-risk")

@@ -4,7 +4,7 @@
 
 Every figure is from CSV files to the result, under the default policy. "Command" and "Pooled" are
 whole processes, and "API" is a call of `cosilo.run` in a Python that has made one before. Each run
-has patients of its own, so each is a first release.
+has patients of its own, so each is a first release. The silos have run each kind once before.
 """
 
 import argparse
@@ -150,15 +150,16 @@ def main():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     cases = [(kind, size) for kind in args.kinds for size in args.sizes]
     turns = [(way, i) for i in range(args.repeats) for way in ("command", "api")]
-    names = ["first", *(f"{k}-{size}-{way}-{i}" for k, size in cases for way, i in turns)]
+    names = [*args.kinds, *(f"{k}-{size}-{way}-{i}" for k, size in cases for way, i in turns)]
     rng, script = np.random.default_rng(0), Path(__file__).with_name("pooled.py")
     with tempfile.TemporaryDirectory() as scratch:
         files = configure(folder := Path(scratch), names)
         with enrolled(folder, files):
-            api(prepared(folder, files, "first", "linear", SMALL, rng))
             print("| Kind | Rows | Command, s | API, s | Pooled, s | Command ratio | API ratio |")
             print("|---|--:|--:|--:|--:|--:|--:|")
             for kind, size in cases:
+                if size == args.sizes[0]:
+                    api(prepared(folder, files, kind, kind, SMALL, rng))
                 count = SMALL if size == "small" else CASES[kind][1]
                 times = {"command": [], "api": [], "pooled": []}
                 for way, i in turns:

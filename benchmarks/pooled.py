@@ -1,8 +1,7 @@
 """What a user would run on pooled rows: `python pooled.py KIND SILOS_FOLDER`. See kinds.py."""
 
+import re
 import sys
-from collections import Counter
-from itertools import pairwise
 from pathlib import Path
 
 import pandas as pd
@@ -90,7 +89,7 @@ def trees(_, rows, x):
 def mlp(_, rows, x):
     from sklearn.neural_network import MLPClassifier
 
-    return MLPClassifier((64, 64), max_iter=50, n_iter_no_change=50).fit(x, rows["logistic"])
+    return MLPClassifier((64, 32), max_iter=50, n_iter_no_change=50).fit(x, rows["logistic"])
 
 
 def torch(_, rows, x):
@@ -124,7 +123,23 @@ def multitask(_, rows, x):
 
 
 def next_word(_, rows, x):
-    return Counter(pair for text in rows["text"] for pair in pairwise(text.lower().split()))
+    """A network of the same shape, on as many words."""
+    import torch
+    from torch import nn
+
+    listed = Path(sys.argv[2]).with_name("words.txt").read_text().split()
+    codes, size = {word: code for code, word in enumerate(listed)}, len(listed) + 2
+    texts = (re.findall(r"[\w']+", text.lower()) for text in rows["text"])
+    padded = ([size - 1] * 3 + [codes.get(word, size - 2) for word in text] for text in texts)
+    examples = torch.tensor([own[i : i + 4] for own in padded for i in range(len(own) - 3)])
+    layers = nn.Flatten(), nn.Linear(96, 128), nn.ReLU(), nn.Linear(128, 32), nn.Linear(32, size)
+    network = nn.Sequential(nn.Embedding(size, 32), *layers)
+    optimiser = torch.optim.SGD(network.parameters(), 0.5)
+    chosen = torch.randint(len(examples), (min(8 * len(examples), 60 * 4 * 5000),))
+    for batch in examples[chosen].split(128):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(network(batch[:, :3]), batch[:, 3]).backward()
+        optimiser.step()
 
 
 if __name__ == "__main__":
