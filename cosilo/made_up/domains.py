@@ -31,6 +31,12 @@ def is_time(name: str, methods: Sequence[Method]) -> bool:
     return bool(_option(methods, "time", name))
 
 
+def _parts_rows(name: str, methods: Sequence[Method]) -> bool:
+    """Whether the column is a treatment or makes subgroups. A number must then be 0 or 1."""
+    subgroups = (each for method in methods for each in getattr(method.options, "subgroups", ()))
+    return name in subgroups or bool(_option(methods, "treatment", name))
+
+
 def _listed(conditions: Sequence[Condition]) -> list[str]:
     return [value for c in conditions for value in (*(c.one_of or ()), *c.none_of)]
 
@@ -72,7 +78,7 @@ def _numbers(column: Column, methods: Sequence[Method], filters: list[Condition]
     if any(hasattr(m.options, "exposure") for m in _option(methods, "target", name)):
         counts = poisson.ppf(np.linspace(0, 1, _CELLS)[1:-1], 2)
         values = pl.Series(counts.clip(*bounds) if bounds else counts)
-    elif bounds == (0, 1) and set(marks) <= {0, 1}:
+    elif _parts_rows(name, methods) or (bounds == (0, 1) and set(marks) <= {0, 1}):
         values = pl.Series([0.0, 1.0])
     else:
         usual = _OFFSET if _option(methods, "offset", name) else _RANGE

@@ -15,7 +15,10 @@ MAP = (
     "list the values to keep or leave out in a [where] filter on this same column, or map it "
     "with `recode` or list it under `missing` in the silo's file"
 )
-NOT_A_NUMBER = f"a cell that is not a number. Correct it, {MAP}."
+NOT_A_NUMBER = (
+    "a cell that is not a number. If it holds categories, list its levels in the study. "
+    f"Otherwise correct the cell, {MAP}."
+)
 TWO_WAYS = (
     "a number whose comma or point could mark either decimals or thousands. "
     "Set `decimal`, and `thousands` if there is such a mark, in the silo's file."

@@ -37,6 +37,9 @@ from .rare import without_rare
 R = TypeVar("R")
 _EVERY = pl.repeat(True, pl.len())
 _REMEDY = "Merge it with another level, filter it out with [where], or leave the column out."
+_RANGES = (
+    " In [where], a text is matched as it is; write a range as { min = 65 } or { below = 65 }."
+)
 
 
 class Counting:
@@ -134,11 +137,15 @@ class Counting:
 
     def _too_few(self) -> CosiloError:
         """One message for no rows and for a few, or it would tell whether one patient passes."""
+        kept = (
+            value for each in self.method.analysis.where.values() for value in each.one_of or ()
+        )
+        compares = any(value.startswith(("<", ">")) for value in kept)
         return CosiloError(
             f"Too few rows are left for this study: it needs {max(self.agreed.min_cell, 1)} "
             f"patients (min_cell), and rows from {self.agreed.min_silos} silos (min_silos) in "
             "every sum. Widen its [where] filter, check whether a column that it needs is mostly "
-            "missing, or add silos."
+            "missing, or add silos." + _RANGES * compares
         )
 
     def _check_holders(self, flags: Total) -> None:

@@ -41,11 +41,22 @@ PRIVATE_KINDS = {
     "next_word": "next_word.private:PrivateNextWord",
 }
 
+# What R and textbooks call some kinds. The nearest spelling would be another model.
+_KNOWN_AS = {
+    "binomial": "logistic",
+    "logit": "logistic",
+    "gaussian": "linear",
+    "ols": "linear",
+    "kaplan_meier": "survival",
+    "table_1": "describe",
+}
+
 
 def method_class(kind: str, private: bool = False) -> Any:
     """A subclass of `Method`."""
     if kind not in KINDS:
-        raise ValueError(f"unknown kind {kind!r}; {suggestion(kind, KINDS)}")
+        hint = suggestion(_KNOWN_AS.get(kind, kind), KINDS)
+        raise ValueError(f"unknown kind {kind!r}; {hint}")
     return _imported((KINDS | PRIVATE_KINDS if private else KINDS)[kind])
 
 

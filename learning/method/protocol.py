@@ -96,7 +96,7 @@ class StudyProtocol(Settings):
             raise _outside(f"The column {listed(strangers)}", "columns")
         for name, condition in where.items():
             if not self._allows(name, condition):
-                raise _outside(f"The filter on {name!r}, {condition.stated()},", "filters")
+                raise _outside(f"The filter on {name!r}, as it is written,", "filters")
         for name, condition in (*self.where.items(), *where.items()):
             for values in (condition.one_of or (), condition.none_of) if name in read else ():
                 _check_merges(read[name], {loose_key(value) for value in values})

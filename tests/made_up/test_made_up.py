@@ -31,6 +31,8 @@ year = { min = 2019, max = 2019 }
 [model]
 kind = "logistic"\ntarget = "status"\npositive = "dead"\nnegative = ["alive", "lost"]
 interactions = [["ecog", "sex, at birth"]]""",
+    "effect": """[features]\ndose = "number"\ntreated = "number"\ndiabetes = "number"
+[model]\nkind = "linear"\ntarget = "y"\ntreatment = "treated"\nsubgroups = ["diabetes"]""",
     "counts": """[features]\ndose = "number"\n[where]\ndose = { above = 1e6 }
 [model]\nkind = "poisson"\ntarget = "falls"\nexposure = "years"\noffset = "known" """,
     "paper": """[features]\ndose = "number"\narm = ["a", "b"]\nstage = [1, 2, 3]

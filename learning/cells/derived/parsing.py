@@ -30,6 +30,13 @@ _KEYWORDS = {"CASE", "WHEN", "THEN", "ELSE", "END", "AND", "OR", "NOT", "BETWEEN
 _TYPES = {"DATE": "DATE", "INT": "BIGINT", "INTEGER": "BIGINT", "BIGINT": "BIGINT"}
 _TYPES |= {"FLOAT": "DOUBLE", "DOUBLE": "DOUBLE"}
 
+# Habits from R and Python, which get their own advice if an expression cannot be read.
+_HABITS = {
+    r"==": "write = in place of ==",
+    r"\*\*": "write POWER(x, 2) for a power",
+    r"(?i)\bLOG\s*\([^,]*$": "write LN(x) for the natural logarithm, or LOG10(x) or LOG(x, base)",
+}
+
 _NUMBER, _TEXT = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?", r"'(?:[^']|'')*'"
 _LITERAL = rf"-?{_NUMBER}|{_TEXT}"
 _TOKEN = re.compile(
@@ -209,5 +216,6 @@ def parse(text: str) -> Term:
     try:
         tree = _tree(" ".join(words))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, RecursionError):
-        raise ValueError(_UNREADABLE) from None
+        advice = (advice for habit, advice in _HABITS.items() if re.search(habit, text))
+        raise ValueError(next(advice, _UNREADABLE)) from None
     return _term(tree, {json.dumps(_tree(f'"{i}"')): leaf for i, leaf in enumerate(leaves)})

@@ -2,9 +2,9 @@
 
 import operator
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from ...features.follow_up import FollowUpOptions, Several
 from .options import RegressionOptions
@@ -26,6 +26,13 @@ class CoxOptions(RegressionOptions, FollowUpOptions):
         exclude_if=operator.not_,
         description="The times by which the model predicts the absolute risk of the event.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_site(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "site" in given:
+            raise ValueError("a Cox model always has a baseline hazard for each silo; remove site")
+        return given
 
     @field_validator("risk_at")
     @classmethod

@@ -85,6 +85,8 @@ class RegressionOptions(WeightOptions):
             for name in names:
                 if name not in features:
                     hint = suggestion(name, features)
+                    if "*" in name:  # as in R's formulas
+                        hint = f"write {name.replace('*', ':')!r}"
                     raise CosiloError(f"interactions: {name!r} is not in [features]; {hint}")
             if not 2 <= len(set(names)) == len(names) <= 3:
                 raise CosiloError(

@@ -148,6 +148,9 @@ def load(folder, derive, feature='"number"', model='kind = "linear"\ntarget = "y
         ("", "no row-by-row expression"),
         ("a -- b", "cannot read"),
         ("a ^ 2", "POWER"),
+        ("a ** 2", "POWER"),
+        ("log(a) + 1", r"LN\(x\) for the natural"),
+        ("a == 1", "= in place of =="),
         ("ph.ecog + 1", "double"),
         ("lnn(a)", "did you mean 'LN'"),
         ("x + 1", "name that no input has"),
@@ -167,7 +170,7 @@ def load(folder, derive, feature='"number"', model='kind = "linear"\ntarget = "y
         ("- " * 290 + "a", "row-by-row|split it"),
         ("(" * 100_000, "split it"),
     ],
-    ids=range(32),
+    ids=range(35),
 )
 def test_a_bad_expression_is_refused_at_once_by_name_and_cause(tmp_path, text, cause):
     start = time.process_time()

@@ -51,6 +51,11 @@ def test_no_rows_and_a_few_get_the_same_answer():
     assert len(answers) == 1
 
 
+def test_a_comparison_that_is_written_as_text_is_told_how_to_write_a_range():
+    with pytest.raises(CosiloError, match=r"Too few rows.*write a range as \{ min = 65 \}"):
+        fit(STUDY + '[where]\nage = ">= 65"', [site.clear() for site in SITES])
+
+
 def test_test_metrics_that_too_few_silos_hold_are_left_out():
     outcome = fit(STUDY, SITES, [patients(7), patients(8), patients(9).clear()])[2]
     assert not any(name.startswith("test_") for name in outcome.metrics)

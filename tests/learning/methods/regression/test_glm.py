@@ -266,6 +266,7 @@ def test_a_small_cell_of_an_interaction_is_refused():
         ("logistic", "initial.agee = 1", "did you mean 'age'"),
         ("logistic", 'interactions = ["age:dos"]', "did you mean 'dose'"),
         ("logistic", 'interactions = ["age", "dose"]', "two or three different"),
+        ("logistic", 'interactions = ["age*dose"]', "write 'age:dose'"),
         ("poisson", 'offset = "poisson"', "one column for two roles"),
     ],
 )
@@ -277,3 +278,15 @@ def test_settings_that_cannot_work_are_refused(kind, more, message):
 def test_the_largest_ridge_leaves_the_intercept_alone():
     outcome = fit(study("linear", "ridge = 1e12"), sites(DATA))[2]
     assert column(outcome) == pytest.approx([DATA.linear.mean(), 0, 0, 0, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ('kind = "binomial"\ntarget = "y"', "did you mean 'logistic'"),
+        ('kind = "cox"\ntime = "t"\nevent = "y"\nsite = "fixed"', "baseline hazard for each silo"),
+    ],
+)
+def test_habits_from_r_get_the_right_advice(model, message):
+    with pytest.raises(ValueError, match=message):
+        fit(f'[features]\nage = "number"\n[model]\n{model}', sites(DATA))
