@@ -9,8 +9,7 @@ import numpy as np
 from ..core.arrays import NO_ARRAYS, Arrays
 from ..core.errors import CosiloError
 from ..privacy import fixed_point
-from .disclosure.rounding import rounded, rounded_scores
-from .disclosure.subsets import blurred
+from .disclosure.rounding import blurred, rounded, rounded_scores
 from .method import Fit, Method, Rows, Sum, Total
 from .method.sums import Call, broadcast
 from .procedure import Procedure

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -9,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import polars as pl
 from pydantic import BeforeValidator, Field, model_validator
 
+from ...core.arrays import Array
 from ...core.errors import CosiloError
 from ...core.settings import Settings
 from .faults import NOT_BINARY
@@ -21,11 +23,18 @@ MISSING_LEVEL = "(missing)"
 UNIT = "__unit__"  # the same for all rows of one patient
 ROW = "__row__"  # the row's position in its file
 
+EVERY_ROW = pl.repeat(True, pl.len())
+
 
 def exactly(name: str) -> pl.Expr:
     """The column of this name. `pl.col` alone reads "*" and "^...$" as patterns."""
     is_pattern = name == "*" or (name.startswith("^") and name.endswith("$"))
     return pl.col(f"^{re.escape(name)}$" if is_pattern else name)
+
+
+def evaluated(expression: pl.Expr, frame: pl.DataFrame) -> Array:
+    """The expression's value in each row of the frame."""
+    return frame.select(expression).to_series().to_numpy()
 
 
 def _level_text(level: Any) -> Any:
@@ -36,10 +45,14 @@ def _level_text(level: Any) -> Any:
     return str(level) if isinstance(level, int | float) else level
 
 
+def _as_list(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
+
+
 Level = Annotated[str, BeforeValidator(_level_text)]
+OneOrMore = Annotated[tuple[Level, ...], BeforeValidator(_as_list)]
 Negative = Annotated[
-    tuple[Level, ...],
-    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+    OneOrMore,
     Field(
         max_length=MAX_LEVELS,
         exclude_if=operator.not_,  # so that a study without it is the one that was approved
@@ -153,7 +166,7 @@ class Condition(Settings):
     def _short_forms(cls, given: Any) -> Any:
         if isinstance(given, dict | Condition):
             return given
-        return {"one_of": given if isinstance(given, list | tuple) else [given]}
+        return {"one_of": _as_list(given)}
 
     def value(self) -> str | None:
         """The one value to keep, if that is all that it says."""
@@ -231,6 +244,19 @@ class Column:
 
 def binary_outcome(name: str, positive: str | None, negative: tuple[str, ...]) -> Column:
     return Column(name, "binary", positive=positive, negative=negative, outcome=True)
+
+
+def check_roles(names: Sequence[str]) -> None:
+    """Refuses a `[model]` that names a column twice, say as its target and as its offset."""
+    if len(set(names)) < len(names):
+        raise CosiloError("[model] names one column for two roles. Give each its own column.")
+
+
+def one_class(target: str) -> CosiloError:
+    return CosiloError(
+        f"The target {target!r} has only one class in all silos together. "
+        "Check positive in [model], and the [where] filter."
+    )
 
 
 def without_text(features: list[Column]) -> list[Column]:

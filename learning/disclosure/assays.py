@@ -55,7 +55,7 @@ class Assays:
         return {name: np.asarray(flag, np.int64) for name, flag in flags.items()}
 
     def _capped(self, shown: Arrays, rows: Rows) -> Arrays:
-        capped = np.minimum(self._offered(rows), max(self.agreed.min_cell, 1))
+        capped = np.minimum(self._offered(rows), self.agreed.fewest_patients)
         return {"classes": capped * shown["widely_held"][:, :, None]}
 
     def run(self) -> Sums[Arrays]:
@@ -72,7 +72,7 @@ class Assays:
         widely_held, (mean, tested_mean) = total["holders"] >= needed, total["scorers"] >= needed
         widely_held[1] &= widely_held[0]
         total = yield from self.sums[1]({"widely_held": widely_held})
-        shared, tested = total["classes"].min(axis=2) >= max(agreed.min_cell, 1)
+        shared, tested = total["classes"].min(axis=2) >= agreed.fewest_patients
         tested &= shared
         # One mask serves both splits, since `score` is not told which it has.
         with_test = bool(tested.any() or tested_mean.any())

@@ -10,11 +10,10 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
-import polars as pl
 
 from ...core.errors import CosiloError
 from ...core.settings import listed
-from ..cells.columns import MISSING_LEVEL, exactly
+from ..cells.columns import EVERY_ROW, MISSING_LEVEL, exactly
 from ..method import Array, Arrays, Method, Rows, Sum, Sums, Total
 from ..method.rules import (
     Censored,
@@ -35,7 +34,6 @@ from .patients import has_repeats, head_counts, row_counts
 from .rare import without_rare
 
 R = TypeVar("R")
-_EVERY = pl.repeat(True, pl.len())
 _REMEDY = "Merge it with another level, filter it out with [where], or leave the column out."
 _RANGES = (
     " In [where], a text is matched as it is; write a range as { min = 65 } or { below = 65 }."
@@ -123,12 +121,12 @@ class Counting:
         rows, _ = self._evident(rows.in_sum(rows.step, bool(shown["tested"]), rows.local))
         cells, others = self._groups(shown["two_valued"])
         train = coarsened(rows.train, self.optional, shown)
-        groups = [_EVERY, *(group.rows for group in (*cells.values(), *others))]
+        groups = [EVERY_ROW, *(group.rows for group in (*cells.values(), *others))]
         counts = {"dropped": np.array(rows.dropped), "cells": head_counts(train, groups)}
         if rows.tested:
             outcomes = {column.name for column in self.columns if column.outcome}
             classes = (cell.rows for (name, _), cell in cells.items() if name in outcomes)
-            counts["test"] = head_counts(rows.test, [_EVERY, *classes])[1]
+            counts["test"] = head_counts(rows.test, [EVERY_ROW, *classes])[1]
             counts["test_cells"] = head_counts(rows.test, groups)[1].clip(max=self.agreed.min_cell)
         for rule in self._of(OwnSummands):
             counts["census"] = rule.census(rows.train)
@@ -142,7 +140,7 @@ class Counting:
         )
         compares = any(value.startswith(("<", ">")) for value in kept)
         return CosiloError(
-            f"Too few rows are left for this study: it needs {max(self.agreed.min_cell, 1)} "
+            f"Too few rows are left for this study: it needs {self.agreed.fewest_patients} "
             f"patients (min_cell), and rows from {self.agreed.min_silos} silos (min_silos) in "
             "every sum. Widen its [where] filter, check whether a column that it needs is mostly "
             "missing, or add silos." + _RANGES * compares

@@ -55,7 +55,7 @@ class Performance:
 
     def __init__(self, method: Predictor, *, exact: bool, personal: bool, digits: int) -> None:
         self._method, self._min_cell, self._personal = method, method.agreed.min_cell, personal
-        self._digits = digits if method.agreed.checks else 17
+        self._digits = method.agreed.digits(digits)
         tasks = (task for task, names in METRICS.items() if {*names} <= {*method.metric_names})
         self._task = next(tasks, None) if isinstance(method, Scorable) else None
         self.reveals = _REVEALS.get(self._task or "", "")

@@ -2,17 +2,11 @@
 
 import operator
 from dataclasses import replace
-from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from ..cells.columns import Column, Level, Negative, binary_outcome
+from ..cells.columns import Column, Level, Negative, OneOrMore, binary_outcome
 from ..method import Options
-
-Several = Annotated[
-    tuple[Level, ...],
-    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
-]
 
 
 class FollowUpOptions(Options):
@@ -26,7 +20,7 @@ class FollowUpOptions(Options):
         None, description="The value of `event` that means it was seen. Default: 1, yes or true."
     )
     negative: Negative = ()
-    competing: Several = Field(
+    competing: OneOrMore = Field(
         (),
         max_length=10,
         exclude_if=operator.not_,

@@ -20,9 +20,9 @@ from ..method.outcome import Plot
 from ..method.risks import hides_its_folds
 from ..method.sums import Measure
 from ..procedure import RESTARTS, Procedure
+from .one_step import OneStep
 from .out_of_fold import FOLD, OutOfFold
-from .own_step import OwnStep
-from .refits import Refits, as_no_round
+from .refits import NAME, Refits
 
 PREFIX = "cv_"  # of its metrics
 _DIGITS = 4
@@ -80,18 +80,19 @@ class CrossValidation(Procedure):
         self.method = method = _validated(method)
         self._folds, hidden = settings.folds, hides_its_folds(method.analysis)
         self.restarts = RESTARTS * hidden
-        self._fits: OwnStep | Refits
+        self._fits: OneStep | Refits
         if settings.folds != "silo":
             self._fits = Refits(method, settings.folds, None)
         else:
-            self._fits = OwnStep(method) if hidden else Refits(method, method.agreed.silos, members)
+            self._fits = OneStep(method) if hidden else Refits(method, method.agreed.silos, members)
         scoring = _AcrossSilos if settings.folds == "silo" and is_ranked(method) else Evaluation
         self._evaluation = scoring(
             OutOfFold(method), exact=self._fits.exact, personal=not method.is_linear
         )
         scores = [sum for sum in self._evaluation.sums if sum.name != "compare"]
         for sum in scores:
-            as_no_round(sum, "of all folds together").measure = partial(self._scoring, sum.measure)
+            sum.set_aside(NAME, "of all folds together")
+            sum.measure = partial(self._scoring, sum.measure)
         self.sums = [*self._fits.sums, *scores]
         self.outcome: Outcome | None = None
         self.failure = "[validation] gave no scores. Its reason was given earlier in this run."
@@ -123,7 +124,7 @@ class CrossValidation(Procedure):
         except CosiloError as error:
             self.failure = f"[validation]: {error}"
             raise CosiloError(self.failure) from None
-        digits = _DIGITS if self.method.agreed.checks else 17
+        digits = self.method.agreed.digits(_DIGITS)
         metrics = {
             PREFIX + name.removeprefix("train_"): float(f"{value:.{digits}g}")
             for name, value in scores.metrics.items()
@@ -133,7 +134,7 @@ class CrossValidation(Procedure):
             for name, plot in scores.plots.items()
         }
         fold = "silo" if self._folds == "silo" else f"of {self._folds} folds of patients"
-        how = ", in one corrected Newton step" * isinstance(self._fits, OwnStep)
+        how = ", in one corrected Newton step" * isinstance(self._fits, OneStep)
         notes = [_NOTE.format(fold, how), *scores.notes]
         self.outcome = Outcome(metrics=metrics, tables=scores.tables, plots=plots, notes=notes)
         return Fit(self.outcome)

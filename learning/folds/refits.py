@@ -47,13 +47,6 @@ def unscored(method: Predictor) -> Procedure:
     return fitting(**plain)
 
 
-def as_no_round(sum: Sum, prefix: str) -> Sum:
-    """In place, since its method holds on to it."""
-    sum.name, sum.per_round, sum.opening, sum.progress = NAME, 0, False, Sum.progress
-    sum.reveals = f"{prefix}, {sum.reveals}"
-    return sum
-
-
 def _word(silo: str) -> int:
     return int.from_bytes(hashlib.sha256(silo.encode()).digest()[:7])
 
@@ -71,9 +64,8 @@ class Refits:
         self._sizes = Sum(self._held, reveals, name=NAME, exact=self.exact or bool(members))
         for fold, fit in enumerate(self._fits):
             for sum in fit.sums:
-                as_no_round(sum, "without a fold").measure = partial(
-                    self._without, fold, sum.measure
-                )
+                sum.set_aside(NAME, "without a fold")
+                sum.measure = partial(self._without, fold, sum.measure)
         own, self._abreast = [sum for fit in self._fits for sum in fit.sums], None
         if is_exact_regression(method.analysis):
             self._abreast = Abreast({fold: fit.sums for fold, fit in enumerate(self._fits)})

@@ -75,7 +75,7 @@ class ChainedEquations:
     def _missing(self, shown: Arrays, rows: Rows) -> Arrays:
         lacking = (exactly(column.name).is_null() for column in self._design.imputed)
         missing, patients = head_counts(rows.train, lacking)
-        least = max(self._method.agreed.min_cell, 1)
+        least = self._method.agreed.fewest_patients
         return {"known": rows.train.height - missing, "patients": np.minimum(patients, least)}
 
     def _terms(self, shown: Arrays, rows: Rows) -> list[Array]:
@@ -122,10 +122,10 @@ class ChainedEquations:
         method, design = self._method, self._design
         total, names = (yield from self._lacking()), [column.name for column in design.imputed]
         # The draws of a few patients would show their other values, from one run to the next.
-        drawn = total["patients"] >= max(method.agreed.min_cell, 1)
+        drawn = total["patients"] >= method.agreed.fewest_patients
         self.drawn = [*compress(names, drawn)]
         self.few = [*compress(names, (total["patients"] > 0) & ~drawn)]
-        flags = np.array([(column.name, 0) in method.counts.cells for column in design.columns])
+        flags = method.counts.two_valued(column.name for column in design.columns)
         state = (yield from self._scaling.run()) | {"drawn": drawn, "two_valued": flags}
         if not self.drawn:
             return state

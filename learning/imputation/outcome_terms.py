@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ..cells.columns import Column, exactly
+from ..cells.columns import Column, evaluated, exactly
 from ..features.follow_up import FollowUpOptions
 from ..method import Array, Options
 
@@ -34,7 +34,7 @@ def nelson_aalen(entry: Array, time: Array, event: Array) -> Array:
 
 def _hazard(time: Column, event: pl.Expr, strata: Sequence[str], frame: pl.DataFrame) -> Array:
     """Within the silo and each stratum, as a Cox model's baseline is."""
-    ends, events = frame[time.name].to_numpy(), frame.select(event).to_series().to_numpy()
+    ends, events = frame[time.name].to_numpy(), evaluated(event, frame)
     entries = frame[time.after].to_numpy() if time.after else np.full(len(ends), -np.inf)
     codes = frame[list(strata)].to_struct().rank("dense").to_numpy() if strata else ends * 0
     hazard = np.zeros(len(ends))
@@ -43,8 +43,8 @@ def _hazard(time: Column, event: pl.Expr, strata: Sequence[str], frame: pl.DataF
     return hazard
 
 
-def _evaluated(values: pl.Expr, frame: pl.DataFrame) -> Array:
-    return frame.select(values.cast(pl.Float64).fill_null(0)).to_series().to_numpy()
+def _as_numbers(values: pl.Expr, frame: pl.DataFrame) -> Array:
+    return evaluated(values.cast(pl.Float64).fill_null(0), frame)
 
 
 def outcome_terms(columns: Sequence[Column], options: Options) -> Iterator[OutcomeTerm]:
@@ -55,13 +55,13 @@ def outcome_terms(columns: Sequence[Column], options: Options) -> Iterator[Outco
         cells, codes = exactly(column.name), len(column.levels) or len(column.competing) + 2
         if column.kind != "number":
             for code in range(1, codes):
-                yield OutcomeTerm(partial(_evaluated, cells == code), True, column.outcome)
+                yield OutcomeTerm(partial(_as_numbers, cells == code), True, column.outcome)
         elif timed and column.name == timed.time:
             for code in range(1, len(timed.competing) + 2):
                 event = exactly(timed.event) == code
                 yield OutcomeTerm(partial(_hazard, column, event, strata), False, True)
         else:
-            yield OutcomeTerm(partial(_evaluated, cells), False, column.outcome)
+            yield OutcomeTerm(partial(_as_numbers, cells), False, column.outcome)
             if column.minimum == 0 and not timed:
                 logs = (cells + (1 if column.outcome else 1e-300)).log()
-                yield OutcomeTerm(partial(_evaluated, logs), False, column.outcome)
+                yield OutcomeTerm(partial(_as_numbers, logs), False, column.outcome)

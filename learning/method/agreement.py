@@ -22,6 +22,15 @@ class Agreement:
         """Whether any member wants disclosure checks, which `min_cell = 1` switches off."""
         return self.min_cell > 1
 
+    @property
+    def fewest_patients(self) -> int:
+        """The size below which a group is too small. It is at least 1, even without checks."""
+        return max(self.min_cell, 1)
+
+    def digits(self, safe: int) -> int:
+        """How many significant digits a score keeps: the `safe` number, or all without checks."""
+        return safe if self.checks else 17
+
     def invited(self, sample: float | None) -> int:
         """How many silos a sum asks."""
         if sample is None:

@@ -39,9 +39,9 @@ _WITHOUT_SILO = (
     "silo's own sums, and the other members can see how its model differs."
 )
 # The keys of a regression's [model] with which a silo can work out the fit without itself.
-_OWN_STEP = {"kind", "target", "positive", "negative", "classes", "intercept", "interactions"}
-_OWN_STEP |= {"offset", "exposure", "ridge", "standardize", "robust", "treatment", "subgroups"}
-_OWN_STEP |= {"time", "event", "entry", "ties", "strata", "competing", "risk_at", "firth"}
+_ONE_STEP = {"kind", "target", "positive", "negative", "classes", "intercept", "interactions"}
+_ONE_STEP |= {"offset", "exposure", "ridge", "standardize", "robust", "treatment", "subgroups"}
+_ONE_STEP |= {"time", "event", "entry", "ties", "strata", "competing", "risk_at", "firth"}
 _OF_KIND = {
     "trees": "Trees are grown from histograms, and a bin often holds one patient, whose outcome "
     "and rough values the coordinator can then read.",
@@ -61,7 +61,7 @@ def hides_its_folds(analysis: AnalysisSettings) -> bool:
     if analysis.validation is None or analysis.validation.folds != "silo":
         return is_exact_regression(analysis)
     imputes = any(feature.missing == "impute" for feature in analysis.features.values())
-    plain = analysis.model.stated().keys() <= _OWN_STEP and not imputes
+    plain = analysis.model.stated().keys() <= _ONE_STEP and not imputes
     return is_exact_regression(analysis) and plain and analysis.model.kind != "negative_binomial"
 
 

@@ -139,8 +139,12 @@ class Counts:
     silos: int = 0  # that were counted
     account: Outcome = field(default_factory=Outcome)  # the flow of rows, and notes on it
 
+    def two_valued(self, names: Iterable[str]) -> Array:
+        """For each of these columns, whether it was counted as having only the values 0 and 1."""
+        return np.array([(name, 0) in self.cells for name in names], bool)
+
     def require_two_values(self, name: str) -> None:
-        """Of a number that is to part the rows."""
+        """Refuses a number that is to part the rows into groups, unless it is only 0 or 1."""
         if (name, 0) not in self.cells:
             raise CosiloError(
                 f"{name!r} has values besides 0 and 1, so it cannot be a treatment or "

@@ -333,9 +333,9 @@ class Study(Settings):
     def check_protocol(self, columns: Mapping[str, list[Column]]) -> None:
         """Refuses what is outside its protocol, given the columns that each analysis reads."""
         if self.protocol:
+            in_cohort = self.parts()
             for name, part in self._own_parts().items():
-                cohort = part.model_copy(update={"where": self.protocol.within_cohort(part.where)})
-                inputs = cohort.derivation(columns[name]).leaves.values()
+                inputs = in_cohort[name].derivation(columns[name]).leaves.values()
                 self.protocol.check_derived(self.derive, inputs)
                 self.protocol.check(part.model.kind, [*inputs, *columns[name]], part.where)
 
@@ -350,9 +350,10 @@ class Study(Settings):
 
     def candidates(self) -> list[tuple[dict[str, Any], AnalysisSettings]]:
         """For each combination of its search: the settings, and the analysis that has them."""
-        found, base = [], self.parts()[self.name] if self.search else None
-        for settings in self.search.combinations() if self.search else ():
-            assert base is not None
+        if self.search is None:
+            return []
+        found, base = [], self.parts()[self.name]
+        for settings in self.search.combinations():
             tables = {"model": base.model.stated(), "training": base.training.stated()}
             for name, value in settings.items():
                 table, _, key = name.partition(".")

@@ -69,6 +69,14 @@ class Sum:
             raise CosiloError(f"The sum of {self.reveals} must give a dictionary of arrays.")
         return {name: np.asarray(value) for name, value in given.items()}
 
+    def set_aside(self, name: str, purpose: str) -> None:
+        """Makes it a sum of a side fit, such as a fold's, which is no round of the run.
+
+        The sum is changed in place, since the fit that made it holds on to it.
+        """
+        self.name, self.per_round, self.opening, self.progress = name, 0, False, Sum.progress
+        self.reveals = f"{purpose}, {self.reveals}"
+
     def costs(self, times: int) -> list[Release]:
         if self.release is None or times == 0:
             return []

@@ -13,6 +13,7 @@ import polars as pl
 
 from ...core.arrays import under
 from ...core.settings import listed
+from ..cells.columns import evaluated
 from ..disclosure.groups import cells_of_columns
 from ..disclosure.patients import head_counts
 from ..features.design import Design
@@ -77,13 +78,12 @@ class Balance:
 
     def arms(self, frame: pl.DataFrame) -> Array:
         """A row of 0 and 1 for each."""
-        rows = (frame.select(arm.fill_null(False)).to_series().to_numpy() for arm in self._arms)
-        return np.array([*rows], np.float64)
+        return np.array([evaluated(arm.fill_null(False), frame) for arm in self._arms], np.float64)
 
     def flags(self, counts: Counts) -> Array:
         """Which of the design's columns are 0 or 1, as `sums` must be shown."""
         columns = self._design.columns if self._design else []
-        self._flags = np.array([(column.name, 0) in counts.cells for column in columns], bool)
+        self._flags = counts.two_valued(column.name for column in columns)
         return self._flags
 
     def _cells(self, flags: Array) -> list[tuple[str, pl.Expr]]:

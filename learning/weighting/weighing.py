@@ -8,8 +8,9 @@ import numpy as np
 from ...core.arrays import NO_ARRAYS, nested
 from ...core.errors import CosiloError
 from ...core.settings import listed
-from ..cells.columns import UNIT
+from ..cells.columns import evaluated
 from ..disclosure.groups import cells_of_columns, singled_out
+from ..disclosure.patients import has_repeats
 from ..features.design import Design
 from ..method import Array, Arrays, Method, Outcome, Rows, Sum, Sums
 from ..method.outcome import SUPPRESSED, Table
@@ -88,9 +89,9 @@ class Weighing:
     def _by_group(self, shown: Arrays, rows: Rows) -> Arrays:
         frame = rows.train
         weights, target = self._weighting.with_target(shown, frame)
-        clustered, sums = frame[UNIT].n_unique() < frame.height, []
+        clustered, sums = has_repeats(frame), []
         for group in self._groups(shown["two_valued"]):
-            within = frame.select(group.rows.fill_null(False)).to_series().to_numpy()
+            within = evaluated(group.rows.fill_null(False), frame)
             own = weights * within
             whose = by_patient(own, frame) if clustered else own
             sums.append([within.sum(), np.count_nonzero(own), own.sum(), own @ whose])
@@ -121,7 +122,7 @@ class Weighing:
             weighting.model.counts = counts
             model, self._inverse = yield from self._fit.run()
             model = model | {"weights": model["weights"].round(_DECIMALS)}
-        self._two_valued = np.array([(name, 0) in counts.cells for name in self._numbers], bool)
+        self._two_valued = counts.two_valued(self._numbers)
         total = yield from self._sizes(nested(WEIGHTING, model) | {"two_valued": self._two_valued})
         self._refuse_bad(total)
         self._sums, (rows, kept, weights, _) = total["sums"], total["sums"][:, : len(self._arms)]
@@ -138,7 +139,7 @@ class Weighing:
 
     def refuse_small(self) -> None:
         """After `settled`. The weights must leave each group that has rows `min_cell` patients."""
-        least = max(self._method.agreed.min_cell, 1)
+        least = self._method.agreed.fewest_patients
         small = (self._sums[0] > 0) & (self._effective < least - 1e-9)
         for group in compress(self._groups(self._two_valued), small):
             raise CosiloError(

@@ -15,7 +15,7 @@ import polars as pl
 from ...core.arrays import under
 from ...core.errors import CosiloError
 from ...core.settings import suggestion
-from ..cells.columns import MISSING_LEVEL, UNIT, Column, Limits, exactly
+from ..cells.columns import EVERY_ROW, MISSING_LEVEL, UNIT, Column, Limits, check_roles, exactly
 from ..evaluation.scores import sigmoid
 from ..features.design import Design
 from ..method import AnalysisSettings, Array, Arrays, Method, Sum, Sums
@@ -75,7 +75,7 @@ class Weighting:
 
     def arm_rows(self) -> dict[str, pl.Expr]:
         if self.treatment is None:
-            return {"overall": pl.repeat(True, pl.len())}
+            return {"overall": EVERY_ROW}
         name, codes = self.treatment, exactly(self.treatment).fill_null(len(self.arms) - 1)
         return {f"{name}={arm}": codes == code for code, arm in enumerate(self.arms)}
 
@@ -139,8 +139,7 @@ def weighting_for(method: Method, treatment: str | None) -> Weighting | None:
     if options.weights and options.propensity:
         raise CosiloError("weights and propensity both say how to weigh the rows. Remove one.")
     if name := options.weights:
-        if name in (*roles, *(column.name for column in method.outcomes())):
-            raise CosiloError("[model] names one column for two roles. Give each its own column.")
+        check_roles([name, *{*filter(None, roles), *(c.name for c in method.outcomes())}])
         column = Column(name, "number", auxiliary=True, fit_within=_LIMITS)
         return Weighting(column, None, None, treatment, arms)
     if (propensity := options.propensity) is None:

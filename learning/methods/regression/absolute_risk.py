@@ -126,7 +126,7 @@ class AbsoluteRisk:
         self.count = Sum(self._count, counted, name="risk", times=2)
         summed = "the events and the mean risk set between those times"
         self.hazards = Sum(self._hazards, summed, name="risk")
-        self.sums, self._least = [self.count, self.hazards], max(self.agreed.min_cell, 1)
+        self.sums, self._least = [self.count, self.hazards], self.agreed.fewest_patients
 
     def _count(self, shown: Arrays, rows: Rows) -> Arrays:
         within((times := shown["times"]).size, _MOST_COUNTED)

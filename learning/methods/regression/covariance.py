@@ -36,17 +36,14 @@ class CovarianceTable:
 
     def shown(self, counts: Counts) -> Arrays:
         """What `cells` must be shown."""
-        flags = np.array([(column.name, 0) in counts.cells for column in self._design.columns])
+        flags = counts.two_valued(column.name for column in self._design.columns)
         self._shown = {"two_valued": flags} | self._design.placed() if self._checked else {}
         return self._shown
 
     def _groups(self, shown: Arrays) -> Iterator[tuple[set[str], pl.Expr]]:
         """The rows that each term singles out, and the features that it is made of."""
-        design, features, two_valued = (
-            self._design,
-            dict(self._design.features),
-            shown["two_valued"],
-        )
+        design, two_valued = self._design, shown["two_valued"]
+        features = dict(design.features)
         for name in design.unplaced():
             knots = tuple(design.knots(shown, name))
             features[name] = features[name].model_copy(update={"knots": knots})

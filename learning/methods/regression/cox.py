@@ -156,9 +156,8 @@ class Cox(Regression[CoxOptions]):
     def fit_sums(self) -> list[Sum]:
         sums, times = super().fit_sums(), np.array(self.options.risk_at)
         for rival in self._rivals:
-            for step in rival.solving_sums():  # which are no rounds of this model
-                step.name, step.per_round, step.progress = "competing", 0, Sum.progress
-                step.reveals, step.opening = f"for the competing events, {step.reveals}", False
+            for step in rival.solving_sums():
+                step.set_aside("competing", "for the competing events")
                 sums.append(step)
         causes = [model._predictors for model in (self, *self._rivals)]
         self._risk = AbsoluteRisk(times, self.strata.labels, causes, self.agreed)

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from ...features.follow_up import FollowUpOptions, Several
+from ...cells.columns import OneOrMore
+from ...features.follow_up import FollowUpOptions
 from .options import RegressionOptions
 
 
@@ -14,7 +15,7 @@ class CoxOptions(RegressionOptions, FollowUpOptions):
     ties: Literal["efron", "breslow"] = Field(
         "efron", description="How events at the same time are handled."
     )
-    strata: Several = Field(
+    strata: OneOrMore = Field(
         (),
         max_length=8,
         exclude_if=operator.not_,

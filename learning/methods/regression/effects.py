@@ -12,12 +12,12 @@ from ...method import Array, Arrays, Outcome, Rows, Sum, Sums
 from ...method.outcome import ForestPlot, Table
 from ...weighting.weighting import Weighting
 from .heterogeneity import FEWEST_SILOS, heterogeneity, moments, own_estimates
-from .inference import INTERVAL, Coefficients, in_words, wald
-from .joint_tests import joint_test
+from .inference import INTERVAL, Coefficients, exp, in_words, wald
 from .likelihood import Likelihood
 from .objective import Solved
-from .standardisation import Standardisation, as_ratio
+from .standardisation import Standardisation
 from .treatment import Treatment
+from .wald_tests import joint_test
 
 _FEW_SILOS = "Too few silos have both treatments and differing outcomes to measure heterogeneity."
 
@@ -95,7 +95,8 @@ class Effects:
             both = (np.array([own[key] for own in each]) for key in ("estimate", "std_error"))
             estimates, errors, freedom = pooled(next(both), next(both), first.freedom)
             columns = {"estimate": estimates} | wald(estimates, errors, freedom)
-            columns = as_ratio(columns) if measure.endswith("_ratio") else columns
+            if measure.endswith("_ratio"):
+                columns |= {key: exp(columns[key]) for key in INTERVAL}
             rows = product(treatment.groups(subgroup), treatment.terms)
             effects += [
                 {"measure": measure, "treatment": term, "subgroup": group}

@@ -11,12 +11,7 @@ from typing_extensions import TypeVar
 
 from ....core.errors import CosiloError
 from ...cells.columns import UNIT, Column, Limits
-from ...evaluation.scores import (
-    coarse,
-    curves_of,
-    metrics_of,
-    regression_sums,
-)
+from ...evaluation.scores import coarse, curves_of, metrics_of, regression_sums
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
 from ...method.rules import Informative, Rule, Terms
 from .families import Binomial, Family, Independent, PoissonFamily

@@ -13,7 +13,7 @@ from ...features.design import Design
 from ...imputation.rubin import barnard_rubin, between
 from ...method import Array, Arrays, Outcome
 from ...method.outcome import ForestPlot, Table
-from .freedom import Freedom, variances
+from .degrees_of_freedom import Freedom, variances
 
 INTERCEPT = "Intercept"
 INTERVAL = ("estimate", "ci_low", "ci_high")
@@ -45,13 +45,12 @@ def exp(values: Array) -> Array:
     return np.asarray(np.exp(np.clip(values, -_LARGEST_LOG, _LARGEST_LOG)))
 
 
-def wald(estimates: Array, errors: Array, freedom: Array | float | None) -> Arrays:
-    """Intervals are at 95%: from Student's t given `freedom`, or else normal."""
+def wald(estimates: Array, errors: Array, freedom: Array) -> Arrays:
+    """95% intervals and p-values from Student's t, which is the normal for infinite `freedom`."""
     from scipy import special
 
     with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has no error
         tails = -np.abs(np.nan_to_num(estimates / errors))
-    freedom = np.inf if freedom is None else freedom
     width, p_values = special.stdtrit(freedom, 0.975) * errors, 2 * special.stdtr(freedom, tails)
     return {
         "std_error": errors,

@@ -1,9 +1,7 @@
 """Linear regression."""
 
 from ...cells.columns import Column
-from ...evaluation.scores import (
-    METRICS,
-)
+from ...evaluation.scores import METRICS
 from ...method import Array
 from .families import Gaussian
 from .glm import Glm

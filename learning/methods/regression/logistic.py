@@ -4,11 +4,8 @@ import numpy as np
 import polars as pl
 
 from ....core.errors import CosiloError
-from ...cells.columns import Column, binary_outcome
-from ...evaluation.scores import (
-    METRICS,
-    binary_sums,
-)
+from ...cells.columns import Column, binary_outcome, one_class
+from ...evaluation.scores import METRICS, binary_sums
 from ...method import Agreement, AnalysisSettings, Array, Arrays
 from .families import Binomial
 from .firth import Firth
@@ -76,10 +73,7 @@ class Logistic(Glm[LogisticOptions]):
 
     def null_model(self, totals: Array) -> NullModel:
         if round(totals[0]) in (0, round(totals[1])):
-            raise CosiloError(
-                f"The target {self.target!r} has only one class in all silos together. "
-                "Check positive in [model], and the [where] filter."
-            )
+            raise one_class(self.target)
         # The most that the curvature can be, so the first step cannot overshoot.
         return NullModel(self.family.link(totals[0] / totals[1]) - totals[2] / totals[1], 0.25)
 

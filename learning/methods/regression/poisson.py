@@ -5,9 +5,7 @@ import polars as pl
 
 from ....core.errors import CosiloError
 from ...cells.columns import Column, Limits
-from ...evaluation.scores import (
-    METRICS,
-)
+from ...evaluation.scores import METRICS
 from ...method import Array, Arrays, Outcome
 from ...method.outcome import FLOW
 from .families import PoissonFamily

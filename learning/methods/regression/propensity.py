@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ....core.errors import CosiloError
 from ...cells.columns import Column
-from ...method import Array, Arrays, Sum, Sums
+from ...method import Array, Arrays, Sums
 from ...weighting.weighting import Fitting, TreatmentModel
 from .logistic import Logistic
 from .solving import Solving
@@ -29,9 +29,8 @@ class PropensityModel(Logistic, TreatmentModel):
 
     def fitting(self) -> Fitting:
         solving = Solving(self, point_only=True)
-        for step in solving.sums:  # which are no rounds of the weighted model
-            step.name, step.per_round, step.progress = "weights", 0, Sum.progress
-            step.reveals, step.opening = f"for the propensity, {step.reveals}", False
+        for step in solving.sums:
+            step.set_aside("weights", "for the propensity")
 
         def run() -> Sums[tuple[Arrays, Array]]:
             try:

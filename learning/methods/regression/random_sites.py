@@ -9,7 +9,7 @@ import numpy as np
 from ....core.errors import CosiloError
 from ...features.products import gram, symmetric, upper
 from ...method import Array, Arrays, Total
-from .freedom import of_sites
+from .degrees_of_freedom import of_sites
 from .objective import Solution
 from .site_effect import SiteEffect
 from .variance import Profile, WithVariance, contribution, solved

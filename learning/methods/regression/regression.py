@@ -8,15 +8,15 @@ from ...imputation.imputations import Imputations
 from ...imputation.pooling import pooled_fit
 from ...method import Array, Arrays, Fit, Outcome, Sum, Sums
 from ...method.abreast import Abreast
+from .degrees_of_freedom import Freedom
 from .effects import Contrasts, Effects, effects_outcome
-from .freedom import Freedom
 from .inference import Coefficients, coefficient_outcome, pooled_coefficients
-from .joint_tests import joint_tests
 from .objective import NullModel, Solved
 from .solving import Solving
 from .specification import Regressed, Specification
 from .splines import spline_curves
 from .standardisation import Standardisation
+from .wald_tests import joint_tests
 
 _STAND_INS = (
     "The pooled mean or commonest level stands in for a missing value. Only the exact fit without "

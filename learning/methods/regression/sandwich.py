@@ -53,7 +53,7 @@ def meat(total: Arrays, weighed: Weighed | None) -> Array:
 class Sandwich:
     """`scores` gives a silo's parts of the gradient, and the unit of each."""
 
-    def __init__(self, scores: Scores, min_cell: int, weighting: Weighting | None = None) -> None:
+    def __init__(self, scores: Scores, min_cell: int, weighting: Weighting | None) -> None:
         self._scores, self._min_cell, self._weighting = scores, min_cell, weighting
         products = "the summed products of each unit's gradient"
         self.units = Sum(self._units, "the number of units", name="robust")
@@ -69,7 +69,7 @@ class Sandwich:
         return summed_products(self._scores, self._weighting, model, rows)
 
     def run(
-        self, model: Arrays, inverse: Array, weighed: Weighed | None = None
+        self, model: Arrays, inverse: Array, weighed: Weighed | None
     ) -> Sums[tuple[Array, int]]:
         """The covariance, given the inverse of the summed Hessian, and the number of units."""
         units = int((yield from self.units(weighed.shown if weighed else {}))["units"])

@@ -14,7 +14,7 @@ from typing_extensions import TypeVar
 
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
-from ...cells.columns import Column
+from ...cells.columns import Column, check_roles
 from ...features.design import Design
 from ...features.scaling import SCALING, scaling_key
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Rows, Sums
@@ -68,8 +68,7 @@ class Specification(Weighable, Learner[Regressed]):
                 f"The model has {len(names)} terms, and the limit is {MAX_TERMS}. "
                 "Merge levels, or leave features out."
             )
-        if len({column.name for column in self.outcomes()}) < len(self.outcomes()):
-            raise CosiloError("[model] names one column for two roles. Give each its own column.")
+        check_roles([column.name for column in self.outcomes()])
         for name in (name for name in options.initial if name not in names):
             raise CosiloError(f"initial: the model has no term {name!r}; {suggestion(name, names)}")
         if options.initial and self.training.warm_start is not None:

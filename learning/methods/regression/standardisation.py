@@ -12,7 +12,6 @@ import polars as pl
 
 from ...method import Array, Arrays
 from .families import Independent
-from .inference import exp, wald
 from .objective import Solved
 from .sandwich import by_unit
 from .site_effect import SiteEffect
@@ -54,9 +53,9 @@ class Standardisation:
         }
 
     def contrasts(self, total: Arrays, solved: Solved) -> dict[str, Arrays]:
-        """By measure, the columns of each later arm against the first, group by group.
+        """By measure, the estimate and error of each later arm against the first, group by group.
 
-        A ratio's are those of its log.
+        Those of a ratio are on the log scale.
         """
         means, gradients = total["means"], total["gradients"]
         turned = gradients.transpose(0, 2, 1)
@@ -68,16 +67,11 @@ class Standardisation:
             scaled = covariance * slopes[:, :, None] * slopes[:, None, :]
             own = np.diagonal(scaled, axis1=1, axis2=2)
             variances = np.maximum(own[:, 1:] + own[:, :1] - 2 * scaled[:, 0, 1:], 0)
-            estimates = (values[:, 1:] - values[:, :1]).ravel()
-            errors = np.sqrt(variances).ravel()
-            return {"estimate": estimates} | wald(estimates, errors, solved.freedom)
+            estimates = values[:, 1:] - values[:, :1]
+            return {"estimate": estimates.ravel(), "std_error": np.sqrt(variances).ravel()}
 
         per = np.ones_like(means) / total["exposure"][:, None]
         return {
             f"{self.name}_ratio": compared(np.log(means), 1 / means),
             f"{self.name}_difference": compared(means * per, per),
         }
-
-
-def as_ratio(columns: Arrays) -> Arrays:
-    return {key: values if key == "p_value" else exp(values) for key, values in columns.items()}

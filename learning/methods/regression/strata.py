@@ -10,7 +10,7 @@ import polars as pl
 
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
-from ...cells.columns import Column, Feature, exactly
+from ...cells.columns import Column, Feature, evaluated, exactly
 from ...features.ties import tied
 from ...method import Array
 from ...method.rules import Group
@@ -61,7 +61,7 @@ class Stratification:
 
     def codes(self, frame: pl.DataFrame) -> Array:
         """Each row's place among the `labels`."""
-        return frame.select(self._code).to_series().to_numpy()
+        return evaluated(self._code, frame)
 
     def groups(self) -> list[Group]:
         """The combinations. One column's levels are counted without a rule."""
@@ -69,7 +69,7 @@ class Stratification:
         return [Group(f"The stratum {label!r}", self._code == code) for code, label in labels]
 
     def sorted(self, frame: pl.DataFrame, time: str, event: pl.Expr, entry: str | None) -> FollowUp:
-        times, events = frame[time].to_numpy(), frame.select(event).to_series().to_numpy()
+        times, events = frame[time].to_numpy(), evaluated(event, frame)
         if entry is None:
             times, starts = tied(times), None
         else:

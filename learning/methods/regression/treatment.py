@@ -9,7 +9,7 @@ import polars as pl
 
 from ....core.errors import CosiloError
 from ....core.settings import suggestion
-from ...cells.columns import MISSING_LEVEL, Column, exactly
+from ...cells.columns import EVERY_ROW, MISSING_LEVEL, Column, evaluated, exactly
 from ...features.design import Design
 from ...method import Array
 from ...method.rules import Counts
@@ -88,7 +88,7 @@ class Treatment:
     def groups(self, feature: str | None) -> dict[str | None, pl.Expr]:
         """The rows of each of a feature's levels; or all rows, under no name."""
         if feature is None:
-            return {None: pl.repeat(True, pl.len())}
+            return {None: EVERY_ROW}
         (column,) = (column for column in self.design.columns if column.name == feature)
         rows = {level: exactly(feature).eq_missing(i) for i, level in enumerate(_levels(column))}
         if self.design.features[feature].missing == "level":
@@ -98,4 +98,4 @@ class Treatment:
     def members(self, feature: str | None, frame: pl.DataFrame) -> Array:
         """A row of 0 and 1 for each of `groups`."""
         groups = self.groups(feature).values()
-        return np.array([frame.select(rows).to_series().to_numpy() for rows in groups], np.float64)
+        return np.array([evaluated(rows, frame) for rows in groups], np.float64)

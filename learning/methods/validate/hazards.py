@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ...cells.columns import Feature, exactly
+from ...cells.columns import Feature, evaluated, exactly
 from ...evaluation.calibration import SLOPE
 from ...features.ties import tied
 from ...leverage.published import Role
@@ -89,7 +89,7 @@ class HazardScores(Scoring):
         yield "(rank)", Role.NUMBER, scores.rank().to_numpy() - (frame.height + 1) / 2
         yield "(within)", Role.WITHIN, scores.to_numpy() - scores.sum() / max(frame.height, 1)
         if self._at is not None:
-            events = frame.select(self._events()).to_series().to_numpy()
+            events = evaluated(self._events(), frame)
             yield f"{self._event} by {self._at:g}", Role.EVENT, events
             yield f"followed past {self._at:g}", Role.EVENT, frame[self._time].to_numpy() > self._at
             yield "(risk)", Role.NUMBER, on_grid(self._risks(frame), _STEP)
@@ -99,11 +99,11 @@ class HazardScores(Scoring):
         given = {"pairs": self._cox.score({"weights": np.ones(1)}, frame)["pairs"]}
         if self._at is None:
             return given
-        risks, events = on_grid(self._risks(frame), _STEP), frame.select(self._events()).to_series()
+        risks, events = on_grid(self._risks(frame), _STEP), evaluated(self._events(), frame)
         ended = frame[self._event].to_numpy() > 0
         weights = censoring_weights(tied(frame[self._time].to_numpy()), ended, self._at)
-        squares = weights @ (events.to_numpy() - risks) ** 2
-        sums = len(risks), risks.sum(), weights @ events.to_numpy(), weights.sum(), squares
+        squares = weights @ (events - risks) ** 2
+        sums = len(risks), risks.sum(), weights @ events, weights.sum(), squares
         return given | {"risks": np.array(sums, np.float64)}
 
     def _derivatives(self, shown: Arrays, rows: Rows) -> Arrays:

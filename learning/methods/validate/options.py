@@ -7,8 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from ....core.arrays import Arrays, pack
 from ....core.settings import Settings
-from ...cells.columns import Level, Negative
-from ...features.follow_up import Several
+from ...cells.columns import Level, Negative, OneOrMore
 from ...method import Options
 from ...method.study import AnyOptions, Privacy
 
@@ -48,7 +47,9 @@ class ValidateOptions(Options):
     exposure: str | None = Field(None, description="For `poisson`: person-years or the like.")
     time: str | None = Field(None, description="For `cox`: the time to the event or to censoring.")
     event: str | None = Field(None, description="For `cox`: whether the event was seen.")
-    competing: Several = Field((), description="For `cox`: values of `event` that compete with it.")
+    competing: OneOrMore = Field(
+        (), description="For `cox`: values of `event` that compete with it."
+    )
     risk_at: float | None = Field(
         None, gt=0, description="For `cox`: the time by which absolute risks are scored."
     )

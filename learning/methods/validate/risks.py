@@ -78,7 +78,7 @@ class RiskScores(Scoring):
         sizes = census[cells := np.flatnonzero(census).astype(np.int32)]
         if sizes @ (np.abs(_LOGITS[cells]) > _CERTAIN) > _MOST_CERTAIN * sizes.sum():
             raise CosiloError(TOO_STEEP)
-        bands = _bands(sizes, _CELLS_A_BAND * max(self._min_cell, 1))
+        bands = _bands(sizes, _CELLS_A_BAND * self._method.agreed.fewest_patients)
         return {"cells": cells, "sizes": sizes, "bands": bands}
 
     def _cells(self, found: Arrays, frame: pl.DataFrame) -> Array:

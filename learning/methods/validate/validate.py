@@ -10,7 +10,7 @@ import polars as pl
 from ....core.arrays import Arrays
 from ....core.errors import CosiloError
 from ....core.settings import listed, suggestion, validate
-from ...cells.columns import Column
+from ...cells.columns import Column, one_class
 from ...features.design import Design
 from ...leverage.published import Role
 from ...method import Agreement, AnalysisSettings, Array, Method, Outcome, Predictor, Sum, Sums
@@ -169,13 +169,10 @@ class Validate(Method[ValidateOptions]):
         if isinstance(self._scoring, RiskScores):
             sizes = (size for (name, _), size in counts.cells.items() if name == outcome.name)
             if sum(map(bool, sizes)) < 2:
-                raise CosiloError(
-                    f"The target {outcome.name!r} has only one class in all silos together. "
-                    "Check positive in [model], and the [where] filter."
-                )
+                raise one_class(outcome.name)
         census = (yield from self._census())["census"]
         scores = yield from self._scoring.run(self._scoring.found(census))
-        digits = _DIGITS if self.agreed.checks else 17
+        digits = self.agreed.digits(_DIGITS)
         metrics = {name: float(f"{value:.{digits}g}") for name, value in scores.metrics.items()}
         whose = self.registered.uri if self.registered else "the stated model"
         notes = [f"These are the scores of {whose} on all rows. Nothing was fitted.", *scores.notes]

@@ -17,7 +17,7 @@ from cosilo.flows.run.rounds import Rounds
 from cosilo.learning.cells.columns import UNIT
 from cosilo.learning.driver import Driver, fit_here
 from cosilo.learning.folds.assignment import dealt
-from cosilo.learning.folds.own_step import OwnStep
+from cosilo.learning.folds.one_step import OneStep
 from cosilo.learning.method import Agreement, Fit, Outcome, Rows, Sum, Total
 from cosilo.learning.method.interface import method_for
 from cosilo.learning.method.risks import risks
@@ -153,7 +153,7 @@ def test_a_large_and_unlike_silo_steps_to_the_others_fit():
     y = 1 * (rng.logistic(x + 1.2 * (site == 0)) > 0.5)
     frames = pl.DataFrame({"x": x, "y": y, "site": site}).partition_by("site")
     method = method_of('features.x = "number"\nmodel = { kind = "logistic", target = "y" }', 4)
-    silos, step = rows_of(method, frames), OwnStep(method)
+    silos, step = rows_of(method, frames), OneStep(method)
     procedure = Procedure(method)
     procedure.sums, procedure.run = step.sums, lambda: Fit(Outcome(), (yield from step.run()))
     driver = Driver(procedure)

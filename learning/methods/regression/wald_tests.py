@@ -9,7 +9,7 @@ import numpy as np
 
 from ...imputation.rubin import chi2_test, joint_degrees
 from ...method.outcome import Cell, Table
-from .freedom import ratios
+from .degrees_of_freedom import ratios
 from .inference import Coefficients
 
 

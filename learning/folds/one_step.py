@@ -16,7 +16,7 @@ import numpy as np
 
 from ...core.arrays import nested, under
 from ..method import Array, Arrays, Predictor, Rows, Sum, Sums
-from .refits import NAME, as_no_round, unscored
+from .refits import NAME, unscored
 
 _NUDGE = 1e-3  # of the weights, for central differences of Hessians
 _STENCIL = np.array([[0, 0], [1, 0], [0, 1], [1, 1], [-1, 0], [0, -1], [-1, -1]])
@@ -55,7 +55,7 @@ def step_to_optimum(
     return np.asarray(step)
 
 
-class OwnStep:
+class OneStep:
     exact = True
 
     def __init__(self, method: Predictor) -> None:
@@ -65,10 +65,9 @@ class OwnStep:
             "intercept and its slopes, all of which the other members see too"
         )
         self._pooled = Sum(self._derivatives, reveals, name=NAME)
-        self.sums = [
-            *(as_no_round(sum, "for [validation]") for sum in self._fit.sums),
-            self._pooled,
-        ]
+        for sum in self._fit.sums:
+            sum.set_aside(NAME, "for [validation]")
+        self.sums = [*self._fit.sums, self._pooled]
 
     def _directions(self, weights: Array) -> Array:
         is_intercept = np.arange(len(weights)) < self._method.intercepts
