@@ -14,12 +14,12 @@ def parted(text: pl.Series) -> tuple[pl.Series, pl.Series]:
 
 
 def written(sides: pl.Series, values: pl.Series) -> pl.Series:
-    """As a frame holds them."""
+    """Bounds and exact values as the text that a frame holds, such as "<5.0" or "6.3"."""
     signs = sides.replace_strict({-1: "<", 1: ">"}, default="", return_dtype=pl.String)
     return signs + values.cast(pl.String)
 
 
 def sides_and_values(cells: pl.Series) -> tuple[Array, Array]:
-    """Of a frame's cells. A side is 0 for an exact value, and a missing value is NaN."""
+    """The inverse of `written`. A side is 0 for an exact value, and a missing value is NaN."""
     sides, numerals = parted(cells)
     return sides.fill_null(0).to_numpy(), numerals.cast(pl.Float64).to_numpy()

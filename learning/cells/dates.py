@@ -45,7 +45,7 @@ def _days(year: str, month: str, day: str) -> float | None:
 
 
 def day_of(cell: str, order: str | None = None) -> float | None:
-    """`order` is the silo's `date_order`."""
+    """Days since 1970, None if missing, or one of `FAULTS`. `order` is the silo's `date_order`."""
     if (text := fold(cell)) in MISSING_FOLDED:
         return None
     found = next(filter(None, (form.fullmatch(text) for form in _FORMS)), None)

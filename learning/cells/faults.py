@@ -58,7 +58,7 @@ def refuse(fault: DataError, instead: str) -> None:
 
 
 def ignore(fault: DataError, instead: str) -> None:
-    """Under `[privacy]`, when the operator has been told already."""
+    """Lets a fault pass, as under `[privacy]` once the operator has been told of it."""
 
 
 @dataclass(frozen=True)

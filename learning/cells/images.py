@@ -24,7 +24,7 @@ def _checked(cells: pl.Series, folder: Folder) -> pl.DataFrame:
 
 
 def read_images(cells: pl.Series, folder: Folder) -> Reading:
-    """The files' addresses. No image is kept."""
+    """Each cell's file address, with a fault where it cannot be decoded. No image is kept."""
     parts = [cells.slice(start, _AT_ONCE) for start in range(0, max(len(cells), 1), _AT_ONCE)]
     with ThreadPoolExecutor(_THREADS) as threads:
         addresses, faults = pl.concat(threads.map(_checked, parts, [folder] * len(parts)))

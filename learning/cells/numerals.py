@@ -55,7 +55,7 @@ class MarkEvidence:
 
 
 def _read(text: pl.Series, mark: str, thousands: bool) -> pl.Series:
-    """With this decimal mark; null where that does not fit."""
+    """The numbers as read with this decimal mark, and null where that does not fit."""
     cell = pl.col("cell")
     gap = f"[{_GAPS}{_OTHER[mark]}]" if thousands else _GAPS
     bare = (

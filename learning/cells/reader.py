@@ -77,7 +77,7 @@ class Cells:
                 self.raw[name] = text if cells.dtype == pl.String else unmistakable(text)
 
     def holding(self, name: str) -> "Cells":
-        """The cells among which this column is."""
+        """The cells that hold this column: the derived ones, or else the table's own."""
         return self.derived if self.derived and name in self.derived.raw else self
 
     def label(self, name: str) -> str:
@@ -87,7 +87,7 @@ class Cells:
         return pl.repeat(True, self.height, eager=True)
 
     def typed(self, columns: Iterable[Column], among: pl.Series | None = None) -> list[pl.Series]:
-        """Whole columns, of which the rows `among` have no fault."""
+        """Each column in its type, for every row. Only a fault in the rows `among` counts."""
         typed = []
         for column in columns:
             typed.append(self.checked(column.name, self.read(column), among))
@@ -110,7 +110,7 @@ class Cells:
         return _without(self.each(column.name, said, pl.String), ~counted)
 
     def checked(self, name: str, reading: Reading, among: pl.Series | None = None) -> pl.Series:
-        """Its values, without those at fault if `on_fault` lets them pass."""
+        """A reading's values. Faults go to `on_fault`, and are missing if that lets them pass."""
         values = reading.values
         for why, at in reading.faults.items():
             rows = (at if among is None else at & among).arg_true()
@@ -232,7 +232,7 @@ class Cells:
         return recoded
 
     def text(self, name: str, *, is_identifier: bool = False) -> pl.Series:
-        """Where 999 means missing, there is still a patient 999."""
+        """The cells as trimmed text. An identifier may be 999 even where 999 means missing."""
         codes = [code for code in self.notation.missing if not (is_identifier and code.isdigit())]
         if name in self.notation.recode or name in self.notation.scale:
             text, missing = self.each(name, str, pl.String), list(MISSING)
@@ -242,7 +242,7 @@ class Cells:
         return _without(text, text.is_in(missing))
 
     def dates(self, name: str) -> Reading:
-        """In days. The time of day is left out."""
+        """The cells as days since 1970. Any time of day is left out."""
         if (name, "dates") not in self._read:
             text, order = dates.without_time(self.text(name)), self.notation.date_order
             missing = {*self.notation.missing}
@@ -256,7 +256,7 @@ class Cells:
         return self._read[name, "dates"]
 
     def numbers(self, name: str, *, as_printed: bool = False) -> Reading:
-        """`as_printed` reads a 32-bit 0.1 as 0.1, not as 0.10000000149, which takes longer."""
+        """The cells as numbers. `as_printed` is slower, but reads a 32-bit 0.1 as just 0.1."""
         cells = self.raw[name]
         as_printed &= cells.dtype == pl.Float32
         if (name, as_printed) not in self._read:

@@ -20,7 +20,7 @@ MIN_CLASS = 5  # actives, and inactives, without which a silo takes no score of 
 
 
 def classes(cells: pl.Series) -> list[int]:
-    """The sizes of an assay's two."""
+    """The sizes of an assay's two classes. A measured one's exact values stand for both."""
     if cells.dtype != pl.String:
         return [int((cells == label).sum()) for label in (0, 1)]
     return [int((sides_and_values(cells.drop_nulls())[0] == 0).sum())] * 2
@@ -38,7 +38,7 @@ class Assays:
         ]
 
     def _classes(self, rows: Rows, assays: Sequence[str]) -> Array:
-        """Rows by split, assay and class."""
+        """The number of rows by split, assay and class."""
         counts = [classes(frame[assay]) for frame in (rows.train, rows.test) for assay in assays]
         return np.array(counts, np.int64).reshape(2, len(assays), 2)
 

@@ -169,7 +169,7 @@ class Counting:
             )
 
     def _check_cells(self, flags: Total) -> None:
-        """Of the named cells. Those that are small get their own message, after the next sum."""
+        """Refuses a level that one silo alone holds. Small ones are refused after the next sum."""
         many = {name for name, flag in zip(self.numbers, flags["many_valued"], strict=True) if flag}
         held = zip(self._named.items(), flags["with_cell"], flags["in_cell"], strict=True)
         for ((name, level), cell), holders, size in held:

@@ -37,7 +37,7 @@ class Tally:
 
 
 def levels_of(column: Column, zero_one: bool) -> tuple[str, ...]:
-    """A 0/1 column is counted as two levels, since its mean would give a small count back."""
+    """The levels to count. A 0/1 column has two, since its mean would give a small count back."""
     return column.levels or (("0", "1") if zero_one else ("known",))
 
 

@@ -27,14 +27,14 @@ class Lines:
 
     @property
     def unused(self) -> list[int | None]:
-        """In the order of `Rows.unused`."""
+        """The counts of the rows that were not used, in the order of `Rows.unused`."""
         return [self.held_out, *self.filtered.values(), self.dropped]
 
     def without_unused(self) -> "Lines":
         return replace(self, held_out=None, filtered=dict.fromkeys(self.filtered), dropped=None)
 
     def stated(self, counts: Counts, singled_out: bool = False) -> Counts:
-        """The table's first line is the sum of the next ones, and so is hidden if any is."""
+        """The counts with the table `flow`. Its first line is a sum, hidden if any part is."""
         parts = {"Left out, so that no result singles them out": None} if singled_out else {}
         lines = parts | self.filtered | ({_HELD_OUT: self.held_out} if counts.holds_test else {})
         lines |= {self.why_dropped: self.dropped}
@@ -70,7 +70,7 @@ class Flow:
         return [name in rows.biting for name in (*self._filters, INCOMPLETE)]
 
     def _filtered(self, counts: list[int | None], biting: Array) -> dict[str, int | None]:
-        """That a filter took nobody whom the earlier ones had left can tell of one patient too."""
+        """The filters' lines. That one took none of the rows left can tell of a patient too."""
         counted = zip(counts, biting * self._method.agreed.checks, strict=True)
         hidden = cover(
             np.array([n is None or (n == 0 and bool(bites)) for n, bites in counted], bool)

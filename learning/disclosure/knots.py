@@ -41,7 +41,7 @@ class Placement:
         self.sums = [self.sum] if self._wanted else []
 
     def _between(self, shown: Arrays, rows: Rows) -> Arrays:
-        """For each cut, those who are above the cut before it and no higher than itself."""
+        """For each cut, the rows and patients above the cut before it and not above itself."""
         counts = {}
         for i, (name, _) in enumerate(self._wanted):
             known, cuts = rows.train.filter(rows.train[name].is_not_null()), shown[str(i)]

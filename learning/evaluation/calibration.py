@@ -48,7 +48,7 @@ def _logistic(x: Array, offset: Array, counts: Array) -> Array | None:
 
 
 def of_risks(logits: Array, counts: Array, patients: Array, min_cell: int) -> dict[str, float]:
-    """From the log odds of each cell, and its non-events and events."""
+    """The calibration of risks, from the log odds of each cell and its non-events and events."""
     used = counts.any(axis=0)
     logits, counts, people = logits[used], counts[:, used], patients.sum(axis=0)[used]
     centered = logits - np.average(logits, weights=counts.sum(axis=0))
@@ -67,7 +67,7 @@ def of_risks(logits: Array, counts: Array, patients: Array, min_cell: int) -> di
 
 
 def number_sums(predicted: Array, actual: Array, patients: Array) -> Arrays:
-    """Of standardised values. `patients` numbers each row's patient from 0."""
+    """At a silo: the sums for `of_numbers`. `patients` numbers each row's patient from 0."""
     predicted = np.clip(predicted.astype(np.float64), -_FARTHEST, _FARTHEST)
     powers: list[Array] = [np.bincount(patients, predicted**power) for power in range(3)]
     powers.append(np.ones(len(powers[0])))

@@ -27,7 +27,7 @@ def class_counts(logits: Array, labels: Array, model: Arrays) -> Array:
 
 
 def class_sums(logits: Array, labels: Array, patients: Array) -> Arrays:
-    """A label of -1 is a class that the model lacks, and has no line in the matrix."""
+    """At a silo: the confusion matrix and squared errors. -1 is a class that the model lacks."""
     width, known = logits.shape[1], labels >= 0
     errors = np.exp(log_softmax(logits)) - (labels[:, None] == np.arange(width))
     cells = (labels.astype(np.int64) * width + logits.argmax(axis=1))[known]

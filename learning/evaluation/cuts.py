@@ -26,7 +26,7 @@ _MOST_CUTS = _CELLS + PASSES * _NEW_CUTS
 
 
 def _grid(center: float, spread: float) -> Array:
-    """Even within `spread` of the center, and ever wider further out."""
+    """Cuts that are evenly spaced within `spread` of the center, and ever wider further out."""
     end = np.arcsinh(_REACH * max(1, 1 / spread))
     return np.asarray(center + spread * np.sinh(np.linspace(-end, end, _CELLS - 1)))
 

@@ -26,7 +26,7 @@ def _unbiased(squares: Array, counts: Array) -> float:
 
 
 def interval(area: float, counts: Array, design_effect: float = 1.0) -> tuple[float, float]:
-    """At 95%, as pROC's `ci.auc` gives it."""
+    """The 95% interval of an AUROC, as pROC's `ci.auc` gives it."""
     squares = (counts * _influences(counts) ** 2).sum(axis=1)
     margin = _Z * np.sqrt(design_effect * _unbiased(squares, counts.sum(axis=1)))
     return max(area - margin, 0.0), min(area + margin, 1.0)

@@ -17,7 +17,7 @@ from .steps import in_steps
 def split_metrics(
     method: Predictor, total: Arrays, splits: Iterable[str] = ("train", "test")
 ) -> dict[str, float]:
-    """From the sums of `Predictor.score` under the name of each split."""
+    """Metrics such as `test_loss`, from the sums of `Predictor.score` under each split's name."""
     found = {split: method.metrics(sums) for split in splits if (sums := under(split, total))}
     return {f"{split}_{name}": found[split][name] for split in found for name in found[split]}
 
@@ -55,7 +55,7 @@ def _titled(outcome: Outcome, split: str) -> Outcome:
 
 
 class Evaluation:
-    """Unless it is `personal`, no silo's `local` has a part in the scores, which could show it."""
+    """Scores a finished model. Only if `personal` may a silo's `local` have a part in that."""
 
     def __init__(
         self, method: Predictor, *, exact: bool = False, personal: bool = True, digits: int = 4
@@ -79,7 +79,7 @@ class Evaluation:
         return rows if self._personal else replace(rows, local={})
 
     def _scores(self, model: Arrays, rows: Rows) -> Arrays:
-        """With `patients`: the counts behind the curves, of one row a patient and class."""
+        """A silo's summed scores. `patients` has the counts of one row a patient and class."""
         method, rows = self.method, self._seen(rows)
         sums = method.final_scores(model, rows) | self.performance.measure(model, rows)
         split, frame = ("test", rows.test) if rows.tested else ("train", rows.train)
@@ -126,7 +126,7 @@ class Evaluation:
         return Fit(outcome, method.model(model), compared)
 
     def published(self, model: Arrays, counts: Array, patients: Array) -> Sums[Arrays]:
-        """The steps of its curves."""
+        """The steps in which the ROC and calibration curves may be published."""
         yield from ()
         return in_steps(model, counts, patients, self.method.agreed.min_cell)
 

@@ -51,7 +51,7 @@ def patients_of(frame: pl.DataFrame) -> Array:
 
 
 class Performance:
-    """Its scores have so many `digits`, since the leverage test does not cover their sums."""
+    """The further scores. They keep only some `digits`, as the leverage test misses their sums."""
 
     def __init__(self, method: Predictor, *, exact: bool, personal: bool, digits: int) -> None:
         self._method, self._min_cell, self._personal = method, method.agreed.min_cell, personal
@@ -94,12 +94,12 @@ class Performance:
         return delong.cluster_sums(shown["roc"], cells, labels, patients)
 
     def _rounded(self, value: float, scale: float = 1.0) -> float:
-        """To its digits, or to those of `scale` if that is larger."""
+        """The value to its significant digits, or to those of `scale` if that is larger."""
         size = max(abs(value), scale, 1e-300)
         return round(float(value), self._digits - math.ceil(math.log10(size))) + 0.0
 
     def run(self, model: Arrays, total: Arrays, split: str, published: Arrays) -> Sums[Outcome]:
-        """From the evaluation's `total`, the model with its cuts, and what `in_steps` gave."""
+        """The scores, from the evaluation's `total` and from the steps that are `published`."""
         outcome, own = Outcome(), under(_OWN, total)
         if self._task == "binary":
             fine = total[f"{split}.counts"].astype(np.int64), total["patients"]

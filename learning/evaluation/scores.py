@@ -57,7 +57,7 @@ def _classified(losses: Array, right: Array) -> Arrays:
 
 
 def binary_sums(logits: Array, labels: Array, model: Arrays = NO_ARRAYS) -> Arrays:
-    """The scores are counted between the cuts that came with `model`."""
+    """A silo's sums for a binary outcome. Scores are counted between the cuts in `model`."""
     losses = np.logaddexp(0, logits) - labels * logits
     counts = counted(logits, labels, cuts_of(model))
     return _classified(losses, (logits > 0) == labels) | {"counts": counts}
@@ -69,7 +69,7 @@ def multiclass_sums(logits: Array, labels: Array) -> Arrays:
 
 
 def regression_sums(predicted: Array, actual: Array, center: Array | float = 0.0) -> Arrays:
-    """`center` is any public value near the targets, which keeps their variance accurate."""
+    """A silo's sums for a number. A public `center` near the targets keeps them accurate."""
     errors, offsets = predicted.astype(np.float64) - actual, actual - center
     return {
         "rows": np.array(len(actual)),
@@ -100,7 +100,7 @@ def metrics_of(sums: Arrays) -> dict[str, float]:
 
 
 def coarse(metrics: dict[str, float], share: float) -> dict[str, float]:
-    """With those rounded that jump or bend at each patient, and so give one away as a model moves.
+    """Rounds the metrics that jump or bend at each patient, and so could give one away.
 
     `share` is that of `min_cell` rows among all.
     """
@@ -141,7 +141,7 @@ def curves_of(sums: Arrays) -> Outcome:
 
 
 def _is_error(metric: str) -> bool:
-    """A recipe's own metric says so by the end of its name."""
+    """Whether lower is better. A recipe's own metric says so by the end of its name."""
     name = metric.removesuffix("_silo_mean")
     return name in _LOWER_IS_BETTER or name.endswith(("_loss", "_error"))
 

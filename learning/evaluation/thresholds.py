@@ -31,7 +31,7 @@ def spread(steps: Array, logits: Array, rows: Array) -> Array:
 
 
 def average_precision(counts: Array) -> float:
-    """As scikit-learn's. A part of an event counts as whole where it is the one that is found."""
+    """AUPRC, as in scikit-learn. A fraction of an event counts as whole at its own threshold."""
     others, events = counts[:, ::-1]
     found = events.cumsum() + np.maximum(1 - events, 0)
     precision = found / np.maximum((others + events).cumsum(), found)
@@ -39,7 +39,7 @@ def average_precision(counts: Array) -> float:
 
 
 def at_thresholds(logits: Array, counts: Array, patients: Array, min_cell: int) -> Outcome:
-    """From the log odds of each cell, and the `counts` that `spread` gave."""
+    """The table `thresholds` and the decision curve, from the `counts` that `spread` gave."""
     so_far = np.pad(counts.cumsum(axis=1), ((0, 0), (1, 0))).round(3)
     below = so_far[:, [*sigmoid(logits).searchsorted(_THRESHOLDS, "right"), -1]]
     cleared, missed = in_multiples(below, patients, min_cell)[:, :-1]

@@ -78,19 +78,19 @@ class Design:
         return names
 
     def unplaced(self) -> dict[str, int]:
-        """How many knots each feature wants that does not list them."""
+        """The number of knots of each spline whose knots are to be placed at quantiles."""
         knots = {column.name: self.features[column.name].knots for column in self.columns}
         return {name: count for name, count in knots.items() if isinstance(count, int)}
 
     def placed(self) -> Arrays:
-        """What the counts have made of those, as a model keeps it."""
+        """The knots that the opening counts have placed, as the arrays that a model keeps."""
         return {f"knots.{n}": np.array(self._method.counts.knots[n]) for n in self.unplaced()}
 
     def knots(self, state: Arrays, name: str) -> Sequence[float]:
         return self.features[name].listed_knots or state[f"knots.{name}"].tolist()
 
     def known_terms(self, state: Arrays, column: Column, values: Array) -> Iterator[Array]:
-        """A feature's own, from its numbers or codes."""
+        """One feature's terms, from its numbers or its levels' codes, none of which is missing."""
         for code in range(1, len(column.levels)):
             yield values == code
         if not column.levels:

@@ -33,7 +33,7 @@ class FollowUpOptions(Options):
     )
 
     def columns(self) -> list[Column]:
-        """The time, the event, and any entry."""
+        """The columns of the time, of the event, and of any entry."""
         time = Column(self.time, "number", minimum=0, outcome=True)
         event = binary_outcome(self.event, self.positive, self.negative)
         entries = [] if self.entry is None else [replace(time, name=self.entry)]

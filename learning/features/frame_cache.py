@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class FrameCache(Generic[T]):
-    """`score` gets the same frame every round, but not the `Rows` that could remember for it."""
+    """A function of a frame, computed once. It serves `score`, which has no `Rows.remember`."""
 
     def __init__(self, compute: Callable[[pl.DataFrame], T]) -> None:
         self._compute = compute

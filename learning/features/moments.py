@@ -11,7 +11,7 @@ Values = Callable[[Arrays, Rows], Iterable[Array]]
 
 
 class Moments:
-    """Of each array that `values(shown, rows)` gives at a silo.
+    """The pooled mean and deviation of each array that `values(shown, rows)` gives at a silo.
 
     Squares are summed about the pooled mean, in a second sum, so a large offset costs no accuracy.
     """

@@ -17,7 +17,7 @@ SCALING = ("knots", "fill", "center", "scale", "target_center", "target_scale")
 
 
 def scaling_key(owner: object, model: Arrays) -> Hashable:
-    """Under which a silo remembers what `owner` has made of its rows on this model's scale."""
+    """The key under which a silo remembers what `owner` made of its rows on this model's scale."""
     kept = (*SCALING, "weighting.weights")  # a propensity model's coefficients
     return owner, *(model[name].tobytes() for name in kept if name in model)
 
@@ -28,7 +28,7 @@ def target_scaling(center: float, deviation: float) -> Arrays:
 
 @dataclass(frozen=True)
 class Completed(Rows):
-    """One imputation's. They are scaled as they were `recorded`, so that all have one scaling."""
+    """One imputation's rows. The scaling is that of the `recorded` ones, so that all share it."""
 
     recorded: pl.DataFrame = field(default_factory=pl.DataFrame)
 

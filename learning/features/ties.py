@@ -48,7 +48,7 @@ class Clock:
 
     @classmethod
     def spanning(cls, magnitudes: Array) -> "tuple[Clock, int]":
-        """From pooled `magnitudes`: the clock, and a tick that is later than every time."""
+        """The clock that suits the pooled `magnitudes`, and a tick later than every time."""
         so_far = np.cumsum(magnitudes)
         typical, last = np.searchsorted(so_far, [so_far[-1] / 2, so_far[-1]]).tolist()
         return cls(_POWERS[typical] if so_far[-1] else 0), (last - typical + 2) * _DECADE

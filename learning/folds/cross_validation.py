@@ -70,7 +70,7 @@ class _AcrossSilos(Evaluation):
 
 
 class CrossValidation(Procedure):
-    """`members` gives the silos' names, once the run has begun."""
+    """Fits and scores the folds. `members` gives the silos' names, once the run has begun."""
 
     concludes = False
 

@@ -40,7 +40,10 @@ class _Smooth(Protocol):
 def step_to_optimum(
     gradient: Array, hessian: Array, directions: Array, bends: Array, twists: Array
 ) -> Array:
-    """`bends` and `twists` are the Hessian's first and second derivatives along `directions`."""
+    """A Newton step, corrected by the Hessian's derivatives along `directions`.
+
+    `bends` are the first of those derivatives, and `twists` the second.
+    """
     inverse = np.linalg.pinv(hessian, 1e-12, hermitian=True)
     shares = np.linalg.pinv(directions @ hessian @ directions.T, 1e-12) @ directions @ hessian
     step = first = -inverse @ gradient
@@ -96,7 +99,10 @@ class OneStep:
         return np.zeros(rows.train.height, np.int64)
 
     def _without_own(self, model: Arrays, pooled: Arrays, rows: Rows) -> Array:
-        """At the pooled optimum, the gradient is that of any penalty, which goes by the rows."""
+        """The weights that the other silos would fit, by one step from the pooled ones.
+
+        At the pooled optimum the gradient is that of any penalty, which goes by the rows.
+        """
         own, weights = self._derivatives(model, replace(rows, memo={})), model["weights"]
         gradient = own["rows"] / pooled["rows"] * pooled["gradient"] - own["gradient"]
         penalty = (pooled["rows"] - own["rows"]) * self._method.penalty(model | pooled)

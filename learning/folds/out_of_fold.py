@@ -16,7 +16,7 @@ FOLD = "__fold__"  # a column of the frames that it scores, by which they are so
 
 
 class OutOfFold(Predictor):
-    """Its model has each fold's under its number, and the first's `COMMON` arrays."""
+    """Its model holds each fold's model under that fold's number, and the first's `COMMON`."""
 
     COMMON = ("classes", "target_center", "target_scale")
 
@@ -35,7 +35,7 @@ class OutOfFold(Predictor):
         return Outcome()
 
     def _folds(self, model: Arrays, frame: pl.DataFrame) -> Iterator[tuple[Arrays, pl.DataFrame]]:
-        """There is at least one, even of no rows."""
+        """Each fold's model with its rows. There is at least one fold, even of no rows."""
         cuts = {name: model[name] for name in model.keys() & {CUTS}}
         for (fold,), part in (frame.partition_by(FOLD, as_dict=True) or {(0,): frame}).items():
             local = nested("local", under(f"local.{fold}", model))

@@ -52,7 +52,7 @@ def _word(silo: str) -> int:
 
 
 class Refits:
-    """`members` gives the silos' names, if each of them is a fold."""
+    """One whole fit without each fold. If each silo is a fold, `members` gives their names."""
 
     def __init__(
         self, method: Predictor, folds: int, members: Callable[[], Sequence[str]] | None
@@ -73,7 +73,7 @@ class Refits:
         self.sums = [self._sizes, *own]
 
     def folds(self, rows: Rows) -> Array:
-        """At a silo: each training row's."""
+        """At a silo: the fold of each training row."""
         if self._members:
             return np.full(rows.train.height, rows.local[_PLACE])
         return rows.remember(self, partial(dealt, rows, classes_of(self._method), self._folds))

@@ -22,7 +22,7 @@ _NOTE = (
 
 
 class _Candidate(CrossValidation):
-    """One that cannot be fitted loses, and the others go on."""
+    """The cross-validation of one candidate. If it cannot be fitted, the others go on."""
 
     def __init__(
         self, base: Predictor, analysis: AnalysisSettings, members: Callable[[], Sequence[str]]
@@ -47,7 +47,7 @@ class _Candidate(CrossValidation):
         return super().restored(text)
 
     def _take_counts(self) -> None:
-        """A grid can be made to choose any one model, so this is never the only one."""
+        """Takes the study's counts. A grid can aim at any model, so scores are always rounded."""
         self.method.counts = replace(self._base.counts, other_models=True)
 
 
@@ -69,7 +69,7 @@ def _cell(value: object) -> Cell:
 
 
 class Search:
-    """`base` is the study's method without the searched keys, which its clearance counts."""
+    """A search's procedures. `base` is the method without the searched keys, for the counts."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Search:
         return [candidate.outcome or Outcome() for candidate in self.candidates]
 
     def winner(self) -> int:
-        """Of equal ones, the first."""
+        """The place of the candidate with the best score, or of the first among equals."""
         outcomes, name = self._outcomes(), PREFIX + self._metric
         scores = {i: each.metrics[name] for i, each in enumerate(outcomes) if name in each.metrics}
         if not scores:

@@ -26,7 +26,7 @@ _SITE_STEPS = 30
 
 
 def _derivatives(equation: Equation, eta: Array, y: Array) -> tuple[Array, Array]:
-    """Each row's, of its loss. A floor on the second keeps any step under four logits."""
+    """Each row's slope and curvature. A floor on the latter keeps a step under four logits."""
     if equation.level is None:
         return eta - y, np.ones(len(y))
     means = 1 / (1 + np.exp(-eta))
@@ -34,7 +34,7 @@ def _derivatives(equation: Equation, eta: Array, y: Array) -> tuple[Array, Array
 
 
 class Chains:
-    """With `has_sites`, every equation has an intercept of the silo's own as well."""
+    """One chain of draws an imputation. With `has_sites`, equations have a silo's intercept."""
 
     def __init__(self, layout: PredictorMatrix, rows: Rows, count: int, has_sites: bool) -> None:
         self._layout, self._has_sites = layout, has_sites
@@ -58,7 +58,7 @@ class Chains:
         return np.nan_to_num((values - center) / scale), ~np.isnan(values)
 
     def _weights(self, chain: int) -> Array:
-        """Of the Bayesian bootstrap (Rubin, 1981), by patient. A chain keeps them throughout."""
+        """One chain's weights by patient, which never change: the Bayesian bootstrap (Rubin)."""
         rng = np.random.default_rng([chain, 0, *self._seed])
         return np.asarray(rng.standard_exponential(self._patients)[self._units])
 
@@ -82,14 +82,14 @@ class Chains:
         return np.asarray(eta + own)
 
     def _noise(self, rng: np.random.Generator, rows: Array, correlation: float) -> Array:
-        """Standard normal, and alike within a patient."""
+        """Standard normal draws for these rows, with this correlation within a patient."""
         noise = rng.standard_normal(len(rows)) * np.sqrt(1 - correlation)
         if correlation:
             noise += rng.standard_normal(self._patients)[self._units[rows]] * np.sqrt(correlation)
         return np.asarray(noise)
 
     def _draw(self, chain: int, cycle: int, parameters: list[Array]) -> None:
-        """Each feature in turn, given the latest values of the others."""
+        """Draws each feature's missing values in turn, given the latest values of the others."""
         from scipy.special import expit, ndtr
 
         layout, weights = self._layout, self._weights(chain)
@@ -156,7 +156,7 @@ class Chains:
             }
 
     def sums(self) -> Arrays:
-        """By equation, at its latest coefficients, with a row for each imputation."""
+        """Each equation's derivatives at its latest coefficients, with a row an imputation."""
         equations = zip(*([*self._sums(chain)] for chain in range(len(self._drawn))), strict=True)
         return {
             f"{place}.{name}": np.array([own[name] for own in chains])
@@ -165,7 +165,7 @@ class Chains:
         }
 
     def completed(self, chain: int, frame: pl.DataFrame) -> pl.DataFrame:
-        """`frame` has the same rows, with stand-ins in the place of missing values."""
+        """The frame with one imputation's draws in place of the stand-ins that it came with."""
         columns = []
         for factor, drawn in self._drawn[chain].items():
             if not factor.is_band:

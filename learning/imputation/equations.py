@@ -136,7 +136,7 @@ class ChainedEquations:
         return (yield from self._cycled(equations, state | {"center": center, "scale": scale}))
 
     def _cycled(self, equations: list[Equation], state: Arrays) -> Sums[Arrays]:
-        """One feature's equations depend on no draw, and need only converge."""
+        """Runs the cycles. A lone feature's equations depend on no draw, so need only converge."""
         past = [np.zeros((0, self._count, len(each.predictors) + EXTRAS)) for each in equations]
         fewest, tolerance = (_FEWEST_CYCLES, 0.5) if self.drawn[1:] else (2, 0.02)
         for self.cycles in range(1, _MOST_CYCLES + 1):

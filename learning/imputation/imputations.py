@@ -19,7 +19,7 @@ _MOST_KEPT = 10_000_000  # cells of all the imputations' terms, which a silo kee
 
 
 class Imputations:
-    """`parts` has the sums of a fit once for each imputation. They will see its completed rows."""
+    """Runs a fit on each imputation's completed rows. `parts` has the fit's sums for each."""
 
     def __init__(self, method: Method, parts: Sequence[Sequence[Sum]], has_sites: bool) -> None:
         self._method, self._count = method, len(parts)
@@ -55,7 +55,7 @@ class Imputations:
         return [*(yield from self._abreast.run(wanted, nested(_OWN, state))).values()]
 
     def outcome(self) -> Outcome:
-        """What was done, in words."""
+        """The notes that tell how the missing values were imputed."""
         equations, method, notes = self._equations, self._method, []
         if equations.drawn:
             sources = "the other features, the outcome and the silo"

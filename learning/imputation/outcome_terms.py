@@ -33,7 +33,7 @@ def nelson_aalen(entry: Array, time: Array, event: Array) -> Array:
 
 
 def _hazard(time: Column, event: pl.Expr, strata: Sequence[str], frame: pl.DataFrame) -> Array:
-    """Within the silo and each stratum, as a Cox model's baseline is."""
+    """Each row's Nelson-Aalen hazard, within its silo and stratum as a Cox baseline is."""
     ends, events = frame[time.name].to_numpy(), evaluated(event, frame)
     entries = frame[time.after].to_numpy() if time.after else np.full(len(ends), -np.inf)
     codes = frame[list(strata)].to_struct().rank("dense").to_numpy() if strata else ends * 0
@@ -48,7 +48,7 @@ def _as_numbers(values: pl.Expr, frame: pl.DataFrame) -> Array:
 
 
 def outcome_terms(columns: Sequence[Column], options: Options) -> Iterator[OutcomeTerm]:
-    """A count or an exposure enters with its log too, since a rate is their ratio."""
+    """These columns' terms. A count or an exposure has its log too: a rate is their ratio."""
     timed = options if isinstance(options, FollowUpOptions) else None
     strata = [column.name for column in columns if column.levels]
     for column in columns:

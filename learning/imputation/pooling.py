@@ -33,13 +33,13 @@ def _row(rows: Sequence[dict[str, Cell]]) -> dict[str, Cell]:
 
 
 def pooled_table(tables: Sequence[Table]) -> Table:
-    """Tests are combined, and other numbers averaged."""
+    """One table from each imputation's. Tests are combined by D2, and other numbers averaged."""
     size = mode(map(len, tables))
     return [*map(_row, zip(*(table for table in tables if len(table) == size), strict=True))]
 
 
 def _notes(each: Sequence[Outcome]) -> list[str]:
-    """Those that most have, whatever their numbers."""
+    """The notes that at least half of the imputations have, whatever the numbers in them."""
     kinds = [{re.sub(r"[\d,]", "", note): note for note in own.notes} for own in each]
     times = Counter(kind for own in kinds for kind in own)
     said = {kind: note for own in kinds for kind, note in own.items()}
@@ -47,7 +47,7 @@ def _notes(each: Sequence[Outcome]) -> list[str]:
 
 
 def pooled_fit(fits: Sequence[Fit]) -> Fit:
-    """Their models have one scaling, and so can be averaged."""
+    """One fit from each imputation's. Their models have one scaling, and so can be averaged."""
     if len(fits) == 1:
         return fits[0]
     each, model = [fit.outcome for fit in fits], dict(fits[0].model)

@@ -57,12 +57,12 @@ class Predictors:
         self.widths |= {_OUTCOME: outcomes, _OTHERS: len(self._own) - outcomes}
 
     def terms(self, state: Arrays, frame: pl.DataFrame) -> Iterator[Array]:
-        """In the order of `widths`."""
+        """The values of every term, in the order of `widths`."""
         yield from self.design.terms(state, frame)
         yield from (term.values(frame) for term in self._own)
 
     def are_levels(self, two_valued: Array) -> Array:
-        """For each of `terms`."""
+        """For each of `terms`, whether it is only ever 0 or 1."""
         columns = zip(self.design.columns, two_valued, strict=True)
         own = [flag or bool(c.levels) for c, flag in columns for _ in self.design.names_of(c)]
         return np.array(own + [term.is_level for term in self._own], bool)
@@ -138,7 +138,7 @@ class PredictorMatrix:
                 x[rows, place] = math.prod(x[rows, factor] for factor in factors)
 
     def matrix(self, frame: pl.DataFrame) -> Array:
-        """With the pooled mean or commonest level in place of each missing value."""
+        """The predictors, with the pooled mean or commonest level in place of a missing value."""
         x = np.ones((frame.height, self.size), order="F")
         for place, term in enumerate(self._predictors.terms(self._state, frame), 1):
             x[:, place] = self._scaled(term, place)

@@ -37,7 +37,10 @@ def pooled(estimates: Array, errors: Array, complete: Array) -> tuple[Array, Arr
 
 
 def joint_degrees(rise: float, terms: int, count: int, complete: float) -> float:
-    """Of Li, Raghunathan and Rubin's D1 (1991), where imputing raises the variances by `rise`."""
+    """The denominator's degrees of freedom in Li, Raghunathan and Rubin's D1 test (1991).
+
+    `rise` is the share by which imputing raises the variances.
+    """
     if count == 1:
         return complete
     draws, rise = terms * (count - 1), max(rise, 1e-9)
@@ -55,7 +58,7 @@ def pooled_chi2(statistics: Array, terms: int) -> tuple[float, float]:
 
 
 def chi2_test(chi2: float, df: int, freedom: float) -> dict[str, Cell]:
-    """Where intervals use Student's t, the p-value is that of F, so that the two agree."""
+    """A test's row. Where intervals use Student's t, the p-value is F's, so the two agree."""
     from scipy import special
 
     p = special.chdtrc(df, chi2) if freedom > 1e9 else special.fdtrc(df, freedom, chi2 / df)

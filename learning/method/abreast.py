@@ -40,7 +40,7 @@ def _first_progress(first: Sum, shown: Arrays, total: Total) -> dict[str, float]
 
 
 class Abreast:
-    """Each numbered part has a like list of sums, and its nth joins the others' nth.
+    """Runs numbered parts side by side. Their lists of sums are alike, and are joined by place.
 
     If they are `led`, rounds have the progress of part 0, for as long as it is among them.
     """

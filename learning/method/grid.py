@@ -59,6 +59,6 @@ class Grid(Settings):
         return self
 
     def combinations(self) -> list[dict[str, Any]]:
-        """Under keys such as "model.depth"."""
+        """Every combination of the values, each as settings under keys such as "model.depth"."""
         values = self._values()
         return [dict(zip(values, each, strict=True)) for each in product(*values.values())]

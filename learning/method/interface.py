@@ -85,7 +85,7 @@ class Method(ABC, Generic[Own]):
         return []
 
     def features(self) -> list[Column]:
-        """`[features]`, less any that also serve as an outcome."""
+        """The columns of `[features]`, less any that also serve as an outcome."""
         taken = {column.name for method in self.with_parts() for column in method.outcomes()}
         return [
             feature.column(name, (feature.missing or self.default_missing) == "drop")
@@ -94,7 +94,7 @@ class Method(ABC, Generic[Own]):
         ]
 
     def columns(self) -> list[Column]:
-        """All that it and its parts read, each once."""
+        """All the columns that the method and its parts read, each once."""
         found: dict[str, Column] = {}
         for method in self.with_parts():
             for column in method.features() + method.outcomes():
@@ -131,12 +131,12 @@ class Method(ABC, Generic[Own]):
 
     @cached_property
     def listed(self) -> list[Sum]:
-        """`sums`, which builds any parts and so is asked once."""
+        """The result of `sums`, which builds any parts and so must be called only once."""
         return self.sums()
 
     @abstractmethod
     def run(self) -> Sums[Outcome | Fit]:
-        """At the coordinator, once the disclosure checks have passed."""
+        """The analysis itself. It runs at the coordinator, once the disclosure checks pass."""
 
 
 class Predictor(Method[Own]):
@@ -179,7 +179,7 @@ class Predictor(Method[Own]):
         return self.metric
 
     def model(self, state: Arrays) -> Arrays:
-        """Those of the arrays that prediction needs."""
+        """The model to store: those of the state's arrays that prediction needs."""
         return {name: a for name, a in state.items() if name.partition(".")[0] in self.model_arrays}
 
     @abstractmethod
@@ -234,7 +234,7 @@ class Predictor(Method[Own]):
         return []
 
     def assay_scores(self, model: Arrays, frame: pl.DataFrame) -> dict[tuple[str, str], float]:
-        """By assay and metric. They name a silo's private assays, so are for its operator alone."""
+        """Scores by assay and metric. They name private assays, so only the operator sees them."""
         return {}
 
 

@@ -53,7 +53,7 @@ _KNOWN_AS = {
 
 
 def method_class(kind: str, private: bool = False) -> Any:
-    """A subclass of `Method`."""
+    """The subclass of `Method` that fits this kind, or its form under `[privacy]`."""
     if kind not in KINDS:
         hint = suggestion(_KNOWN_AS.get(kind, kind), KINDS)
         raise ValueError(f"unknown kind {kind!r}; {hint}")

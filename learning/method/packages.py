@@ -26,7 +26,7 @@ PackageSettings = Annotated[dict[str, JsonValue], AfterValidator(_finite)]
 
 
 def installed(package: str) -> str:
-    """Its version and a digest of its source, found without running any of it."""
+    """A package's version and a digest of its source, found without running any of it."""
     version = package_version(package)
     if package in sys.modules and _IMPORTED.get(package, version) != version:
         raise CosiloError(
@@ -56,7 +56,7 @@ class PackageOptions(Options):
         return copy.deepcopy(self.settings)
 
     def load(self) -> Any:
-        """Only once a silo's policy has been asked, since importing runs the package."""
+        """Imports the function or class. That runs the package, so ask the silo's policy first."""
         module, name = self.package.split(":")
         if self.code() not in sys.modules:
             _IMPORTED[self.code()] = package_version(self.code())

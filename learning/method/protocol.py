@@ -78,7 +78,7 @@ class StudyProtocol(Settings):
         return only_values and values <= {choice.value() for choice in choices}
 
     def check_derived(self, derive: Mapping[str, str], inputs: Iterable[Column]) -> None:
-        """An expression can do all that a filter can, and so can a merge in one of its inputs."""
+        """Refuses unlisted expressions, and merges in their inputs: both can act as filters."""
         for name in (name for name, text in derive.items() if self.derive.get(name) != text):
             raise _outside(f"The derived column {name!r}, as it is written,", "derive")
         for name in (column.name for column in inputs if column.merge):

@@ -66,7 +66,7 @@ def hides_its_folds(analysis: AnalysisSettings) -> bool:
 
 
 def _risk_of(kind: str, private: bool) -> str | None:
-    """Goes by the kind alone, so that no package is imported to answer."""
+    """What a model of this kind can reveal, if anything. No package is imported to answer."""
     if private and kind in ("torch", "recipe"):
         return _PRIVATE_PACKAGE
     if kind != "custom" and (private or method_class(kind).is_linear):
@@ -126,7 +126,7 @@ def risks(study: Study) -> dict[str, str]:
 
 
 def risks_to_accept(study: Study) -> dict[str, str]:
-    """Its own, and those of any other study that its approval would cover."""
+    """The study's own risks, and those of any other study that its approval would cover."""
     kinds = study.protocol.kinds if study.protocol and study.under_protocol else ()
     return _of_kinds(kinds, study) | risks(study)
 

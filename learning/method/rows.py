@@ -75,7 +75,7 @@ class Rows:
         return self.test.filter(pl.col(ROW).is_in(self.champion[ROW].implode()))
 
     def without(self, units: Array) -> "Rows":
-        """As if the table did not hold these patients."""
+        """The rows and their counts as they would be if the table did not hold these patients."""
         if not len(units):
             return self
         assert self.table is not None

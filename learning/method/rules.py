@@ -158,7 +158,7 @@ class Counts:
 
 
 def coarsened(frame: pl.DataFrame, columns: Sequence[Column], state: Arrays) -> pl.DataFrame:
-    """The frame as the state's `usable` and `merged` have it, if it has those of `Counts`."""
+    """The frame with rare levels merged and unusable columns emptied, as `Counts` has found."""
     changed: dict[str, pl.Expr] = {}
     for place, old, new in state.get("merged", ()):
         cells = changed.get(name := columns[place].name, exactly(name))

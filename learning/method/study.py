@@ -55,7 +55,7 @@ class Options(Settings):
         return ()
 
     def read_as(self, kind: type["Options"]) -> "Options":
-        """As the method's own class of options."""
+        """These options as the method's own class. Only a custom method's are read anew."""
         return self
 
 
@@ -313,7 +313,7 @@ class Study(Settings):
 
     @property
     def under_protocol(self) -> bool:
-        """Whether its approval is its protocol's. That of a waiver never is."""
+        """Whether approving its protocol approves it. A study with a waiver needs its own."""
         return self.protocol is not None and self.waive is None
 
     def terms(self) -> str:
@@ -325,7 +325,7 @@ class Study(Settings):
         )
 
     def versions(self) -> dict[str, int]:
-        """Of the method of each kind that it uses, or that its protocol allows."""
+        """The version of the method of each kind that it uses, or that its protocol allows."""
         kinds = [part.model.kind for part in self._own_parts().values()]
         kinds += self.protocol.kinds if self.protocol else ()
         return {kind: method_class(kind, bool(self.privacy)).version for kind in kinds}

@@ -25,7 +25,7 @@ Measure = Callable[[Arrays, Rows], Mapping[str, Any]]
 
 
 class Total(dict[str, Array]):
-    """The contributions of so many silos, added up. A sum of no silos was void."""
+    """The silos' contributions, added up. `silos` counts them, and is 0 if the sum was void."""
 
     def __init__(self, arrays: Arrays, silos: int) -> None:
         super().__init__(arrays)

@@ -31,7 +31,7 @@ _SUPPRESSED = (
 
 
 class Balance:
-    """Of the features of the propensity model, or else of the `design`, but for the treatment."""
+    """The balance of the propensity's features, or else the `design`'s, but for the treatment."""
 
     def __init__(self, weighting: Weighting, design: Design | None, agreed: Agreement) -> None:
         self._weighting, self._agreed = weighting, agreed
@@ -47,7 +47,7 @@ class Balance:
                 self._terms[place] = feature, name
 
     def _values(self, shown: Arrays, frame: pl.DataFrame) -> Iterator[tuple[str, Array]]:
-        """Each one's name and values, less any `center` that is shown."""
+        """Each term's name and values, less any `center` that is shown."""
         assert self._design is not None
         state = under(WEIGHTING, shown) if self._weighting.model else shown
         state = {"fill": np.zeros(len(self._design.imputed))} | state
@@ -77,7 +77,7 @@ class Balance:
                 yield f"(weighted difference) {name}", values * after
 
     def arms(self, frame: pl.DataFrame) -> Array:
-        """A row of 0 and 1 for each."""
+        """For each arm, a row that is 1 for its patients and 0 for the others."""
         return np.array([evaluated(arm.fill_null(False), frame) for arm in self._arms], np.float64)
 
     def flags(self, counts: Counts) -> Array:
@@ -106,7 +106,7 @@ class Balance:
         }
 
     def outcome(self, total: Arrays, rows: Array) -> Outcome:
-        """From the total of `sums`, and each arm's rows."""
+        """The table `balance`, from the total of `sums` and the number of rows in each arm."""
         if not self._terms:
             return Outcome()
         sums, squares, differences = total["moments"].swapaxes(0, 1)

@@ -55,7 +55,7 @@ class Weighed:
 
 
 class Weighing:
-    """`design` has the features whose balance is shown, if no propensity model does."""
+    """Finds and checks the weights. Without a propensity, the balance is of `design`'s terms."""
 
     def __init__(self, method: Method, weighting: Weighting, design: Design | None = None) -> None:
         self._method, self._weighting = method, weighting
@@ -138,7 +138,7 @@ class Weighing:
         return np.asarray(weights**2 / np.where(squares > 0, squares, 1))
 
     def refuse_small(self) -> None:
-        """After `settled`. The weights must leave each group that has rows `min_cell` patients."""
+        """Refuses weights that leave a group under `min_cell` patients. It follows `settled`."""
         least = self._method.agreed.fewest_patients
         small = (self._sums[0] > 0) & (self._effective < least - 1e-9)
         for group in compress(self._groups(self._two_valued), small):
@@ -158,7 +158,7 @@ class Weighing:
         }
 
     def run(self, scaling: Arrays = NO_ARRAYS) -> Sums[Weighed]:
-        """`scaling` is that of the design."""
+        """Settles and checks the weights, and measures balance. `scaling` is the design's."""
         agreed, shown = self._method.agreed, (yield from self.settled())
         self.refuse_small()
         rows, kept, weights, squares = self._sums[:, : len(self._arms)]

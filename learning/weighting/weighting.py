@@ -50,7 +50,7 @@ class TreatmentModel(Method):
 
     @abstractmethod
     def fitting(self) -> Fitting:
-        """With sums of its own, at each call."""
+        """A fit of this model. Each call makes new sums, so that several can run abreast."""
 
 
 def by_patient(values: Array, frame: pl.DataFrame) -> Array:
@@ -65,7 +65,7 @@ def by_patient(values: Array, frame: pl.DataFrame) -> Array:
 
 @dataclass(frozen=True)
 class Weighting:
-    """`shown` holds what `Weighing` has found, under `WEIGHTING`."""
+    """Works out each row's weight, from what `Weighing` found and shows under `WEIGHTING`."""
 
     column: Column | None
     propensity: Propensity | None
@@ -129,7 +129,7 @@ def _check(propensity: Propensity, roles: Collection[str | None]) -> None:
 
 
 def weighting_for(method: Method, treatment: str | None) -> Weighting | None:
-    """It adds any propensity model to the method's parts."""
+    """The weighting that `[model]` asks for, if any. A propensity model joins `method.parts`."""
     options, analysis = method.options, method.analysis
     assert isinstance(options, WeightOptions)
     feature = analysis.features.get(treatment or "")

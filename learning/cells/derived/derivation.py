@@ -41,7 +41,7 @@ def _fault(name: str, why: object) -> CosiloError:
 
 
 def names_in(derive: Mapping[str, str]) -> set[str]:
-    """All that the expressions name."""
+    """The names of all the columns, derived or not, that the expressions use."""
     names: set[str] = set()
     for name, text in derive.items():
         try:
@@ -82,7 +82,7 @@ class Piece(NamedTuple):
 
 
 class Derivation:
-    """Of the `columns` that an analysis reads and those that it filters on."""
+    """The derived columns among those that an analysis reads or filters on."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class Derivation:
             )
 
     def _as_read(self, term: Term, column: Column) -> Term:
-        """What would be a cell's fault is found here if it can be, as no row may cause one."""
+        """The term as the column is read. A misfit is refused here, as no row may cause a fault."""
         name = column.name
         if column.kind == "text" and not column.censored:
             raise _fault(name, "it cannot be free text; list its levels under [features]")
@@ -225,14 +225,14 @@ class Derivation:
         return cells, evaluator
 
     def check_filled(self, cells: Cells, evaluator: Evaluator) -> None:
-        """Of the inputs without which, whatever the other cells, no row could be used."""
+        """Refuses an input that is empty in every row, if no row could be used without it."""
         needed = [term for column, term in self._summed() if column.required]
         for leaf in dict.fromkeys(leaf for term in needed for leaf in _needed(term)):
             if np.isnan(evaluator.values(leaf)).all():
                 cells.check_filled(pl.Series(leaf.value, [None]))
 
     def piece_values(self, evaluator: Evaluator) -> list[Array]:
-        """Missing where the column that they are part of is."""
+        """Each of `pieces` by row. A piece is missing where the column that it is part of is."""
         known = {name: ~np.isnan(evaluator.values(self.terms[name])) for name in self.terms}
         return [
             np.where(known[column.name], np.nan_to_num(evaluator.values(term)), np.nan)

@@ -12,13 +12,13 @@ from .terms import Term, apply
 
 
 def _is_like(pattern: str, word: str) -> bool:
-    """`fnmatch` never backtracks without bound, as a regular expression could."""
+    """SQL's LIKE, by `fnmatch`, which never backtracks without bound as a regex could."""
     signs = {"%": "*", "_": "?"}
     return fnmatchcase(word, re.sub(r"[%_*?[]", lambda s: signs.get(s[0], f"[{s[0]}]"), pattern))
 
 
 class Evaluator:
-    """`read` gives an input's cells: folded words for a text, and else numbers."""
+    """Works terms out. `read` gives an input's cells: folded words for a text, or numbers."""
 
     def __init__(self, read: Callable[[Term], pl.Series], height: int) -> None:
         self._read, self._height = read, height

@@ -50,7 +50,7 @@ def as_kind(term: Term, kind: ValueKind, declared: Declared) -> Term | None:
 
 
 def _check_levels(sides: tuple[Term, ...], declared: Declared) -> None:
-    """A misspelt level would match no row."""
+    """Refuses a comparison with a level that is not declared, which would match no row."""
     words = [side.value for side in sides if side.op == "constant" and side.kind == "text"]
     for side in sides:
         if (possible := values_of(side, declared)) is not None and side.names:
@@ -70,7 +70,7 @@ def _mismatch(op: str, args: tuple[Term, ...]) -> ValueError:
 
 
 def _operation(op: str, args: tuple[Term, ...], declared: Declared) -> Term:
-    """By the signature that reads the fewest arguments as another kind than their own."""
+    """Types an operation, by the signature that reads the fewest arguments as another kind."""
     options = []
     for signature in OPERATIONS[op].signatures.split():
         letters, result = signature[:-1].replace("+", signature[0] * (len(args) - 1)), signature[-1]
@@ -93,7 +93,7 @@ def _operation(op: str, args: tuple[Term, ...], declared: Declared) -> Term:
 
 
 def _matching(subject: Term, among: Term, declared: Declared) -> Term:
-    """IN and LIKE, which the parser has read as "=" with a list or a pattern."""
+    """Types IN and LIKE, which the parser has read as "=" with a list or a pattern."""
     if among.op == "like":
         if (text := as_kind(subject, "text", declared)) is None:
             raise _mismatch("LIKE", (subject,))
@@ -105,7 +105,7 @@ def _matching(subject: Term, among: Term, declared: Declared) -> Term:
 
 
 def typed(term: Term, named: Callable[[str], Term], declared: Declared) -> Term:
-    """`named` gives the term that a name stands for."""
+    """The parsed term with all its kinds worked out. `named` gives the term behind a name."""
     if term.size > MAX_SIZE or term.depth > MAX_STEPS:
         raise _too_large()
     if term.op in ("input", "constant"):
@@ -131,7 +131,7 @@ def _too_large() -> ValueError:
 
 
 def values_of(term: Term, declared: Declared) -> set[float | str] | None:
-    """All that it can be, if the study tells."""
+    """All the values that a term can have, or None if the study does not tell."""
     if term.op == "constant":
         return {term.value} - {None}
     if term.kind == "flag":

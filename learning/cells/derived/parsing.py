@@ -112,7 +112,7 @@ def _words(text: str, leaves: list[Term]) -> Iterator[str]:
 
 
 def _check_size(words: list[str]) -> None:
-    """Before Polars builds a tree that would take long to walk."""
+    """Refuses a large expression before Polars builds a tree that would take long to walk."""
     depth = deepest = 0
     for i, word in enumerate(words):
         depth += ("(" in word or word == "CASE") - (word in (")", "END"))
@@ -187,7 +187,7 @@ def _filled(form: Term, args: dict[str, Term]) -> Term:
 
 
 def _term(tree: Any, known: dict[str, Term], depth: int = 0) -> Term:
-    """`known` has the placeholders and all that has been read, by its JSON."""
+    """Polars' tree as a term. `known` has the placeholders and all trees read so far."""
     if (text := json.dumps(tree)) in known:
         return known[text]
     if depth > MAX_DEPTH:
@@ -208,7 +208,7 @@ _UNREADABLE = (
 
 
 def parse(text: str) -> Term:
-    """Its names are all inputs as yet, and its kinds are not worked out."""
+    """An expression's tree. Every name in it is an input until `typed` has been through it."""
     if len(text) > MAX_LENGTH:
         raise ValueError(f"it is over {MAX_LENGTH} characters; split it into several columns")
     leaves: list[Term] = []

@@ -79,7 +79,7 @@ def _is_kinked(term: Term) -> bool:
 
 
 def pieces(term: Term, *, as_levels: bool) -> list[Term]:
-    """Bands of one input have none, since the test has each level already."""
+    """The terms to test beside this one. Bands of one input need none: each level is tested."""
     if as_levels and len(term.names) < 2:
         return []
     if not as_levels and term.kind != "flag" and _is_curve(term):

@@ -35,7 +35,7 @@ class Term:
 
     @cached_property
     def names(self) -> frozenset[str]:
-        """Of its inputs."""
+        """The names of the table's columns that it reads."""
         own = [self.value] if self.op == "input" else []
         return frozenset(own).union(*(arg.names for arg in self.args))
 
@@ -67,7 +67,7 @@ def _calendar(unit: str, days: Array) -> Array:
 
 
 def _round(values: Array, digits: Array) -> Array:
-    """Halves go away from zero, as in SQL."""
+    """Rounds to so many decimals. Halves go away from zero, as in SQL."""
     return np.asarray(np.trunc(values * 10**digits + np.copysign(0.5, values)) / 10**digits)
 
 
@@ -122,7 +122,7 @@ OPERATIONS = {
 
 
 def apply(op: str, *values: Array) -> Array:
-    """What is no finite number, such as ln(0) or 1/0, is missing from there on."""
+    """One operation's result. What is no finite number, such as ln(0) or 1/0, is missing."""
     with np.errstate(all="ignore"):
         result = OPERATIONS[op].apply(*values)
         size = np.abs(result)

@@ -1,1 +1,1 @@
-"""Linear, logistic, Poisson and Cox models."""
+"""Linear, logistic, Poisson, negative binomial, ordinal and Cox models."""

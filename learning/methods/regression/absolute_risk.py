@@ -51,12 +51,12 @@ class Predicted(NamedTuple):
     eta: Array
 
     def jumps(self) -> Array:
-        """Of the stratum's own baseline, at each event."""
+        """The jump of the stratum's own baseline hazard at each event."""
         eta = self.eta
         return np.asarray(np.exp(-eta.max(initial=-np.inf)) / self.stratum.sets.hazards(eta)[1])
 
     def by_step(self, times: Array, values: Array | None = None) -> Array:
-        """The sum of its events' values, or their number."""
+        """For each step, the sum of its events' values, or without values their number."""
         return np.bincount(_steps(self.stratum, times), values, len(times) + 1)[:-1] * 1.0
 
 
@@ -82,7 +82,10 @@ def _hazards(rows: Predicted, times: Array) -> tuple[Array, Array, Array]:
 
 
 def _lead(own: Predicted, other: Predicted, times: Array) -> Array:
-    """By step, as `incidence` has it. Of a jump at the very time of an event, half has passed."""
+    """By step, the mean share of the other cause's rise that has passed at an event.
+
+    Of a jump at the very time of an event, half has passed.
+    """
     mine, theirs = (stratum.time[stratum.sets.events] for stratum, _ in (own, other))
     jumps, rises = own.jumps(), other.by_step(times, other_jumps := other.jumps())
     so_far = np.append(0, other_jumps[::-1].cumsum())
@@ -113,7 +116,7 @@ def _patients(stratum: Stratum, times: Array) -> Array:
 
 @dataclass
 class AbsoluteRisk:
-    """A baseline has the steps of `incidence` by stratum, for scaled terms that are all zero."""
+    """Finds the baseline: the steps of `incidence` by stratum, where scaled terms are zero."""
 
     times: Array
     labels: Sequence[str]  # of the strata
@@ -136,7 +139,7 @@ class AbsoluteRisk:
         return {"events": events, "silos": np.sign(events), "followed": patients[0, :, 1]}
 
     def _hazards(self, shown: Arrays, rows: Rows) -> Arrays:
-        """A time that is not `wanted` for a stratum ends none of its steps in the sums."""
+        """The sums of the common baseline. Only a stratum's `wanted` times end its steps."""
         own, strata = [], list(zip(*(cause(shown, rows) for cause in self.causes), strict=True))
         sums = np.zeros((2, 2 * len(self.causes) - 1, len(strata), len(self.times)))
         for place, (causes, wanted) in enumerate(zip(strata, shown["wanted"], strict=True)):
@@ -173,7 +176,7 @@ class AbsoluteRisk:
         return np.asarray(wanted[:, own])
 
     def _published(self, settled: Sequence[float], asked: Array, events: Array) -> list[float]:
-        """Less those that were refused, for lying a few events from one that came before."""
+        """The settled times, less those refused for lying a few events from an earlier one."""
         so_far = dict(zip(asked.tolist(), events.sum(axis=(0, 1)).cumsum(), strict=True))
         kept: list[float] = []
         for time in settled:
@@ -195,7 +198,7 @@ class AbsoluteRisk:
         return np.where(wanted, steps, UNKNOWN).swapaxes(0, 1)
 
     def outcome(self, baseline: Array, origin: float) -> Outcome:
-        """`origin` is the prediction for a patient whose terms are at their means."""
+        """The table `absolute_risk`. `origin` is the prediction where terms are at their means."""
         strata = np.arange(len(self.labels))
         hazards = np.maximum(baseline[:, 0], 0).cumsum(axis=1)
         columns = {
@@ -213,7 +216,7 @@ class AbsoluteRisk:
 
 
 def risks(model: Arrays, strata: Array, etas: list[Array]) -> Array:
-    """By row and time; NaN where unknown. A silo's own baseline goes first, once it has risen."""
+    """Risks by row and time, or NaN. A silo's own baseline is preferred once it has risen."""
     found = np.full((len(strata), model[BASELINE].shape[-1]), np.nan)
     for name in (BASELINE, f"local.{BASELINE}"):
         if name in model:

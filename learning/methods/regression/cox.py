@@ -215,7 +215,7 @@ class Cox(Regression[CoxOptions]):
         return pl.DataFrame(columns, nan_to_null=True)
 
     def _scores(self, sets: list[RiskSets], frame: pl.DataFrame, eta: Array) -> Arrays:
-        """`eta` is in the order of the frame's `FollowUp`."""
+        """The summed loss and the concordant pairs. `eta` is in the order of the `FollowUp`."""
         strata = list(zip(sets, self._follow_up(frame).spans, strict=True))
         concordant, pairs = np.sum([own.concordance(eta[span]) for own, span in strata], axis=0)
         return {

@@ -36,7 +36,7 @@ def variances(contrasts: Array, covariance: Array) -> Array:
 
 
 def ratios(contrasts: Array, over: Array, under: Array) -> Array:
-    """Of two covariances of some contrasts, in each of their principal directions."""
+    """The ratios of two covariances of some contrasts, in each of their principal directions."""
     over, under = (contrasts @ matrix @ contrasts.T for matrix in (over, under))
     sizes = np.outer(size := np.sqrt(np.diag(under)), size)
     return np.linalg.eigvals(np.linalg.lstsq(under / sizes, over / sizes, rcond=None)[0]).real
@@ -51,14 +51,14 @@ class Freedom:
 
     @classmethod
     def of(cls, rows: int | None, model: Arrays, transform: Array) -> "Freedom":
-        """`transform` turns the model's weights into coefficients."""
+        """Those of a fitted model. `transform` turns its weights into coefficients."""
         if _SPREAD not in model:
             return cls(rows or np.inf)
         spread, covariance = (transform @ model[n] @ transform.T for n in (_SPREAD, _COVARIANCE))
         return cls(rows or np.inf, (spread, covariance), float(model[_BIAS]))
 
     def _degrees(self, shares: Array) -> Array:
-        """Fewer of them make up for any bias, in the width of a 95% interval.
+        """Degrees of freedom, lowered until a 95% interval is wide enough for any bias.
 
         They have two digits, since more would tell of the sites' own means.
         """
@@ -70,14 +70,14 @@ class Freedom:
         return np.minimum([float(f"{value:.2g}") for value in degrees], self.rows)
 
     def each(self, contrasts: Array) -> Array:
-        """For each row of weights on the coefficients."""
+        """The degrees of freedom of each contrast, which is a row of weights on coefficients."""
         if self.sites is None:
             return np.full(len(contrasts), self.rows)
         spread, whole = (variances(contrasts, matrix) for matrix in self.sites)
         return self._degrees(spread / np.where(whole > 0, whole, 1))
 
     def joint(self, contrasts: Array) -> float:
-        """The denominator's, in an F test that all are zero."""
+        """The denominator's degrees of freedom, in an F test that all the contrasts are zero."""
         if self.sites is None:
             return self.rows
         shares = ratios(contrasts, *self.sites)

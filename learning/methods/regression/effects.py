@@ -32,7 +32,7 @@ class Contrasts(NamedTuple):
 
 
 class Effects:
-    """`within` gives a silo's likelihood with a baseline of its own, if the model has sites."""
+    """Estimates the effects. With sites, `within` is a silo's likelihood with its own baseline."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class Effects:
     def _between(
         self, shown: Arrays, silos: Array, solved: Solved, found: Coefficients
     ) -> Sums[Table]:
-        """A robust variance widens each silo's as it widens the pooled one."""
+        """The heterogeneity. A robust variance widens each silo's as it widens the pooled one."""
         assert solved.covariance is not None and solved.inverse is not None
         places = shown["places"]
         dispersions = (np.diag(solved.covariance) / np.diag(solved.inverse))[places]
@@ -136,7 +136,7 @@ class Effects:
 
 
 def effects_outcome(tests: Table, parts: Sequence[dict[str, Table]]) -> Outcome:
-    """From the tables of the model itself, and then of each subgroup's. `tests` are its own."""
+    """All the effects and their forest plot, from the model's tables and then each subgroup's."""
     effects: list[dict[str, Any]] = [row for tables in parts for row in tables["effects"]]
     measures = list(dict.fromkeys(row["measure"] for row in effects))
     effects.sort(key=lambda row: measures.index(row["measure"]))

@@ -79,7 +79,7 @@ class Glm(Regression[Linked]):
         return rules + [evidence] * bool(self.sites)
 
     def _informative(self, frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
-        """Held-out rows are scored with the common intercept, so they all count."""
+        """The rows that tell of the slopes. Held-out rows all do, under the common intercept."""
         y = frame[self.target].to_numpy()
         tells = frame is rows.test or (len(y) > 1 and self.family.has_intercept(y))
         return frame if tells else frame.clear()
@@ -96,7 +96,7 @@ class Glm(Regression[Linked]):
         return Standardisation(self.mean_name, self._independent, self._unweighted, self._precision)
 
     def _precision(self, model: Arrays) -> float:
-        """That of the sites' effects about zero."""
+        """The precision of the sites' effects: 0 if they are fixed, and infinite if none."""
         return 1 / float(model[VARIANCE]) if self.random else 0.0 if self.sites else np.inf
 
     def all_rows(self, model: Arrays, rows: Rows) -> Independent:
@@ -169,7 +169,7 @@ class Glm(Regression[Linked]):
         return Independent(self.family, x, y, self.offset(frame), frame[UNIT].to_numpy())
 
     def likelihoods(self, model: Arrays, rows: Rows) -> Iterator[Likelihood]:
-        """Making the terms again in slices costs little, and halves a silo's memory."""
+        """The likelihood in slices. Making their terms again is cheap, and halves the memory."""
         if self.sites:  # its intercept depends on all of its rows
             return super().likelihoods(model, rows)
         return (self.likelihood(model, part) for part in self.slices(rows.train))
@@ -208,7 +208,7 @@ class Glm(Regression[Linked]):
         return (scores - center) / scale, (frame[self.target].to_numpy() - center) / scale
 
     def metrics(self, sums: Arrays) -> dict[str, float]:
-        """A ridge, or steps of a stated size or start, move the model as the analyst likes."""
+        """The metrics, rounded if a ridge or stated steps let the analyst move the model."""
         metrics, training, least = metrics_of(sums), self.training, self.agreed.min_cell
         aimed = self.has_start or training.learning_rate or training.server_learning_rate
         if self.options.ridge and self.exact and least > 1:  # or a few give a level's loss

@@ -37,7 +37,10 @@ def moments(shifts: Array, information: Array) -> Array:
 
 
 def heterogeneity(sums: Array, silos: int, dispersion: float, unit: float) -> dict[str, Cell]:
-    """An estimate's variance is `dispersion` over its information. `unit` is that of a weight."""
+    """Tau squared, I squared and Cochran's Q, from the silos' summed `moments`.
+
+    An estimate's variance is `dispersion` over its information. `unit` is that of a weight.
+    """
     from scipy import special
 
     weight, first, second, squares = sums

@@ -62,7 +62,7 @@ def wald(estimates: Array, errors: Array, freedom: Array) -> Arrays:
 
 @dataclass(frozen=True)
 class Coefficients:
-    """In the columns' own units. Any intercepts come first, and then the design's terms."""
+    """Coefficients in the columns' own units: any intercepts, and then the design's terms."""
 
     names: Sequence[str]
     design: Design
@@ -79,7 +79,7 @@ class Coefficients:
 
     @cached_property
     def terms(self) -> list[Coefficient]:
-        """One for each of `values`."""
+        """For each of `values`, the features that its term is made of."""
         design = self.design
 
         def of(column: Column) -> list[Coefficient]:
@@ -117,7 +117,7 @@ class Coefficients:
 
 
 def coefficient_outcome(found: Coefficients) -> Outcome:
-    """The plot leaves out a spline's terms, which mean nothing one by one."""
+    """The coefficients' table and forest plot. A spline's terms mean nothing singly in a plot."""
     columns, ratio = found.combined(np.eye(len(found.values))), found.ratio
     drawn = [key for key in INTERVAL if key in columns]
     ratios = [ratio, f"{ratio}_low", f"{ratio}_high"][: len(drawn)] if ratio else []

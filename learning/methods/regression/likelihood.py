@@ -20,7 +20,7 @@ class Likelihood(ABC):
 
     @abstractmethod
     def pieces(self, eta: Array, batch: Array | slice = slice(None)) -> Pieces:
-        """For the rows `batch`, whose linear predictor, without any offset, is `eta`."""
+        """The loss and its derivatives in the rows `batch`, given `eta` without any offset."""
 
     def descent(self, weights: Array) -> tuple[float, Array]:
         """The summed loss and its gradient."""

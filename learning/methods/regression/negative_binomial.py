@@ -17,11 +17,11 @@ _POISSON = "The counts vary no more than a Poisson model allows, so this is that
 
 class Overdispersed(WithVariance):
     def least(self, objective: Objective) -> float:
-        """Below this, differences of the gamma function are lost to rounding."""
+        """The alpha that stands for zero. Below it, the gamma function's differences are lost."""
         return 1e-5 / min(max(objective.curvature, 1), 100)
 
     def solution(self, last: Profile, weights: Array, is_zero: bool) -> Solution:
-        """From the expected information, as in R's `MASS::glm.nb`."""
+        """The covariance comes from the expected information, as in R's `MASS::glm.nb`."""
         return Solution(weights, np.linalg.inv(symmetric(last.total["expected"])))
 
 

@@ -29,7 +29,7 @@ class PrivateGlm(PrivatePredictor[Linked], Glm[Linked]):
         super().__init__(analysis, agreed)
 
     def guessed(self, spread: Spread) -> NullModel:
-        """From the noisy center and deviation of each of `outcome_columns`."""
+        """The null model, from the noisy center and deviation of each of `outcome_columns`."""
         return self.null_model(spread.centers)
 
     def descent(self, share: float) -> NoisyFit:

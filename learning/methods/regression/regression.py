@@ -39,7 +39,7 @@ class Fitted(NamedTuple):
 
 class Regression(Specification[Regressed]):
     def solving_sums(self) -> list[Sum]:
-        """Those of one fit, which each subgroup's model makes too."""
+        """The sums of one fit, which each subgroup's model makes too."""
         self.solving = Solving(self)
         if self.treatment is None:
             return self.solving.sums
@@ -139,7 +139,7 @@ class Regression(Specification[Regressed]):
         return (yield from self.evaluation.run(fit.model, fit.outcome))
 
     def finished(self, fit: Fit, null: NullModel) -> Sums[Fit]:
-        """With whatever its model needs to predict, besides the weights."""
+        """The fit, with whatever its model needs to predict besides the weights."""
         yield from ()
         return fit
 

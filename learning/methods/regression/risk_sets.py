@@ -48,7 +48,7 @@ class _Entries(NamedTuple):
 
 
 class RiskSets:
-    """For rows in the order of `latest_first`. A tie is the events that share one time.
+    """The risk sets of rows in the order of `latest_first`. A tie is the events of one time.
 
     A row is at risk after its `entry`, up to and including its time.
     """
@@ -135,7 +135,7 @@ class RiskSets:
 
 @dataclass(frozen=True)
 class Stratum(Likelihood):
-    """Rows in the order of `latest_first`."""
+    """The partial likelihood of one stratum, whose rows are in the order of `latest_first`."""
 
     x: Array
     time: Array
@@ -171,7 +171,7 @@ class Stratum(Likelihood):
         return loss, slope @ self.x, gram(self.x, expected) - means * self.sets.mass @ means.T
 
     def scores(self, weights: Array, factors: Array | float = 1.0) -> Array:
-        """Or those of the terms' products with a function of time, given at each event."""
+        """Score residuals. `factors`, one an event, give those of products with time instead."""
         sets = self.sets
         hazards, sums = sets.hazards(self.x @ weights)
         jumps, own = factors * sets.mass / sums, factors * sets.own

@@ -31,7 +31,7 @@ def by_unit(scores: Array, units: Array) -> Array:
 def summed_products(
     scores: Scores, weighting: Weighting | None, model: Arrays, rows: Rows
 ) -> Arrays:
-    """At a silo, for `meat`."""
+    """At a silo: the summed products of each unit's scores, from which `meat` is made."""
     if not (weighting and weighting.model):
         own = by_unit(*scores(model, rows))
         return {"products": upper(own.T @ own)}
@@ -51,7 +51,7 @@ def meat(total: Arrays, weighed: Weighed | None) -> Array:
 
 
 class Sandwich:
-    """`scores` gives a silo's parts of the gradient, and the unit of each."""
+    """The robust covariance. `scores` gives a silo's parts of the gradient, and their units."""
 
     def __init__(self, scores: Scores, min_cell: int, weighting: Weighting | None) -> None:
         self._scores, self._min_cell, self._weighting = scores, min_cell, weighting

@@ -14,7 +14,7 @@ _INFINITE = 700.0
 
 @dataclass(frozen=True)
 class SiteEffect:
-    """`precision` is that of its normal prior: 0 for a fixed effect, and infinite for none."""
+    """A silo's effect. Its normal prior's `precision` is 0 if it is fixed, infinite if none."""
 
     rows: Independent
     weights: Array
@@ -27,7 +27,7 @@ class SiteEffect:
 
     @cached_property
     def value(self) -> float:
-        """The most likely one."""
+        """The most likely effect, given the silo's rows and the prior."""
         from scipy.optimize import brentq
 
         rows, precision = self.rows, self.precision
@@ -52,7 +52,7 @@ class SiteEffect:
 
     @cached_property
     def variance(self) -> float:
-        """Of `value`, if the other coefficients were known."""
+        """The variance of `value`, if the other coefficients were known."""
         information = self.pieces.curvature.sum() + self.precision
         return float(1 / information) if information > 1e-200 else 0.0
 

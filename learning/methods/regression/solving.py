@@ -21,7 +21,7 @@ _ROBUST = "Standard errors are robust{}. Intervals use Student's t{}."
 
 
 def objective_of(method: Specification, scaling: Arrays, rows: float, null: NullModel) -> Objective:
-    """A warm start gives its coefficients alone, so that terms are scaled by today's rows."""
+    """The loss to minimise. A warm start gives only coefficients: today's rows set the scale."""
     names, initial, warm = method.names, method.options.initial, method.start
     start = empty = np.zeros(len(names))
     empty[: method.intercepts] = null.intercept if method.scaled else 0

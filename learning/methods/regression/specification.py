@@ -112,7 +112,7 @@ class Specification(Weighable, Learner[Regressed]):
 
     @property
     def has_start(self) -> bool:
-        """A warm start counts, since a rehearsal can register a model with any coefficients."""
+        """Whether the analyst chose the start. A rehearsal can give a warm start any values."""
         return bool(self.options.initial) or self.training.warm_start is not None
 
     @property
@@ -156,11 +156,11 @@ class Specification(Weighable, Learner[Regressed]):
 
     @abstractmethod
     def totals(self, frame: pl.DataFrame) -> Array:
-        """Sums of the outcome."""
+        """A silo's sums of the outcome, from whose total `null_model` is made."""
 
     @abstractmethod
     def null_model(self, totals: Array) -> NullModel:
-        """From the pooled `totals`. It refuses an outcome that cannot be modelled."""
+        """The model without features, from the pooled `totals`. It refuses an unfit outcome."""
 
     def first_curvatures(self, typical: float, frame: pl.DataFrame) -> Array:
         """Second derivatives by row, from which FedAvg's preconditioner starts."""
@@ -190,7 +190,7 @@ class Specification(Weighable, Learner[Regressed]):
         return rows.remember(scaling_key(self, model), lambda: self.likelihood(model, rows.train))
 
     def slices(self, frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
-        """There is at least one, even of no rows."""
+        """The frame in slices whose terms are small enough to hold. There is at least one."""
         size = max(8192, _CELLS_AT_ONCE // len(self.names))
         return (frame.slice(start, size) for start in range(0, max(frame.height, 1), size))
 
@@ -234,7 +234,7 @@ class Specification(Weighable, Learner[Regressed]):
         return share / steps
 
     def linear_predictor(self, model: Arrays, frame: pl.DataFrame) -> Array:
-        """In the target's scaled units, and without an offset."""
+        """Each row's linear predictor, in the target's scaled units and without an offset."""
         parts = [
             self.design.matrix(model, part, ones=self.intercept) @ model["weights"]
             for part in self.slices(frame)

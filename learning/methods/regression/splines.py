@@ -16,8 +16,10 @@ _MOST_LINES = 6
 
 
 def _curves(found: Coefficients, model: Arrays, column: Column) -> Curves:
-    """Against the middle knot. There is a line for each level of what the feature interacts with,
-    and a number that it interacts with is at its mean."""
+    """A spline's effect against its middle knot.
+
+    It has a line for each level that the feature interacts with. Any such number is at its mean.
+    """
     design, name = found.design, column.name
     knots = design.knots(model, name)
     middle = knots[(len(knots) - 1) // 2]

@@ -64,7 +64,7 @@ class Stratification:
         return evaluated(self._code, frame)
 
     def groups(self) -> list[Group]:
-        """The combinations. One column's levels are counted without a rule."""
+        """A rule for each stratum. Those of a single column are its levels, and need none."""
         labels = enumerate(self.labels if len(self.columns) > 1 else ())
         return [Group(f"The stratum {label!r}", self._code == code) for code, label in labels]
 

@@ -13,7 +13,7 @@ from .regression import Regression
 
 
 class Submodel:
-    """Fitted exactly, to its parent's rows. Its columns and rules join the parent's own.
+    """A regression fitted exactly to its parent's rows. Its columns and rules join the parent's.
 
     Build it in the parent's `sums`. `options` are the keys of its `[model]`.
     """
@@ -37,6 +37,6 @@ class Submodel:
 
 
 def logistic(parent: Method, target: str, features: Iterable[str] | None = None) -> Submodel:
-    """By default on the study's features. One that the study does not declare is a number."""
+    """A logistic submodel, by default of the study's features. An undeclared one is a number."""
     names = [column.name for column in parent.features()] if features is None else features
     return Submodel(parent, names, kind="logistic", target=target)

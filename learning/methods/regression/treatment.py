@@ -65,7 +65,7 @@ class Treatment:
         return [columns for names, columns in by_names.items() if 1 < len(names) == len(columns)]
 
     def interactions_with(self, feature: str) -> tuple[tuple[str, ...], ...]:
-        """The model's, and that of the treatment with one of the subgroups' features."""
+        """The model's interactions, and that of the treatment with this feature of `subgroups`."""
         more = self._new([[self.column, c] for c in self.subgroups if c.name == feature])
         return tuple(tuple(c.name for c in them) for them in (*self.design.interactions, *more))
 

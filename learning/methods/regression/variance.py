@@ -37,7 +37,7 @@ class Profile(NamedTuple):
 
 
 def contribution(loss: float, gradient: Array, hessian: Array, precisions: Array) -> Arrays:
-    """The variance comes last. `precisions` has 1 / t for each group."""
+    """A silo's sums, with the variance as the last parameter. `precisions` is 1 / t by group."""
     return {
         "loss": np.array(loss),
         "gradient": gradient,
@@ -117,7 +117,7 @@ class WithVariance:
 
 
 def solved(hessian: Array, right: Array) -> Array:
-    """Collinear terms get their own message, which needs a result here."""
+    """Solves the system, or gives zeros, so that collinear terms reach their own message."""
     try:
         return np.linalg.solve(hessian, right)
     except np.linalg.LinAlgError:
@@ -125,7 +125,7 @@ def solved(hessian: Array, right: Array) -> Array:
 
 
 def _steps(point: Profile, least: float) -> tuple[float, Array]:
-    """Of the variance and the weights. Where the profile is too flat for Newton's, Fisher's."""
+    """The steps of the variance and the weights: Newton's, or Fisher's on a flat profile."""
     precision, squares = point.total["precisions"]
     t, expected = precision / squares, squares / 2
     bend = point.curvature + 2 * point.slope / t

@@ -28,7 +28,7 @@ def joint_test(found: Coefficients, term: str, places: list[int]) -> dict[str, C
 
 
 def joint_tests(found: Coefficients) -> Table:
-    """Of each feature and interaction, each spline's bends, and all that a feature is in."""
+    """Tests each feature and interaction, each spline's bends, and all that a feature is in."""
     own, whole = defaultdict(list), defaultdict(list)
     for place, term in enumerate(found.terms):
         own[term.features].append(place)

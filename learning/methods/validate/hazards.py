@@ -36,7 +36,7 @@ def censoring_weights(time: Array, ended: Array, at: float) -> Array:
 
 
 class HazardScores(Scoring):
-    """`risks` are those by the time `at`, if there is one."""
+    """Scores log hazard ratios, and the `risks` by the time `at` if there is one."""
 
     def __init__(self, cox: Predictor, scores: OfRows, risks: OfRows, at: float | None) -> None:
         self._scores, self._risks, self._at = scores, risks, at
@@ -82,7 +82,7 @@ class HazardScores(Scoring):
         return {}
 
     def weights(self, found: Arrays, frame: pl.DataFrame) -> Weights:
-        """A pair that changes places between two runs is plain in the ranks."""
+        """The columns to test. A pair that changes places between runs is plain in the ranks."""
         scores = self._scored(frame)[_SCORE]
         yield self._event, Role.EVENT, frame[self._event].to_numpy() == 1
         yield "(log hazard ratio)", Role.NUMBER, scores.to_numpy()

@@ -13,7 +13,7 @@ _BITS = 22  # of a typical one
 
 
 class MeanScores(Scoring):
-    """There is no mean absolute error, which is not linear in the outcome."""
+    """Scores predicted means. It has no mean absolute error, which is not linear in the outcome."""
 
     def __init__(self, means: OfRows, target: str, counts: bool) -> None:
         self._means, self._target, self._counts = means, target, counts

@@ -57,7 +57,7 @@ def _matched(counts: Array, starts: Array, weights: Array, sums: Array) -> Array
 
 
 class RiskScores(Scoring):
-    """Its cells are those of the grid that hold a row, in any silo."""
+    """Scores predicted risks. Its cells are those of the grid that hold a row, in any silo."""
 
     def __init__(self, method: Method, risks: OfRows, labels: OfRows) -> None:
         self._method, self._risks, self._labels = method, risks, labels

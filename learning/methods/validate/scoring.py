@@ -28,7 +28,7 @@ def moments(values: Array) -> Array:
 
 
 def check_spread(log_ratios: Array) -> None:
-    """From their pooled `moments`. Their exponentials must not be a step, nor one peak."""
+    """Refuses log ratios whose pooled `moments` show that the model is a step, or one peak."""
     _, mean, square = log_ratios / log_ratios[0]
     if square - mean**2 > _WIDEST**2:
         raise CosiloError(TOO_STEEP)

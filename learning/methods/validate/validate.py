@@ -102,7 +102,7 @@ class Validate(Method[ValidateOptions]):
         return at
 
     def take(self, model: Arrays) -> None:
-        """The registered model's arrays, which come with the run."""
+        """Takes the registered model's arrays, which come with the run, if their digest fits."""
         if self.registered is None or digest_of(model) != self.registered.digest:
             raise CosiloError("The model to validate is not the one that the study names.")
         self._model = model
@@ -130,7 +130,7 @@ class Validate(Method[ValidateOptions]):
         return frame[self.outcomes()[0].name].to_numpy()
 
     def _terms(self, frame: pl.DataFrame) -> Weights:
-        """A regression's. Coefficients of unlike sizes would part their sums with the outcome."""
+        """A regression's terms. Coefficients of unlike sizes could part their outcome sums."""
         if not self._scored.is_linear:
             return
         design: Design = cast(Any, self._scored).design
