@@ -24,6 +24,10 @@ WORDS = {
     bool: "true or false",
     dict: "table",
 }
+FAMILIES = {
+    "every regression": ["linear", "logistic", "poisson", "negative_binomial", "ordinal", "cox"],
+    "trees and networks": ["trees", "mlp", "torch", "image", "text"],
+}
 
 
 def type_of(annotation):
@@ -39,26 +43,55 @@ def type_of(annotation):
     return WORDS.get(origin or annotation, "table")
 
 
-def section(title, settings, skip=()):
-    lines = [f"### {title}", "", "| Key | Type | Default | Meaning |", "|---|---|---|---|"]
+def rows_of(settings):
+    rows = []
     for key, field in settings.model_fields.items():
-        if key in skip:
-            continue
         default = "required" if field.is_required() else ""
         if not (
             default or isinstance(field.default, BaseModel) or field.default in (None, (), {}, "")
         ):
             default = f"`{json.dumps(field.default)}`"
         cells = [f"`{key}`", type_of(field.annotation), default, field.description]
-        lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
-    return "\n".join(lines)
+        if key != "kind":
+            rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+    return rows
+
+
+def table(title, rows, remark=""):
+    head = ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
+    return "\n\n".join(filter(None, [f"### {title}", remark, "\n".join(head + rows) * bool(rows)]))
+
+
+def section(title, settings):
+    return table(title, rows_of(settings))
+
+
+def model_sections():
+    """A section for each kind. A family's shared keys are listed once, before its first kind."""
+    rows = {
+        kind: [row for row in rows_of(method_class(kind).Options) if not is_refused(kind, row)]
+        for kind in KINDS
+    }
+    for kind, own in rows.items():
+        remark = ""
+        for family, kinds in FAMILIES.items():
+            shared = [row for row in rows[kinds[0]] if all(row in rows[each] for each in kinds)]
+            if kind == kinds[0]:
+                names = ", ".join(f"`{each}`" for each in kinds)
+                yield table(f"`[model]` of {family}", shared, f"These keys are for {names}.")
+            if kind in kinds:
+                own = [row for row in own if row not in shared]
+                anchor = f"model-of-{family.replace(' ', '-')}"
+                remark = f"It has the keys of [{family}](#{anchor}){', and these' * bool(own)}."
+        yield table(f'`[model]` with `kind = "{kind}"`', own, remark)
+
+
+def is_refused(kind, row):
+    """A negative binomial model shares the Poisson model's schema, but takes no `site`."""
+    return kind == "negative_binomial" and row.startswith("| `site`")
 
 
 def page():
-    models = [
-        section(f'`[model]` with `kind = "{kind}"`', method_class(kind).Options, skip=["kind"])
-        for kind in KINDS
-    ]
     parts = [
         "# Every key",
         "Generated from the schema by `docs/make_reference.py`. An unknown key is an error.",
@@ -73,7 +106,7 @@ def page():
         section("`[schedule]`", study.Schedule),
         section("`[protocol]`", StudyProtocol),
         section("`[analyses.NAME]`", study.NamedAnalysis),
-        *models,
+        *model_sections(),
         section("`propensity` in `[model]`", Propensity),
         "## A silo's file",
         section("Top level", config.SiloConfig),
