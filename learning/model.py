@@ -28,7 +28,7 @@ class Model:
 
     @cached_property
     def derivation(self) -> Derivation:
-        """Of its features alone: a prediction needs no outcome, and applies no filter."""
+        """How its features are derived. A prediction needs no outcome, and applies no filter."""
         features = [column for column in self.method.columns() if column.predicts]
         return self.analysis.model_copy(update={"where": {}}).derivation(features)
 

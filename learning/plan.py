@@ -64,7 +64,7 @@ def comparable(champion: Model, method: Method) -> bool:
 def procedures_of(
     study: Study, method: Method, members: Callable[[], list[str]] = list
 ) -> list[Procedure]:
-    """An analysis's, after the study's clearance. `members` gives the silos' names in a run."""
+    """The parts of one analysis, after the study's clearance. `members` names a run's silos."""
     if study.search:
         return Search(method, study.candidates(), members).procedures
     if method.analysis.validation is None:
@@ -110,7 +110,7 @@ class Plan:
         return [cost for sum in self.sums for cost in sum.costs(sum.times)]
 
     def sums_of(self, name: str) -> list[Sum]:
-        """The first analysis has those of the clearance too."""
+        """The sums of one analysis. The first has those of the clearance too."""
         own = (p for p, whose in zip(self.procedures, self.names, strict=True) if whose == name)
         return [sum for procedure in own for sum in procedure.sums]
 

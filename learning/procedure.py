@@ -86,7 +86,7 @@ def _outcome(stored: Any) -> Outcome:
 
 
 class Clearing(Procedure):
-    """The first of a study without `[privacy]`. Each of its passes is a restart."""
+    """The disclosure checks that open a study without `[privacy]`. Each pass is a restart."""
 
     restarts = PASSES + RESTARTS
     concludes = False

@@ -21,7 +21,7 @@ def candidates_of(store: Store, experiment_id: str, run_id: str) -> "list[Run]":
 
 
 def log_candidates(store: Store, experiment_id: str, summary: RunSummary) -> None:
-    """After a crash it can be called again."""
+    """Logs a nested run for each candidate. After a crash it can be called again."""
     from mlflow.entities import Metric, Param
 
     if not summary.searched:

@@ -19,10 +19,14 @@ class NoisyFit(Loop):
     sum: NoisySum
 
     def __init__(self, method: Predictor, share: float) -> None:
-        rounds = method.training.rounds or self.rounds
-        each = math.ceil(self.steps / rounds)
+        rounds, each = self.schedule(method)
         sum = Sum(self.measure, self.reveals, name="fit", times=each * rounds, per_round=each)
         self.sum, self._model = NoisySum(method, share, sum, self.blocks), method.model
+
+    def schedule(self, method: Predictor) -> tuple[int, int]:
+        """The number of rounds, and of steps in each."""
+        rounds = method.training.rounds or self.rounds
+        return rounds, math.ceil(self.steps / rounds)
 
     @abstractmethod
     def run(self, model: Arrays, patients: float, spread: Spread) -> Sums[Arrays]:
@@ -36,7 +40,7 @@ class NoisyFit(Loop):
 
 
 class GradientSteps(NoisyFit):
-    """Its result is the mean of the weights after a burn-in."""
+    """A fit by noisy gradient steps, whose result is the mean of the weights after a burn-in."""
 
     burn_in: ClassVar[float]  # the share of the steps that the mean leaves out
 

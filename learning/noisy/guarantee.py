@@ -17,7 +17,7 @@ _TRUST = {
 
 
 def guarantee(privacy: Privacy, epsilon: float) -> str:
-    """`epsilon` is what the run spent."""
+    """The guarantee in words, for a run that spent `epsilon`."""
     shown = math.ceil(epsilon * 1000) / 1000  # never claim more than holds
     factor = f"{math.ceil(100 * math.exp(shown)) / 100:,.2f}" if shown < 14 else f"e^{shown:g}"
     return (

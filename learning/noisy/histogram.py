@@ -36,7 +36,7 @@ def linear_binning(
 
 
 class Tail(NamedTuple):
-    """By cell."""
+    """The estimated patients in each cell, with the variance of that estimate."""
 
     counts: Array
     variances: Array

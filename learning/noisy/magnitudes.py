@@ -29,7 +29,7 @@ class Counted(NamedTuple):
     variances: Array
 
     def total(self, values: Array) -> tuple[float, float]:
-        """Over all patients, of one value for each point, with its standard deviation."""
+        """The sum over patients of a value for each point, and its standard deviation."""
         return float(self.counts @ values), float(np.sqrt(self.variances @ values**2))
 
     def least_squares(self) -> float:
@@ -53,9 +53,7 @@ class Magnitudes:
     reach: float | Array  # the most that a value is expected to be
     usual: float | Array  # a guess at its size, for when noise hides every patient
     ratio: int = 2  # of one point to the last: 4 suits squares
-    whole: bool = (
-        False  # whether the reach is so short that every point up to it is worth its noise
-    )
+    whole: bool = False  # whether the reach is so short that each point up to it is worth its noise
 
     @property
     def _steps(self) -> Array:
@@ -85,7 +83,7 @@ class Magnitudes:
         ]
 
     def counted(self, counts: Array, error: float) -> Counted:
-        """From the noisy total of `measure`."""
+        """The patients at each point, estimated from the noisy total of `measure`."""
         tails, points = self._tails(counts, error), self.reach * self._steps
         return Counted(
             np.concatenate([points, -points]),
@@ -94,7 +92,7 @@ class Magnitudes:
         )
 
     def total(self, counts: Array, error: float, further: int = 0) -> Estimate:
-        """Of values that are never negative.
+        """The total of values that are never negative, with its interval.
 
         The interval does not rest on how the tail thins out. Its lower end counts the smaller
         values alone, and its upper end is from the plain noisy total, which has no bias, of every

@@ -15,7 +15,7 @@ _BLOCK_ROWS = 4096
 
 
 def row_weights(frame: pl.DataFrame) -> Array:
-    """They add up to 1 for each patient."""
+    """A weight for each row, such that each patient's rows add up to 1."""
     return frame.select(1 / exactly(UNIT).len().over(UNIT)).to_series().to_numpy()
 
 
@@ -27,7 +27,7 @@ def held_out(rows: Rows) -> pl.DataFrame:
 
 
 def finite(values: Array) -> Array:
-    """With zero for whatever is not finite."""
+    """The values, with zero for whatever is not finite."""
     sound = np.isfinite(values)
     return values if sound.all() else np.where(sound, values, 0.0)
 

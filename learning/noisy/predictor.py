@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 import polars as pl
@@ -12,6 +12,7 @@ from ...core.errors import CosiloError
 from ..features.design import Design
 from ..features.scaling import target_scaling
 from ..method import Agreement, AnalysisSettings, Fit, Own, Predictor, Rows, Sum, Sums
+from ..training.supervised import Supervised, Target
 from .bounds import Bounds
 from .calibration import ClassCalibration, MeanCalibration
 from .evaluation import NoisyEvaluation
@@ -30,7 +31,7 @@ _BOUNDED = {"bounded": np.array(True)}
 
 
 class PrivatePredictor(Predictor[Own]):
-    """Goes before a kind's own class among the bases, and replaces its sums."""
+    """A kind's private form lists this before the kind's own class, whose sums it replaces."""
 
     has_private_form = True
     why_unused = (
@@ -68,13 +69,13 @@ class PrivatePredictor(Predictor[Own]):
         return super().model(state) | {name: state[name] for name in _BOUNDED if name in state}
 
     def as_trained(self, model: Arrays, frame: pl.DataFrame) -> pl.DataFrame:
-        """With features held to their bounds, unless the model was stored without that mark."""
+        """The rows with features held to their bounds, if the model was trained that way."""
         bounded = _BOUNDED.keys() <= model.keys()
         return self.bounds.applied(frame, self.design.columns) if bounded else frame
 
     @abstractmethod
     def shifted(self, model: Arrays, shift: Array) -> Arrays:
-        """With this added to each of its outputs, before any link."""
+        """The model with `shift` added to each of its outputs, before any link."""
 
     def _scored(
         self, model: tuple[Predictor, Arrays], inputs: pl.DataFrame, frame: pl.DataFrame
@@ -152,3 +153,15 @@ class PrivatePredictor(Predictor[Own]):
         if self._tail:
             known |= self._reaches(model, spread.centers[0])
         return (yield from self._evaluation.run(model, patients, known))
+
+
+class PrivateSupervised(PrivatePredictor[Target], Supervised[Target]):
+    """The private form of trees or a network, whose target may be one of several classes."""
+
+    task: Literal["binary", "multiclass", "regression"]
+
+    def actual(self, frame: pl.DataFrame) -> Array:
+        return super().actual(frame) if self.task == "regression" else self.labels({}, frame)
+
+    def outcome_columns(self, frame: pl.DataFrame) -> list[Array]:
+        return super().outcome_columns(frame) if self.task == "regression" else []

@@ -23,7 +23,7 @@ _GOOD_ENOUGH = 0.03  # noise in a mean, in standard deviations, below which less
 
 
 class Patients(NamedTuple):
-    """About how many there are to train on."""
+    """The noisy count of the training patients, and the deviation of its noise."""
 
     estimate: float
     error: float
@@ -94,8 +94,11 @@ class Spread(NamedTuple):
         return self.tail.bound(least, noise * self.radius) if self.tail else least
 
 
+NO_SPREAD = Spread({}, np.zeros(0), np.zeros(0), 1.0)  # of a model with nothing to standardise
+
+
 class NoisyScale(NoisySum):
-    """Of the terms, if there is a design, and of what `outcomes` gives.
+    """Finds the center and scale of the design's terms, if any, and of what `outcomes` gives.
 
     Bounds are often far wider than the data, so each sum is taken about the last one's estimates:
     Biswas et al., "CoinPress: Practical Private Mean and Covariance Estimation" (NeurIPS 2020).
@@ -129,7 +132,7 @@ class NoisyScale(NoisySum):
         return {"mean": 1, "spread": 0.5} if spread else {"mean": 1}
 
     def _variances(self, center: Array) -> Array:
-        """Of the scaled terms. Exact for a 0/1 term, given its center."""
+        """The variance of each scaled term. It is exact for a 0/1 term, given its center."""
         place = np.clip((center - self.low) / self.width, 0.02, 0.98)
         return np.where(self.numeric, 1, place * (1 - place) / _INDICATOR_SCALE**2)
 

@@ -11,7 +11,7 @@ from .intervals import COVERS, Estimate
 from .magnitudes import Magnitudes
 from .sums import Noisy
 
-_WORST_LOSS = 8.0  # the reach of a log loss: an outcome that was given 1 chance in 3,000
+WORST_LOSS = 8.0  # the reach of a log loss: an outcome that was given 1 chance in 3,000
 _SILO_NOISE = 0.03  # about the most noise in a mean over silos
 _TINY = 1e-300
 
@@ -56,7 +56,7 @@ class Scorecard:
 
     def magnitudes(self, block: str) -> Magnitudes:
         if block == "loss":
-            return Magnitudes(_WORST_LOSS, 1.0, whole=True)
+            return Magnitudes(WORST_LOSS, 1.0, whole=True)
         center, scale, reach = (self.known[name] for name in ("center", "scale", "reach"))
         if block == "deviance":
             high, mean = np.float64(self.limits[1]), np.maximum(center, scale / 20)
@@ -72,7 +72,7 @@ class Scorecard:
         return max(1.0, needed, (needed * usual / 2) ** 0.5)
 
     def values(self, block: str, scored: Scored) -> Array:
-        """By row."""
+        """Each row's value of what that block sums."""
         predicted, actual = scored.predicted, scored.actual
         if block == "accuracy":
             return np.asarray(predicted.argmax(axis=1) == actual, np.float64)
@@ -123,7 +123,7 @@ class Scorecard:
         return Estimate(value, value - down, value + up).within(0, 1)
 
     def means(self, noisy: Noisy) -> dict[str, Estimate]:
-        """Whichever these blocks allow, and `rows`."""
+        """Each mean that these blocks allow, and `rows`."""
         sums, errors = noisy
         rows = Estimate.around(max(float(sums["rows"]), 1.0), errors["rows"])
         # Bounds that patients are seen to pass no longer say how far the unseen ones may lie.

@@ -18,7 +18,7 @@ Blocks = dict[str, float] | Callable[[Arrays], dict[str, float]]
 
 
 class Noisy(NamedTuple):
-    """By block: its noisy total, and the standard deviation of that noise."""
+    """The noisy total of each block, and the standard deviation of its noise."""
 
     sums: Arrays
     errors: dict[str, float]

@@ -25,7 +25,7 @@ class Defaults:
 
 
 class Learner(Predictor[Own]):
-    """Its methods get the state of the rounds: the model, and `rows`, which counts all silos'."""
+    """A kind that a strategy trains. Its `state` holds the model, and `rows`, the pooled count."""
 
     defaults = Defaults()
     why_unused = "has no use in this strategy. Remove it, or choose a strategy that reads it."
@@ -33,6 +33,10 @@ class Learner(Predictor[Own]):
     @property
     def strategy(self) -> str:
         return self.training.strategy or self.defaults.strategy
+
+    @property
+    def planned_rounds(self) -> int:
+        return self.training.rounds or self.defaults.rounds
 
     def settings(self) -> Collection[str]:
         unused = {key for key, strategies in _ONLY_FOR.items() if self.strategy not in strategies}

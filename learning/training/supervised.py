@@ -127,6 +127,10 @@ class Supervised(Predictor[Target]):
         """Which of `classes` a multiclass model has outputs for."""
         return state["classes"] if self.finds_classes else np.arange(len(self.classes))
 
+    def class_names(self, state: Arrays) -> list[str]:
+        """The classes of a multiclass model, in the order of its outputs."""
+        return [self.classes[code] for code in self.codes(state)]
+
     def width(self, state: Arrays) -> int:
         """The model's outputs for one row."""
         return len(self.codes(state)) if self.task == "multiclass" else 1
@@ -180,7 +184,7 @@ class Supervised(Predictor[Target]):
             means = means * model["target_scale"] + model["target_center"]
         if self.task != "multiclass":
             return pl.DataFrame({"prediction": means[:, 0]})
-        names = pl.Series([self.classes[code] for code in self.codes(model)])
+        names = pl.Series(self.class_names(model))
         chances = {f"probability_{name}": means[:, i] for i, name in enumerate(names)}
         return pl.DataFrame({"prediction": names.gather(means.argmax(axis=1))} | chances)
 

@@ -41,7 +41,7 @@ class Update(NamedTuple):
 
 
 def shortened(gradient: Array, longest: float) -> Array:
-    """In place, if it is so long that one batch could undo training."""
+    """Cuts a gradient to that norm in place, so that one batch cannot undo training."""
     if (norm := float(np.sqrt(gradient @ gradient))) > longest:
         gradient *= longest / norm
     return gradient
@@ -50,7 +50,7 @@ def shortened(gradient: Array, longest: float) -> Array:
 class Trainer(ABC):
     @abstractmethod
     def train(self, weights: Array, steps: LocalSteps) -> Update:
-        """Must leave `weights` as they are."""
+        """Trains for one round from `weights`, which it must leave as they are."""
 
 
 class Problem(Trainer):
@@ -60,7 +60,7 @@ class Problem(Trainer):
 
     @abstractmethod
     def gradient(self, weights: Array, batch: Array | slice) -> Array:
-        """Of the mean loss over a batch of examples. The caller may overwrite the result."""
+        """The gradient of a batch's mean loss. The caller may overwrite the result."""
 
     def train(self, weights: Array, steps: LocalSteps) -> Update:
         if steps.epochs == 1 and steps.is_one_batch(self.size):  # the step is the whole change

@@ -83,7 +83,7 @@ def too_few(predictor: Predictor) -> CosiloError:
 
 
 class Validation:
-    """Stands for the method's `listed` sums and its `run`."""
+    """Replaces a method's `listed` sums and its `run` with ones that set validation rows aside."""
 
     def __init__(self, method: Predictor) -> None:
         self.method = method

@@ -33,7 +33,7 @@ def format_of(file: Path) -> Callable[[Model, dict[str, str]], bytes]:
 
 
 def write_model(model: Model, uri: str, file: Path) -> None:
-    """Its inputs are its features, so whoever runs it works out those that were derived."""
+    """The file's inputs are the model's features, so its user works out any derived ones."""
     about = {"model": uri} | (
         {"derive": json.dumps(model.analysis.derive)} if model.derivation.terms else {}
     )

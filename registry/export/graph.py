@@ -22,7 +22,7 @@ class Graph:
         self._names = (f"cosilo/{number}" for number in itertools.count())
 
     def input(self, name: str, kind: int) -> str:
-        """With a value for each row."""
+        """Adds an input that has a value for each row."""
         self._inputs.append(helper.make_tensor_value_info(name, kind, ["rows"]))
         return name
 

@@ -16,7 +16,7 @@ from .graph import DOUBLE, ML, STRING, Graph
 
 
 def _codes(column: Column) -> pl.Series:
-    """Each level's, and last that of a missing value."""
+    """The code of each level, and last that of a missing value."""
     return pl.Series(column.name, [*range(len(column.levels)), None], pl.Int32)
 
 
@@ -49,7 +49,7 @@ class Inputs:
         return place
 
     def masked(self, value: str, instead: object = np.nan) -> str:
-        """With no answer for a row that lacks a required feature, or has an unknown level."""
+        """The value, or `instead` where a row lacks a required feature or has an unknown level."""
         if not self._faults:
             return value
         faulty = reduce(lambda a, b: self._graph("Or", a, b), self._faults)
@@ -79,16 +79,14 @@ class Inputs:
         )
 
     def _spline(self, value: str, knots: Array) -> str:
-        """As `spline_terms`."""
+        """The terms of a restricted cubic spline, as `spline_terms` makes them."""
         op, (*inner, before, last) = self._graph, knots
-        shares = (np.array([before - np.array(inner), np.array(inner) - last]) / (last - before))[
-            ::-1
-        ]
+        shares = np.array([np.array(inner) - last, before - np.array(inner)]) / (last - before)
         mixing = np.vstack([np.eye(len(inner)), shares]) / (last - knots[0]) ** 2
         return op("MatMul", op("Pow", op("Relu", op("Sub", value, knots)), 3.0), mixing)
 
     def _terms_of(self, design: Design, column: Column, first: int) -> str:
-        """`first` is the place of its first term."""
+        """The terms of one column. `first` is the place of its first among all terms."""
         op, state, feature = self._graph, self._model.arrays, design.features[column.name]
         frame, width = self._frame(design.columns, column), len(design.names_of(column))
         unscaled: Arrays = {n: a for n, a in state.items() if n not in ("center", "scale")}

@@ -34,7 +34,7 @@ def _classes(model: Model) -> list[str]:
     if isinstance(method := model.method, Ordinal):
         return list(method.classes)
     assert isinstance(method, Supervised)
-    return [method.classes[code] for code in method.codes(model.arrays)]
+    return method.class_names(model.arrays)
 
 
 def onnx_of(model: Model, about: dict[str, str]) -> Any:

@@ -17,7 +17,7 @@ _SCALING = ("fill", "center", "scale", "target_center", "target_scale", "shift",
 
 
 def _sequential(method: Mlp, model: Arrays) -> Arrays:
-    """Of `nn.Sequential(Linear, ReLU, Linear, ...)`."""
+    """The weights, named as in `nn.Sequential(Linear, ReLU, Linear, ...)`."""
     named: Arrays = {}
     for depth, layer in enumerate(method.network(model).layers(model["weights"])):
         named |= {f"{2 * depth}.weight": layer[:-1].T, f"{2 * depth}.bias": layer[-1]}
@@ -25,7 +25,7 @@ def _sequential(method: Mlp, model: Arrays) -> Arrays:
 
 
 def _of_recipe(method: RecipeLearner[Any], model: Arrays) -> Arrays:
-    """Over a pretrained base, that is the adapter and the head."""
+    """A recipe's weights by name. Of a pretrained base, only those that were trained."""
     method.before_predicting(model)
     if isinstance(runner := method.network(model), ArrayRunner):
         return runner.weights
@@ -48,6 +48,6 @@ def state_dict_of(model: Model) -> tuple[Arrays, dict[str, str]]:
     if isinstance(recipe := getattr(method, "recipe", None), FineTuning):
         about |= {"base": recipe.base} | ({"rank": recipe.rank} if recipe.tune == "lora" else {})
     if method.task == "multiclass":
-        about["classes"] = [method.classes[code] for code in method.codes(arrays)]
+        about["classes"] = method.class_names(arrays)
     tensors = {name: np.array(array, order="C") for name, array in named.items()}
     return tensors, {name: json.dumps(value) for name, value in about.items()}

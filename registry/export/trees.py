@@ -18,7 +18,7 @@ _TENSORS["membership_values"] = np.float64
 
 
 def _add_node(lists: dict[str, list[Any]], bins: Bins, split: Split) -> None:
-    """Its true branch is the left."""
+    """Adds a split as a node, whose true branch is the left."""
     feature, left = split.feature, np.flatnonzero(split.left[:-1])
     is_category, edges = bins.is_category[feature], [-np.inf, *bins.edges[feature], np.inf]
     lists["nodes_featureids"].append(feature)

@@ -46,7 +46,7 @@ def rdkit() -> ModuleType:
 
 
 def _molecules(smiles: pl.Series) -> Iterator[Any]:
-    """None for a SMILES that cannot be read."""
+    """RDKit's molecule for each SMILES, or None for one that cannot be read."""
     rdkit()
     from rdkit import Chem, rdBase
 

@@ -22,7 +22,7 @@ ERRORS = 5  # the length of `ScoredAssay.errors`
 
 
 def moments(cells: pl.Series) -> Array:
-    """Of a measured assay's values, with each bound as one."""
+    """The count, sum and sum of squares of a measured assay's values. A bound counts as one."""
     values = sides_and_values(cells.drop_nulls())[1]
     return np.array([len(values), values.sum(), values @ values])
 
@@ -56,7 +56,7 @@ def losses(outputs: Array, codes: Array, values: Array) -> Array:
 
 
 def slopes(outputs: Array, codes: Array, values: Array) -> Array:
-    """Of `losses`, by the outputs."""
+    """The derivative of each of `losses` with respect to its output."""
     signs, gaps = np.sign(codes), outputs - values
     found: Array = np.where(codes == EXACT, gaps, -signs * sigmoid(-signs * outputs))
     if (at := abs(codes) == BOUND).any():
@@ -101,7 +101,7 @@ class ScoredAssay:
 
 
 def error_metrics(errors: Array) -> dict[str, float]:
-    """From a total of `ScoredAssay.errors`."""
+    """The RMSE and R squared, from a total of `ScoredAssay.errors`."""
     if not errors[1]:
         return {}
     squared, mean, square = map(float, errors[2:] / errors[1])

@@ -27,7 +27,6 @@ from ...method import (
     Sums,
     seen_at_silo,
 )
-from ...method.outcome import Curves, ForestPlot, Line, Plot, Table
 from ...method.rules import Informative, Rule, Suppressed
 from ...method.sums import Measure
 from ...training.learner import Defaults, Learner
@@ -38,8 +37,8 @@ from .fingerprints import DESCRIPTORS, MAX_SMILES, Sparse, fingerprints, rdkit, 
 from .labels import ERRORS, ScoredAssay, coded, error_metrics, moments, units_of
 from .network import AssayNetwork, AssayProblem
 from .options import MultitaskOptions
+from .pooled_scores import assay_metrics, assay_tables
 
-_MAX_CURVES = 12
 _HEAD_EPOCHS, _HEAD_BATCH, _HEAD_DAMPING = 3, 32, 0.3
 _NOT_BINARY = (
     "a cell that is not 0 or 1, yes or no, true or false. If it holds numbers, list it under "
@@ -132,9 +131,8 @@ class Multitask(Learner[MultitaskOptions]):
             sum.measure = as_held_out(sum.measure)
         watching = self.watching.sums if stops_early(self) else []
         reveals = "the number, mean and spread of the values of each shared, measured assay"
-        self.spreads = [Sum(self._spreads, reveals, name="scale", exact=False)] * bool(
-            self.measured
-        )
+        spreads = Sum(self._spreads, reveals, name="scale", exact=False)
+        self.spreads = [spreads] if self.measured else []
         before = [*watching, *self.clearance.sums, *self.spreads]
         return [*before, self.rounds.sum, *self.evaluation.sums]
 
@@ -203,7 +201,7 @@ class Multitask(Learner[MultitaskOptions]):
         }
 
     def _all_units(self, model: Arrays) -> Arrays:
-        """Of each measured assay."""
+        """The center and the scale of each measured assay that is known here."""
         shared = self._heads(model)[0]
         pooled = {assay: units for assay, units in under("units", model).items() if assay in shared}
         return under("local.units", model) | pooled
@@ -212,8 +210,7 @@ class Multitask(Learner[MultitaskOptions]):
         return {"weights": self.network.initial(self.training.seed)}
 
     def trainer(self, state: Arrays, rows: Rows) -> AssayProblem:
-        rounds = self.training.rounds or self.defaults.rounds
-        return self._problem(state, rows, 1 - rows.step / rounds)
+        return self._problem(state, rows, 1 - rows.step / self.planned_rounds)
 
     def _problem(self, state: Arrays, rows: Rows, left: float) -> AssayProblem:
         train, (shared, own) = rows.train, self._heads(model := seen_at_silo(state, rows))
@@ -306,7 +303,7 @@ class Multitask(Learner[MultitaskOptions]):
         return type(champion) is type(self) and champion.columns() == self.columns()
 
     def scores_beside(self, model: Arrays, rows: Rows) -> tuple[Arrays, Arrays]:
-        """On the shared heads alone, since a champion's own heads are not at hand."""
+        """Scores the shared heads alone, since a champion's own heads are not at hand."""
         assert self.champion is not None
         champion, old = self.champion
         # Today's counts decide what may be summed, not those of the champion's run.
@@ -320,45 +317,10 @@ class Multitask(Learner[MultitaskOptions]):
         return self.metric.removesuffix("_silo_mean")
 
     def metrics(self, sums: Arrays) -> dict[str, float]:
-        metrics = scores.silo_mean("auroc", sums["silo_auroc"])
-        metrics |= scores.silo_mean("loss", sums["silo_loss"])
-        # A silo comparing two models needs all its assays, not the heads that each shares.
-        alone = {name.removesuffix("_silo_mean"): v for name, v in metrics.items()}
-        if areas := [area for area in map(scores.auroc, sums["counts"]) if area is not None]:
-            metrics["auroc"] = float(np.mean(areas))
-        if labels := sums["counts"].sum() + sums["errors"][:, 0].sum():
-            metrics["loss"] = float(sums["loss"] / labels)
-        measured = [*map(error_metrics, sums["errors"])]
-        for name in ("rmse", "r2"):
-            if each := [found[name] for found in measured if name in found]:
-                metrics[name] = float(np.mean(each))
-        return metrics | alone if self.agreed.silos == 1 else metrics
+        return assay_metrics(sums, is_alone=self.agreed.silos == 1)
 
     def score_outcome(self, sums: Arrays) -> Outcome:
-        table: Table = []
-        areas: dict[str, float] = {}
-        curves: list[Line] = []
-        for slot, (target, counts) in enumerate(zip(self.targets, sums["counts"], strict=True)):
-            if scores.auroc(counts) is not None:
-                areas[target] = area = float(sums["auroc"][slot])
-                labels, active = int(counts.sum()), int(counts[1].sum())
-                table.append({"assay": target, "labels": labels, "active": active, "auroc": area})
-                roc = scores.curves_of({"counts": counts}).plots["roc"]
-                assert isinstance(roc, Curves)
-                if len(curves) < _MAX_CURVES:
-                    curves.append(replace(roc.lines[0], label=target))
-        measured: Table = [
-            {"assay": target, "labels": int(errors[0]), "exact": int(errors[1]), **metrics}
-            for target, errors in zip(self.measured, sums["errors"], strict=True)
-            if (metrics := error_metrics(errors))
-        ]
-        outcome = Outcome(tables={"measured_assays": measured} if measured else {})
-        if not areas:
-            return outcome
-        forest = ForestPlot("Shared assays", "AUROC", list(areas), list(areas.values()))
-        rocs = Curves("ROC", "False positive rate", "True positive rate", curves, diagonal=True)
-        plots: dict[str, Plot] = {"assay_auroc": forest, "roc": rocs}
-        return Outcome(tables={"assays": table}, plots=plots) | outcome
+        return assay_tables(sums, self.targets, self.measured)
 
     def _notes(self, model: Arrays) -> list[str]:
         shared = [target for slot, target in enumerate(self.targets) if model["shared"][slot]]

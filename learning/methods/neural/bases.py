@@ -30,7 +30,7 @@ def _downloaded(name: str) -> Path:
 
 
 def folder_of(base: str) -> Path:
-    """Its frozen weights are pinned by hash, so it does not matter where each party has it."""
+    """Where the base's files are. Its weights are pinned by hash, so any copy will do."""
     shelf = os.environ.get("COSILO_BASES")
     places = [Path(shelf, Path(base).name)] if shelf else []
     folder = next((p for p in (*places, Path(base).expanduser()) if p.is_dir()), None)

@@ -108,7 +108,7 @@ class SharedNorms:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """For one step, after `anchor`."""
+        """Normalises by the shared statistics during one step. `anchor` must come first."""
         self._refer(self._as_anchored)
         self._module.train()
         with self._changing(self._as_anchored):

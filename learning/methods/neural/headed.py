@@ -7,7 +7,7 @@ from torch import nn
 
 
 class Headed(nn.Module):  # type: ignore[misc]
-    """It is given so many `columns` for the encoder, and then any other features."""
+    """Encodes each of its first `columns` inputs. The head reads those and any other features."""
 
     def __init__(self, encoder: Any, columns: int, features: int, outputs: int) -> None:
         super().__init__()

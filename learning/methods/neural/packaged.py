@@ -87,12 +87,8 @@ class CustomTask(Packaged):
             self._targets.append(replace(column, outcome=True))
         if len(self._targets) > 1 and any(column.kind == "text" for column in self._targets):
             raise CosiloError("An image or a text must be the only target. Remove the others.")
-        self.task, self.target, self.classes, self.finds_classes = (
-            cast(Any, "custom"),
-            "",
-            (),
-            False,
-        )
+        self.task, self.target = cast(Any, "custom"), ""
+        self.classes, self.finds_classes = (), False
         self.default_metric, self.metric_names = "loss", ("loss",)
 
     def make_recipe(self) -> BaseRecipe:

@@ -25,13 +25,15 @@ _VALUES = 1 << 23  # of the gradients that are held at once
 _MOST_EXAMPLES = 128
 
 
-class Singly:
+class PerExample:
+    """Runs a recipe's network on each of a silo's examples apart."""
+
     def __init__(self, runner: TorchRunner, state: Arrays, examples: SiloExamples) -> None:
         self.runner, self.recipe, self.network = runner, runner.recipe, runner.network
         self.state, self.examples = state, examples
 
     def _chunks(self, rows: Sequence[int], training: bool) -> Iterator[dict[int, Example]]:
-        """By row, the batches of one that could be made."""
+        """A few rows at a time, each as a batch of one. A row that fails is left out."""
         prepared = Prepared(self.examples, self.recipe, training)
         size = min(max(_VALUES // self.state["weights"].size, 1), _MOST_EXAMPLES)
         for start in range(0, len(rows), size):
@@ -42,7 +44,7 @@ class Singly:
             yield chunk
 
     def _outputs(self, weights: dict[str, Any], inputs: Sequence[Any]) -> Any:
-        """With copies of the buffers, in which one example could leave something for the next."""
+        """Runs the network on copies of its buffers, so that no example can reach the next."""
         named = self.network.named()
         buffers = {name: named[name].clone() for name in under("buffer", self.state)}
         outputs = functional_call(self.runner.module, weights | buffers, tuple(inputs))
@@ -95,7 +97,7 @@ class Singly:
         return as_array(torch.cat(total)), float(shares[sorted(failed)].sum())
 
     def values(self, read: Callable[[Any, Any], Any], width: int) -> Array:
-        """So many numbers that `read` makes of each example's outputs and target, or NaN."""
+        """The `width` numbers that `read` makes of each example's outputs and target, or NaN."""
         found = np.full((len(self.examples), width), np.nan)
 
         def of(*batch: Any) -> Any:
@@ -110,6 +112,6 @@ class Singly:
 
 
 def _norms(rows: Any) -> Any:
-    """In pieces, since a long sum of 32-bit floats could fall short of the true norm."""
+    """Each row's norm, taken in pieces, since a long sum of 32-bit floats could fall short."""
     pieces = [torch.linalg.vector_norm(piece, dim=1) for piece in rows.split(1 << 13, dim=1)]
     return torch.stack(pieces).double().norm(dim=0)

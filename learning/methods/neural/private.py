@@ -6,7 +6,6 @@ Differentially Private Image Classification through Scale" (2022).
 """
 
 import math
-from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -16,29 +15,20 @@ from ...features.scaling import scaling_key
 from ...method import Rows, Sums
 from ...noisy.fit import GradientSteps, NoisyFit
 from ...noisy.patients import finite, norms, row_weights
-from ...noisy.predictor import PrivatePredictor
+from ...noisy.predictor import PrivateSupervised
 from ...noisy.scaling import Spread
 from ...noisy.sums import Noisy
 from .mlp import Mlp, MlpOptions
 from .neural import CHUNK
 
-_LARGEST, _FARTHEST = (
-    100.0,
-    1e6,
-)  # of a weight and a label: with them, no network's gradient can overflow
+# The limits of a weight and of a label. Within them, no network's gradient can overflow.
+_LARGEST, _FARTHEST = 100.0, 1e6
 _RATE = 0.15
 _GRADIENT = 5.0  # about the norm of a row's gradient, over its error
 
 
-class PrivateMlp(PrivatePredictor[MlpOptions], Mlp):
+class PrivateMlp(PrivateSupervised[MlpOptions], Mlp):
     also_reads = ("learning_rate", "momentum")
-    task: Literal["binary", "multiclass", "regression"]
-
-    def actual(self, frame: pl.DataFrame) -> Array:
-        return super().actual(frame) if self.task == "regression" else self.labels({}, frame)
-
-    def outcome_columns(self, frame: pl.DataFrame) -> list[Array]:
-        return super().outcome_columns(frame) if self.task == "regression" else []
 
     def clipped_sum(self, state: Arrays, inputs: Array, labels: Array, clip: float) -> Array:
         """The sum of each row's gradient, without the penalty, shortened to at most `clip`."""

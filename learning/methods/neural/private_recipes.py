@@ -10,8 +10,9 @@ from ....core.errors import CosiloError
 from ...method import Fit, Outcome, Rows, Sum, Sums
 from ...noisy.intervals import Estimate, stated
 from ...noisy.patients import finite, held_out, row_weights
-from ...noisy.predictor import PrivatePredictor
-from ...noisy.scaling import NoisyCount, Spread
+from ...noisy.predictor import PrivateSupervised
+from ...noisy.scaling import NO_SPREAD, NoisyCount, Spread
+from ...noisy.scorecard import WORST_LOSS
 from ...noisy.sums import NoisySum
 from ...training.supervised import Target
 from .examples import SiloExamples
@@ -21,14 +22,13 @@ from .pretrained import Tune
 from .pytorch import Torch, TorchOptions
 from .recipe import Recipe
 from .recipe_learner import Pass, RecipeLearner
-from .sampled_descent import SampledDescent, singly
+from .sampled_descent import SampledDescent, per_example
 from .text import Text, TextOptions
 
 _COUNT = 0.015  # of the cost to a training patient
-_WORST_LOSS = 8.0
 
 
-class PrivateRecipe(PrivatePredictor[Target], RecipeLearner[Target]):
+class PrivateRecipe(PrivateSupervised[Target], RecipeLearner[Target]):
     also_reads = ("learning_rate",)
     why_unused = (
         "has no use under [privacy], where each step is one noisy sum over a sample of the "
@@ -50,18 +50,12 @@ class PrivateRecipe(PrivatePredictor[Target], RecipeLearner[Target]):
             )
         return SampledDescent(self, recipe, share)
 
-    def actual(self, frame: pl.DataFrame) -> Array:
-        return super().actual(frame) if self.task == "regression" else self.labels({}, frame)
-
-    def outcome_columns(self, frame: pl.DataFrame) -> list[Array]:
-        return super().outcome_columns(frame) if self.task == "regression" else []
-
     def survey(self) -> list[NoisySum]:
         return super().survey() if self.has_numbers else []
 
     def surveyed(self, model: Arrays, patients: float) -> Sums[tuple[Arrays, Spread]]:
         if not self.has_numbers:
-            return model, Spread({}, np.zeros(0), np.zeros(0), 1.0)
+            return model, NO_SPREAD
         return (yield from super().surveyed(model, patients))
 
     def _reaches(self, model: Arrays, center: float) -> Arrays:
@@ -73,7 +67,9 @@ class PrivateRecipe(PrivatePredictor[Target], RecipeLearner[Target]):
         return finite(super().inputs(state, self.bounds.applied(frame, self.design.columns)))
 
     def evaluate(self, model: Arrays, examples: SiloExamples, scored: bool) -> Pass:
-        outputs = singly(self, model, examples).values(lambda found, _: found, self.width(model))
+        outputs = per_example(self, model, examples).values(
+            lambda found, _: found, self.width(model)
+        )
         if not scored and np.isnan(outputs).any():  # whoever predicts may see the error
             return super().evaluate(model, examples, scored)
         return Pass(finite(outputs), {})
@@ -116,7 +112,7 @@ class PrivateCustomTask(PrivatePackaged, CustomTask):
         return [*before, self._descent.sum, self._test]
 
     def _ranges(self) -> Array:
-        return np.array([_WORST_LOSS, *[1.0] * len(self.recipe.metrics)])
+        return np.array([WORST_LOSS, *[1.0] * len(self.recipe.metrics)])
 
     def _scores(self, model: Arrays, rows: Rows) -> Arrays:
         import torch
@@ -127,7 +123,7 @@ class PrivateCustomTask(PrivatePackaged, CustomTask):
             return torch.stack([ratio.float().mean() for ratio in ratios])
 
         frame, ranges = held_out(rows), self._ranges()
-        values = singly(self, model, self.examples_of(model, frame)).values(read, len(ranges))
+        values = per_example(self, model, self.examples_of(model, frame)).values(read, len(ranges))
         weights = row_weights(frame)
         sums = weights @ np.clip(finite(values) / ranges, 0, 1)
         return dict(zip(self.metric_names, sums, strict=True)) | {"held out": weights.sum()}
@@ -145,7 +141,7 @@ class PrivateCustomTask(PrivatePackaged, CustomTask):
         }
         rows = Estimate.around(patients.estimate, patients.error)
         note = (
-            f"Each example's loss counts from 0 to {_WORST_LOSS:g}, and each metric from 0 to 1."
+            f"Each example's loss counts from 0 to {WORST_LOSS:g}, and each metric from 0 to 1."
             if means
             else "There are no scores: noise hides the held-out rows, if any."
         )

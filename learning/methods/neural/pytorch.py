@@ -24,7 +24,7 @@ class TorchOptions(PackageOptions, TargetOptions):
 
 
 class _Function(Recipe):
-    """Trained as `mlp` is."""
+    """The recipe of a bare function, whose network is trained as an `mlp` is."""
 
     longest_gradient, precision = LONGEST_GRADIENT, "float32"
 

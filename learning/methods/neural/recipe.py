@@ -32,7 +32,7 @@ class LocalRound:
 
 
 class BaseRecipe:
-    """It is made with the study's `settings` as arguments, and must keep nothing between rounds."""
+    """A recipe takes the study's `settings` as arguments, and must keep nothing between rounds."""
 
     # Defaults for the study's [training].
     strategy: str = "fedavg"
@@ -47,7 +47,7 @@ class BaseRecipe:
     task = ""  # the study's, which cosilo sets
 
     def loss(self, outputs: Any, targets: Any) -> Any:
-        """For each example of a batch, or their mean."""
+        """The loss of each example of a batch, or their mean."""
         raise NotImplementedError
 
     def predict(self, outputs: Any) -> Mapping[str, Any]:

@@ -21,6 +21,7 @@ from ...training.supervised import Target
 from ...training.trainer import LocalSteps, Trainer, Update
 from .array_runner import ArrayRunner
 from .examples import ImageCache, Images, SiloExamples
+from .logit_adjustment import logit_adjustment
 from .neural import CHUNK, Neural
 from .own_metrics import OwnMetrics
 from .recipe import ArrayRecipe, BaseRecipe, LocalRound, Recipe
@@ -149,7 +150,7 @@ class RecipeLearner(Neural[Target]):
         return self.runner(before).followed(before, after) if under("buffer", after) else {}
 
     def targets(self, state: Arrays, frame: pl.DataFrame) -> Any:
-        """Zeros for rows that are only to be predicted."""
+        """The last part of each example. It is zero for rows that are only to be predicted."""
         labels = self.labels(state, frame) if self.target in frame else np.zeros(frame.height)
         return labels.astype(np.int64 if self.task == "multiclass" else np.float32)
 
@@ -168,7 +169,7 @@ class RecipeLearner(Neural[Target]):
         return _RecipeTrainer(self, state, rows)
 
     def batch_size(self) -> int:
-        """For scoring."""
+        """How many examples are scored at once."""
         size = self.training.batch_size or self.defaults.batch_size
         return (
             min(_LARGEST_BATCH if size == "all" else size, _LARGEST_BATCH) if self.media else CHUNK
@@ -188,7 +189,8 @@ class RecipeLearner(Neural[Target]):
         return Pass(np.vstack(found), sums)
 
     def passed(self, model: Arrays, frame: pl.DataFrame) -> Pass:
-        """Without the targets it is a prediction, whose files may have changed since the last."""
+        """The network's pass over these rows. It is remembered for scoring, but not for a
+        prediction, whose files may have changed since the last."""
         if self.outcomes() and self.outcomes()[0].name not in frame:
             return self.evaluate(model, self.examples_of(model, frame), False)
         digest = hashlib.sha256(frame.hash_rows().to_numpy().tobytes())
@@ -225,30 +227,17 @@ class RecipeLearner(Neural[Target]):
         return super().metrics(sums) | self.own_metrics.of(under("own", sums))
 
     def training_score(self, model: Arrays, rows: Rows) -> Arrays:
-        """Of a tenth of the images or texts, which would otherwise add a third to each round."""
+        """Scores a tenth of the images or texts, since all would add a third to each round."""
         every = min(10, rows.train.height // 32) if self.media else 1
         return self.score(model, rows.train.gather_every(max(every, 1)))
 
     def can_be_scored(self, model: Arrays) -> bool:
-        """Not if its package or base has changed since, or its kept weights are at the silos."""
+        """False if its package or base has changed, or if some of its weights are at the silos."""
         try:
             self.network(model)
         except Exception:  # the package's own code runs here, on the settings of an older version
             return False
         return not self.recipe.kept
-
-
-def _label_shift(labels: Array, base_rates: Array) -> Array:
-    """The log of how much likelier each class is in this silo than in all.
-
-    Added to the logits in training, it leaves the network nothing to learn from a silo's mix of
-    classes: Menon et al., "Long-Tail Learning via Logit Adjustment" (ICLR 2021).
-    """
-    pooled = np.exp(np.append(0, base_rates) if len(base_rates) == 1 else base_rates)
-    pooled /= pooled.sum()
-    counts = np.bincount(labels.astype(np.int64), minlength=len(pooled))
-    shift = np.log((counts / pooled + len(pooled)) / (len(labels) + len(pooled)))
-    return np.asarray(np.diff(shift) if len(base_rates) == 1 else shift)
 
 
 @dataclass
@@ -264,12 +253,11 @@ class _RecipeTrainer(Trainer):
         if method.strategy == "scaffold":
             steps.correct(drift := np.zeros_like(weights), weights)
         if "base_rates" in state:
-            logits = _label_shift(examples.columns[-1], state["base_rates"])
+            logits = logit_adjustment(examples.columns[-1], state["base_rates"])
         more = Corrections(method.training.mu * (method.strategy == "fedprox"), drift, logits)
-        rounds = method.training.rounds or method.defaults.rounds
         local = {name: array.copy() for name, array in under("recipe", rows.local).items()}
         round = LocalRound(
-            rows.step, rounds, steps.rate, examples, (), steps.rng.spawn(1)[0], local
+            rows.step, method.planned_rounds, steps.rate, examples, (), steps.rng.spawn(1)[0], local
         )
         update = method.runner(state).train(state, round, steps, more)
         own = nested("recipe", {name: np.array(array) for name, array in local.items()})

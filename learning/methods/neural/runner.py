@@ -73,7 +73,7 @@ def check_outputs(shape: Sequence[int], rows: int, width: int) -> None:
 
 
 class Runner(ABC):
-    """It is built once a run, and takes the model's arrays anew for each piece of work."""
+    """A recipe's network. It is built once a run, and loads the model anew for each use."""
 
     @abstractmethod
     def first(self, base_rates: Array | None) -> Arrays:
@@ -86,7 +86,7 @@ class Runner(ABC):
     def train(
         self, state: Arrays, round: LocalRound, steps: LocalSteps, more: Corrections
     ) -> Update:
-        """`round` has no batches yet."""
+        """Trains for one round. It is the runner that gives `round` its batches."""
 
     @abstractmethod
     def each_batch(
@@ -95,7 +95,7 @@ class Runner(ABC):
         """Calls `read` with the outputs and targets of the examples, in order."""
 
     def array(self, values: Any) -> Array:
-        """From the framework's own type."""
+        """Converts the framework's own type of array to NumPy's."""
         return np.asarray(values)
 
     def followed(self, before: Arrays, after: Arrays) -> Arrays:

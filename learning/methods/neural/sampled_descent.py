@@ -14,26 +14,26 @@ from ....core.arrays import NO_ARRAYS, Array, Arrays
 from ....core.errors import CosiloError
 from ....privacy.accounting import sampled
 from ...cells.columns import UNIT
-from ...method import Rows, Sum, Sums
+from ...method import Predictor, Rows, Sums
 from ...noisy.fit import GradientSteps
 from ...noisy.patients import finite, row_weights
 from ...noisy.scaling import Spread
-from ...noisy.sums import Noisy, NoisySum
+from ...noisy.sums import Noisy
 from .recipe import Recipe
 from .recipe_learner import RecipeLearner
 
 if TYPE_CHECKING:
-    from .per_example import Singly
+    from .per_example import PerExample
 
 _BETAS = 0.9, 0.99
 _SURE = 6  # standard deviations of noise, since every step looks
 
 
-def singly(method: RecipeLearner[Any], state: Arrays, examples: Any) -> "Singly":
+def per_example(method: RecipeLearner[Any], state: Arrays, examples: Any) -> "PerExample":
     runner: Any = method.runner(state)
-    from .per_example import Singly
+    from .per_example import PerExample
 
-    return Singly(runner, state, examples)
+    return PerExample(runner, state, examples)
 
 
 def poisson_sample(patients: int, rate: float) -> Array:
@@ -45,13 +45,15 @@ class SampledDescent(GradientSteps):
     burn_in = 0.8
 
     def __init__(self, method: RecipeLearner[Any], recipe: Recipe, share: float) -> None:
-        privacy, each = method.analysis.privacy, recipe.private_steps
+        privacy = method.analysis.privacy
         assert privacy is not None
-        times = each * (method.training.rounds or recipe.rounds)
-        sum = Sum(self.measure, self.reveals, name="fit", times=times, per_round=each)
-        self.sum, self._model = NoisySum(method, share, sum, self.blocks), method.model
-        self.sum.release = sampled(privacy.epsilon, privacy.delta, share, times, 1 / each)
         self.method, self.recipe, self.clip = method, recipe, privacy.clip or 1.0
+        super().__init__(method, share)
+        rate = 1 / recipe.private_steps
+        self.sum.release = sampled(privacy.epsilon, privacy.delta, share, self.sum.times, rate)
+
+    def schedule(self, method: Predictor) -> tuple[int, int]:
+        return self.method.planned_rounds, self.recipe.private_steps
 
     def run(self, model: Arrays, patients: float, spread: Spread | None = None) -> Sums[Arrays]:
         first = NO_ARRAYS if "weights" in model else self.method.initial(model)
@@ -64,7 +66,7 @@ class SampledDescent(GradientSteps):
             self, lambda: (np.unique(frame[UNIT], return_inverse=True)[1], row_weights(frame))
         )
         drawn = np.flatnonzero(poisson_sample(len(places), self.sum.release.rate)[places])
-        each = singly(self.method, state, self.method.training_examples(state, rows))
+        each = per_example(self.method, state, self.method.training_examples(state, rows))
         gradient, failed = each.clipped_sum(drawn.tolist(), shares, self.clip)
         return {"gradient": np.append(finite(gradient), failed)}
 

@@ -65,7 +65,7 @@ class TextEncoder(nn.Module):  # type: ignore[misc]
         self.register_buffer("vocabulary", torch.tensor(layout_of(vocabulary)))
 
     def train(self, mode: bool = True) -> Any:
-        """Without dropout, which would only add noise to the layers that are frozen."""
+        """Stays in evaluation mode, since dropout would only add noise to the frozen layers."""
         return super().train(False)
 
     def forward(self, texts: list[str]) -> Any:

@@ -69,6 +69,8 @@ def _is_fixed(module: Any, name: str, buffer: Any) -> bool:
 
 
 class Network:
+    """A recipe's module on its device, and the conversion between its tensors and a state."""
+
     def __init__(self, recipe: Recipe, plan: Blueprint) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.outputs, self.probe = plan.outputs, np.outer([0, 1], np.ones(plan.inputs))
@@ -95,7 +97,7 @@ class Network:
         self.norms = SharedNorms(module, self._run, plan.inputs, norms if shares else {})
 
     def _sort(self, recipe: Recipe) -> None:
-        """Each tensor is shared, frozen or kept."""
+        """Sorts the tensors into those that are shared, frozen and kept."""
         module, named = self.module, self.named()
         self.frozen = matching(recipe.frozen, named, "frozen")
         for name, parameter in module.named_parameters():
@@ -132,7 +134,7 @@ class Network:
         return self.module(torch.tensor(rows, dtype=self.dtype, device=self.device))
 
     def named(self) -> dict[str, Any]:
-        """Asked for anew each time, since a module may replace its buffers."""
+        """All tensors by name, found anew each time, since a module may replace its buffers."""
         return dict(self.module.named_parameters()) | dict(self.module.named_buffers())
 
     def _layout(self) -> Array:
@@ -169,7 +171,7 @@ class Network:
                 bias.copy_(built)
 
     def arrays(self) -> Arrays:
-        """Of a network that has not been trained."""
+        """The arrays of the first model, for a network that has not been trained."""
         with seeded(0, self.device):
             self.norms.begin()
         arrays = {"weights": self.flat(), "layout": self._layout(), "frozen": self._digest}
@@ -200,7 +202,7 @@ class Network:
         return nested("kept", {name: as_array(tensors[name]) for name in self._first_kept})
 
     def buffers(self, state: Arrays) -> Arrays:
-        """In wide types, so that the mean of a buffer that no silo changed is that buffer."""
+        """The shared buffers, in wide types, so that the mean of an unchanged one is exact."""
         tensors = self.named()
         return {
             name: as_array(tensors[name]).astype(np.float64 if old.dtype.kind == "f" else np.int64)

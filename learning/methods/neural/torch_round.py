@@ -23,7 +23,7 @@ def _half_type(recipe: Recipe, network: Network) -> Any:
 
 
 def as_scored(outputs: Any, recipe: Recipe) -> Any:
-    """In full precision, and with the shape of the targets where each row has one output."""
+    """The outputs in full precision, shaped as the targets are where each row has one."""
     if not torch.is_tensor(outputs):
         return outputs
     if outputs.dtype in (torch.float16, torch.bfloat16):
@@ -49,19 +49,19 @@ class TorchRound(LocalRound):
 
     @property
     def progress(self) -> float:
-        """From 0 to 1 over the whole run."""
+        """How far the whole run has come, from 0 to 1."""
         return (self.number + min(self.steps / self._planned, 1)) / self.rounds
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """Around a step's forward pass and loss."""
+        """Sets mixed precision and shared BatchNorm, for a step's forward pass and loss."""
         norms = self._network.norms
         mixed = torch.autocast(self.device.type, self._half) if self._half else nullcontext()
         with norms.training() if norms.layers else nullcontext(), mixed:
             yield
 
     def loss(self, outputs: Any, targets: Any) -> Any:
-        """The mean of the recipe's."""
+        """The mean of the recipe's loss, after any adjustment of the logits."""
         outputs = as_scored(outputs, self._recipe)
         if self._logits is not None:
             outputs = outputs + self._logits

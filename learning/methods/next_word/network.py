@@ -64,7 +64,7 @@ class WordNetwork:
         return weights
 
     def logits(self, weights: Array, contexts: Array) -> Iterator[tuple[slice, Array]]:
-        """Over the list and the unknown word, for a few contexts at a time."""
+        """The logits of the list and the unknown word, for a few contexts at a time."""
         parts = self.parts(weights)
         outputs = np.ascontiguousarray(parts.embeddings[: self.words + 1].T)
         rows = max(1, _CHUNK // self.words)

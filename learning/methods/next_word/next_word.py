@@ -138,8 +138,8 @@ class NextWord(Learner[NextWordOptions]):
         rng = rows.rng(self.training.seed).spawn(1)[0]
         if self.training.local_epochs is None:
             # A silo that is asked often takes a part of its text, or it would learn it by heart.
-            rounds = self.training.rounds or self.defaults.rounds
-            turns = rounds * self.agreed.invited(self.training.sample) / self.agreed.silos
+            invited = self.agreed.invited(self.training.sample)
+            turns = self.planned_rounds * invited / self.agreed.silos
             size = min(math.ceil(len(examples) * _PASSES / turns), _ROUND_WORDS, len(examples))
             examples = examples[rng.choice(len(examples), size, replace=False)]
         return WordProblem(self.network, examples, rng)
@@ -158,7 +158,7 @@ class NextWord(Learner[NextWordOptions]):
         return pl.DataFrame({"prediction": found["suggestion_1"]} | found)
 
     def _scored(self, weights: Array, examples: Examples) -> Arrays:
-        """Over every word but a row's first. A word outside the list is always wrong."""
+        """Sums over every word but a row's first. A word outside the list is always wrong."""
         examples, unknown = examples[~examples.first], self.vocabulary.unknown
         ranks, loss = np.zeros(_RANKS + 1, np.int64), 0.0
         for chunk, logits in self.network.logits(weights, examples.contexts):

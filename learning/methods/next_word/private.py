@@ -57,7 +57,7 @@ class PrivateNextWord(NextWord):
         return [fit.sum, self.scores]
 
     def _accuracies(self, model: Arrays, rows: Rows) -> Arrays:
-        """A silo's own, and a 1, so that the noisy totals give means over silos."""
+        """A silo's accuracies, and a 1 to count it, so that the totals give means over silos."""
         values = dict.fromkeys(["holders", *self.names], np.array(0.0))
         for name in self.names:
             scored = model if name == "accuracy" else self.fine_tuned(model, rows)

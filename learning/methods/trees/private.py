@@ -1,17 +1,15 @@
 """Boosted trees with differential privacy for each patient."""
 
 from collections.abc import Collection, Sequence
-from typing import Literal
 
 import numpy as np
-import polars as pl
 
 from ....core.errors import CosiloError
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Sums
 from ...noisy.calibration import ClassCalibration, MeanCalibration
 from ...noisy.fit import NoisyFit
-from ...noisy.predictor import PrivatePredictor
-from ...noisy.scaling import NoisyScale, Spread
+from ...noisy.predictor import PrivateSupervised
+from ...noisy.scaling import NO_SPREAD, NoisyScale, Spread
 from ...noisy.sums import NoisySum
 from .noisy_boosting import NoisyBoost
 from .noisy_quantiles import NoisyQuantiles
@@ -21,9 +19,7 @@ from .trees import Trees
 _QUANTILES, _TARGET = 0.06, 0.02  # shares of the cost to a training patient
 
 
-class PrivateTrees(PrivatePredictor[TreeOptions], Trees):
-    task: Literal["binary", "multiclass", "regression"]
-
+class PrivateTrees(PrivateSupervised[TreeOptions], Trees):
     def __init__(self, analysis: AnalysisSettings, agreed: Agreement) -> None:
         super().__init__(analysis, agreed)
         assert analysis.privacy is not None
@@ -39,9 +35,6 @@ class PrivateTrees(PrivatePredictor[TreeOptions], Trees):
     def settings(self) -> Collection[str]:
         return "rounds", "learning_rate", "warm_start", "metric"
 
-    def actual(self, frame: pl.DataFrame) -> Array:
-        return super().actual(frame) if self.task == "regression" else self.labels({}, frame)
-
     def survey(self) -> list[NoisySum]:
         self._quantiles = NoisyQuantiles(self, _QUANTILES, self.bounds, self.options.bins)
         sums: list[NoisySum] = [self._quantiles] if self._quantiles.limits else []
@@ -55,7 +48,7 @@ class PrivateTrees(PrivatePredictor[TreeOptions], Trees):
             model = yield from self._quantiles.run()
         if self.task == "regression":
             return model, (yield from self._scale.run(np.zeros(0), patients))
-        return model, Spread({}, np.zeros(0), np.zeros(0), 1.0)
+        return model, NO_SPREAD
 
     def descent(self, share: float) -> NoisyFit:
         return NoisyBoost(self, share)

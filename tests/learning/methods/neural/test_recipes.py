@@ -16,7 +16,7 @@ from cosilo.core.arrays import nested, pack, unpack
 from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import fit_here
 from cosilo.learning.method.sums import broadcast
-from cosilo.learning.methods.neural.recipe_learner import _label_shift
+from cosilo.learning.methods.neural.logit_adjustment import logit_adjustment
 from cosilo.learning.model import Model
 from cosilo.silos.tables.rows import predict_file
 
@@ -227,10 +227,10 @@ def test_mixed_precision_is_near_full_precision(sites, precision):
     assert 0 < np.abs(mixed.model["weights"] - full.model["weights"]).max() < 0.002
 
 
-def test_the_label_shift_is_the_log_of_a_silos_share_of_a_class_over_the_pooled_one():
+def test_the_logit_adjustment_is_the_log_of_a_silos_share_of_a_class_over_the_pooled_one():
     labels, pooled = np.repeat([0, 1, 2], [80_000, 15_000, 5000]), np.array([0.5, 0.3, 0.2])
-    assert np.exp(_label_shift(labels, np.log(pooled))) == pytest.approx([1.6, 0.5, 0.25], 1e-3)
-    assert np.exp(_label_shift(labels > 0, np.log([0.25]))) == pytest.approx([1], 1e-3)
+    assert np.exp(logit_adjustment(labels, np.log(pooled))) == pytest.approx([1.6, 0.5, 0.25], 1e-3)
+    assert np.exp(logit_adjustment(labels > 0, np.log([0.25]))) == pytest.approx([1], 1e-3)
 
 
 def test_the_segmentation_example_scores_the_pooled_dice_and_predicts_masks(sites, monkeypatch):
