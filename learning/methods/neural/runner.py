@@ -60,7 +60,7 @@ def check_layout(state: Arrays, layout: Array) -> None:
     if not np.array_equal(state["layout"], layout):
         raise CosiloError(
             "The installed package builds another network than the one in this model. Install "
-            "the same version of it everywhere, and remove warm_start if it has changed."
+            "everywhere the version that made the model, or train again without warm_start."
         )
 
 
