@@ -73,7 +73,8 @@ def test_an_analyst_gets_what_the_coordinator_would(federation, ana, result):
         {file.name: file.read_bytes() for file in (shell.folder / "anas-report").iterdir()}
         for shell in (ana, federation)
     )
-    assert here == there and "report.html" in here
+    there["report.html"], links = re.subn(rb"<a .*in Prefect</a>", b"", there["report.html"])
+    assert here == there and links == 1
     assert {path.name for path in ana.home.iterdir()} == {"analyst", "locks"}
     assert "No model is named 'anna'; did you mean" in ana("predict", "anna", rows, fails=True)
     assert "No run matches" in ana("resume", "../hub", fails=True)
@@ -127,6 +128,21 @@ def test_mlflow_can_be_read_and_not_changed(federation, result, mlflow):
             assert answer.is_error and password.read_text() not in answer.text
     assert federation.mlflow().get_run(id).to_dictionary() == before.to_dictionary()
     assert federation.mlflow().get_registered_model("anas").aliases == {"champion": 1}
+
+
+def test_no_page_links_to_prefect_which_a_laptop_cannot_reach(federation, result, mlflow):
+    run = federation.mlflow().get_run(id := result["run_id"])
+    assert "in Prefect](" in run.data.tags["mlflow.note.content"]
+    query = f'{{mlflowGetRun(input: {{runId: "{id}"}}) {{run {{data {{tags {{value}}}}}}}}}}'
+    for page in (
+        mlflow.get(f"{API}/runs/get?run_id={id}"),
+        mlflow.post(f"{API}/runs/search", json={"experiment_ids": [run.info.experiment_id]}),
+        mlflow.post("graphql", json={"query": query}),
+    ):
+        assert re.search(r"\[Curves\]\([^)]*\)\\n", json.dumps(page.json()))
+        assert "in Prefect" not in page.text
+    report = mlflow.get(f"get-artifact?path=report.html&run_uuid={id}").text
+    assert report.rstrip().endswith("</html>") and "in Prefect" not in report
 
 
 def test_mlflows_graphql_has_no_mutation_that_writes():
@@ -223,6 +239,8 @@ def test_the_link_leads_to_the_run_its_report_and_its_model(chromium, result, li
         page.get_by_role("link", name="anas", exact=True).click()
         page.get_by_role("link", name=re.compile(r"^anas \d{4}-")).click()
         expect(page.get_by_role("link", name="ana", exact=True).first).to_be_visible()
+        expect(page.get_by_role("link", name="Curves")).to_be_visible()
+        expect(page.get_by_role("link", name="This run in Prefect")).to_have_count(0)
         report = page.get_by_role("link", name="Report", exact=True).get_attribute("href")
         page.goto(link.partition("#")[0] + report)
         expect(page.frame_locator("iframe").get_by_role("heading").first).to_contain_text("anas")

@@ -14,6 +14,7 @@ from ...analyst.messages import Preface, Visit
 from ...core.errors import CosiloError
 from ...flows.state.home import Home
 from ...registry.store import Store
+from ...registry.summary import REPORT
 from ..servers import mlflow_url
 
 _API = r"/ajax-api/2\.0/mlflow"
@@ -35,6 +36,12 @@ _READING = {
     ),
 }
 _SIGNED_LINK = re.compile(r"artifacts/presigned[-/]|[?&]presigned=")
+# The answers that hold a run's description or its report, and the link in each of those.
+_WITH_LINKS = re.compile(rf"{_API}/runs/|/graphql|.*[/=]{re.escape(REPORT)}(&|$)")
+_TO_PREFECT = re.compile(
+    rb'( (\xc2\xb7|\\u00b7) )?\[This run in Prefect\]\([^()"\\]*\)'
+    rb"|<a [^<>]*>This run in Prefect</a>"
+)
 _PATH_KEYS = ("path", "artifact_file_path", "artifact_directory_path")
 _HEADERS = ("Content-Type", "Content-Length", "Content-Disposition", "Cache-Control")
 _PATIENCE = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
@@ -53,6 +60,11 @@ def is_reading(visit: Visit) -> bool:
         and not any(map(_climbs, (path, *files)))
         and any(re.fullmatch(pattern, path) for pattern in _READING[visit.method])
     )
+
+
+def without_prefect(content: bytes) -> bytes:
+    """An analyst cannot reach Prefect, so a link to it would lead nowhere."""
+    return _TO_PREFECT.sub(b"", content)
 
 
 def _login() -> dict[str, str]:
@@ -92,6 +104,9 @@ async def browse(home: Home, visit: Visit, request: web.Request) -> web.StreamRe
             timeout=_PATIENCE,
         ) as page:
             kept = {name: page.headers[name] for name in _HEADERS if name in page.headers}
+            if _WITH_LINKS.match(visit.target):
+                kept["Content-Length"] = str(len(content := without_prefect(await page.read())))
+                return web.Response(body=Preface(status=page.status, headers=kept).line() + content)
             await response.prepare(request)
             await response.write(Preface(status=page.status, headers=kept).line())
             async for chunk in page.content.iter_any():

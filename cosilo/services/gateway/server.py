@@ -32,10 +32,11 @@ from ...flows.state.runs import find_run
 from ...registry.models.lookup import load
 from ...registry.report.export import report_files
 from ...registry.store import Store
+from ...registry.summary import REPORT
 from ...silos.messages import MAX_MESSAGE_BYTES, POLL_SECONDS
 from ..readiness import readiness
 from ..status import status_of_home
-from .browsing import browse
+from .browsing import browse, without_prefect
 from .runs import AnalystRuns
 
 MAX_STUDIES_A_MINUTE = 20  # checked, run or resumed by one analyst
@@ -162,6 +163,7 @@ class Gateway:
         with suppress(CosiloError):  # an outside MLflow may hold runs that this home does not
             run = find_run(self._home, run).id
         files = await self._errand(analyst, lambda: report_files(self._store, run))
+        files[REPORT] = without_prefect(files[REPORT])
         return ReportFiles(texts={name: content.decode() for name, content in files.items()})
 
     async def model(self, analyst: str, body: bytes) -> object:
