@@ -1,5 +1,6 @@
 """What is wrong with a silo's tables or its connection, told to its own operator in full."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -7,6 +8,8 @@ from functools import partial
 from ..core.atomic import private_folder
 from ..core.disk import cannot_write, in_words
 from ..core.errors import CosiloError, DataError, lacks
+from ..core.settings import suggestion
+from ..learning.method.kinds import KINDS
 from ..learning.method.study import Study
 from ..learning.plan import Plan
 from ..privacy.identity import fingerprint
@@ -16,7 +19,7 @@ from .config import SiloConfig
 from .network.link import NETWORK_ERRORS
 from .network.membership import Membership, clock_fault
 from .network.serve import is_serving
-from .records import keys
+from .records import keys, sizes
 from .records.audit import AuditLog
 from .records.journal import RunRecord, run_folder
 from .records.ledger import Ledger
@@ -103,6 +106,17 @@ def _identity(config: SiloConfig) -> _Findings:
     yield True, f"fingerprint {fingerprint(keys.identity(config).public)}"
 
 
+def _policy(config: SiloConfig) -> _Findings:
+    """Entries that can match nothing. They only narrow the policy, so the silo still serves."""
+    policy = config.policy
+    for kind in (kind for kind in policy.kinds or () if kind not in KINDS):
+        yield False, f"`kinds` has the unknown kind {kind!r}; {suggestion(kind, KINDS)}"
+    for name, mark in policy.auto_approve.members.items() if policy.auto_approve else ():
+        if not re.fullmatch(r"([0-9a-f]{4}-){7}[0-9a-f]{4}", mark):
+            form = "eight groups of four digits and small letters, joined by hyphens"
+            yield False, f"`auto_approve` has no fingerprint for {name}. Write {form}."
+
+
 def _records(config: SiloConfig) -> _Findings:
     runs = RunRecord.survey(run_folder(config.home, ""), "*/run.json")[1].values()
     faults = [cannot_write(private_folder(config.home)), *Approvals(config).faults(), *runs]
@@ -119,6 +133,7 @@ def diagnose(
     """For each check: what was checked, whether it passed, and what was found."""
     checks: list[tuple[str, Callable[[], _Findings]]] = [
         (f"silo {config.name}", partial(_identity, config)),
+        ("policy", partial(_policy, config)),
         ("records", partial(_records, config)),
         ("audit log", partial(_log, config)),
         *((f"table {name}", partial(_table, config, name)) for name in config.tables),
@@ -156,4 +171,10 @@ def vital_signs(config: SiloConfig) -> Iterator[tuple[int, str]]:
         with suppress(CosiloError):
             status = approvals.status(entry.id, entry.proposal, entry.study)
             if status in ("waiting", "expired"):
-                yield 1, f"study {name}: its approval is {status}"
+                state = "it awaits approval" if status == "waiting" else "its approval has expired"
+                yield 1, f"study {name}: {state}. Read it: `cosilo silo studies {config.file}`."
+    try:
+        for name in sizes.held_back(config):
+            yield 1, f"study {name}: its table has shrunk. See `cosilo silo check {config.file}`."
+    except CosiloError as error:
+        yield 2, f"records: {error}"

@@ -18,11 +18,11 @@ class Notices:
 
     def awaits(self, study: str, id: str) -> None:
         title = f"the study {study} awaits approval at {self._silo}"
-        self._send(id, title, "Read it with `cosilo silo studies`, and approve or reject it.")
+        self._send(id, title, "Read it with `cosilo silo studies SILO.toml`, and then decide.")
 
     def needs_care(self) -> None:
         title = f"silo {self._silo} could not take part in a study"
-        self._send("", title, "`cosilo silo check` tells why.")
+        self._send("", title, "`cosilo silo check SILO.toml` tells why.")
 
     def _send(self, about: str, title: str, body: str) -> None:
         """Once a day, and off the path of the hub's requests."""

@@ -27,9 +27,12 @@ def note(config: SiloConfig, study: Study, rows: int) -> None:
 
 
 def check(config: SiloConfig, study: Study, rows: int) -> None:
-    last = Size.read(file := _file(config, study.name))
-    if last and last.table == study.table and rows < LEAST_SHARE * last.rows:
-        last.model_copy(update={"found": rows}).write(file)
+    if (last := Size.read(file := _file(config, study.name))) is None:
+        return
+    found = rows if last.table == study.table and rows < LEAST_SHARE * last.rows else None
+    if found != last.found:
+        last.model_copy(update={"found": found}).write(file)
+    if found is not None:
         raise DataError(
             "Its table has shrunk sharply since this study last ran, so it holds back. Its "
             "operator can restore the export or, if it is right, run `cosilo silo confirm "
@@ -38,10 +41,15 @@ def check(config: SiloConfig, study: Study, rows: int) -> None:
         )
 
 
+def held_back(config: SiloConfig) -> dict[str, Size]:
+    """By name, the studies whose table had shrunk when it was last read for them."""
+    sizes = {file.stem: Size.read(file) for file in _file(config, "").parent.glob("*.json")}
+    return {name: size for name, size in sizes.items() if size and size.found is not None}
+
+
 def confirm(config: SiloConfig, study: str) -> Size:
     """Accept the size at which the silo last held back. Gives the record as it was."""
-    sizes = {file.stem: Size.read(file) for file in _file(config, "").parent.glob("*.json")}
-    waiting = {name: size for name, size in sizes.items() if size and size.found is not None}
+    waiting = held_back(config)
     if (size := waiting.get(study)) is None or size.found is None:
         hint = suggestion(study, waiting) if waiting else "there is nothing to confirm"
         raise CosiloError(f"This silo is not holding back from {study!r}; {hint}")

@@ -68,7 +68,8 @@ class Admission:
         ledger = Ledger(config, study.table)
         ledger.check(plan.releases())
         if not self.rehearsal and self.approvals.receive(proposal, study, request.analyst):
-            self.tell(f"The study {study.name} is proposed. Read it: `cosilo silo studies`.")
+            read = f"cosilo silo studies {config.file}"
+            self.tell(f"The study {study.name} is proposed. Read it: `{read}`.")
         approved = self.status(id := proposal_id(proposal), proposal, study) == "approved"
         if approved:
             self._check_protocol(id, study, begins=False, counts=request.inspect)

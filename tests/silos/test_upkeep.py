@@ -18,6 +18,7 @@ from cosilo.learning.model import Model
 from cosilo.learning.plan import Plan
 from cosilo.silos import notices
 from cosilo.silos.approval.approvals import study_of
+from cosilo.silos.diagnosis import vital_signs
 from cosilo.silos.records.audit import AuditLog
 from cosilo.silos.records.ledger import Ledger
 from cosilo.silos.run import models
@@ -147,6 +148,30 @@ def test_a_monitor_is_told_what_awaits_the_operator(operator):
     shown = CliRunner().invoke(app, ["silo", "status", str(operator.file)])
     assert shown.exit_code == 2 and "FAULT  `cosilo silo serve` is not running" in shown.output
     assert "WAITS  study new" in shown.output and "study s:" not in shown.output
+
+
+def test_a_monitor_is_told_of_a_shrunken_table_until_it_is_whole_again(operator):
+    whole = (table := operator.file.with_suffix(".csv")).read_text()
+    table.write_text("".join(whole.splitlines(keepends=True)[:20]))
+    assert "shrunk sharply" in operator.types("check")
+    assert (1, "study s: its table has shrunk") in signs(operator)
+    table.write_text(whole)
+    assert "Error" not in operator.types("check")
+    assert [text for level, text in signs(operator) if level == 1] == []
+
+
+def signs(operator):
+    return [(level, text.partition(".")[0]) for level, text in vital_signs(operator.config)]
+
+
+def test_entries_of_a_policy_that_can_match_nothing_are_named(operator):
+    right = "9343-976a-67c9-d99c-93a2-20a7-7cdb-d30b"
+    with operator.file.open("a") as file:
+        file.write('\n[policy]\nkinds = ["logistic", "descibe"]\n[policy.auto_approve]\n')
+        file.write(f'members = {{ right = "{right}", cut = "{right[:-1]}" }}\n')
+    faults = [line for line in operator.types("check").splitlines() if "FAULT" in line]
+    assert len(faults) == 2
+    assert "did you mean 'describe'" in faults[0] and "no fingerprint for cut" in faults[1]
 
 
 def test_logs_have_times_and_stay_small(tmp_path, monkeypatch):
