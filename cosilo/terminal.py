@@ -1,5 +1,7 @@
 """Printing text that came from a study, a silo or the coordinator."""
 
+import os
+import sys
 from collections.abc import Iterable, Sequence
 
 
@@ -10,6 +12,16 @@ def printable(text: object) -> str:
 
 def say(text: object = "") -> None:
     print(printable(text), flush=True)
+
+
+def say_if_possible(text: object) -> None:
+    """For a server, whose work goes on when its output is closed or its disk is full."""
+    try:
+        say(text)
+    except BrokenPipeError:  # Python would fail again as it ends, when it flushes the rest
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError:
+        pass
 
 
 def _cell(value: object) -> str:

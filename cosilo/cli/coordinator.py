@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..terminal import say, say_table
+from ..terminal import say, say_if_possible, say_table
 from .arguments import Json, default_home
 
 app = typer.Typer()
@@ -30,7 +30,7 @@ def up(
         str | None, typer.Option(metavar="HOST:PORT", help="Where to serve /health and /metrics.")
     ] = None,
     keep_runs: Annotated[
-        int | None, typer.Option(min=1, help="Prune each study to this many runs, every hour.")
+        int | None, typer.Option(min=1, help="Prune each study to this many runs, as runs end.")
     ] = None,
     analyst_package: Annotated[
         list[str] | None,
@@ -51,7 +51,7 @@ def up(
         analyst_package or (),
     )
     with suppress(KeyboardInterrupt):
-        up(default_home(), options, say)
+        up(default_home(), options, say_if_possible)
 
 
 @app.command()

@@ -10,7 +10,7 @@ import typer
 
 from ..core.errors import CosiloError
 from ..core.logs import stamped
-from ..terminal import say, say_table
+from ..terminal import say, say_if_possible, say_table
 from .arguments import Json, Out, RowsFile, SiloFile, StudyName, silo_config
 
 if TYPE_CHECKING:
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from ..silos.config import SiloConfig
 
 app = typer.Typer(help="Take part as an institution, and stay in control.", no_args_is_help=True)
+
+# Keys of an audit entry that its line begins with, or that only --json shows.
+_NOT_FACTS = "time", "event", "format", "previous", "state", "parts", "computed", "kept", "carried"
 
 
 def _approvals(config: "SiloConfig") -> "Approvals":
@@ -42,7 +45,9 @@ def _proposed(config: "SiloConfig", study: str) -> list["Candidate"]:
     wanted = load_study(Path(study))
     if same := [entry for entry in _approvals(config).find(wanted.name) if entry.study == wanted]:
         return same
-    raise CosiloError(f"The proposed study differs from {study}. Read it: `cosilo silo studies`.")
+    raise CosiloError(
+        f"The proposed study differs from {study}. Read it: `cosilo silo studies {config.file}`."
+    )
 
 
 def _subject(entry: "Candidate") -> str:
@@ -78,7 +83,7 @@ def serve(silo: SiloFile) -> None:
     from ..silos.network.serve import serve
 
     with suppress(KeyboardInterrupt):
-        serve(silo_config(silo), lambda text: say(stamped(text)))
+        serve(silo_config(silo), lambda text: say_if_possible(stamped(text)))
 
 
 @app.command()
@@ -219,18 +224,7 @@ def log(
         return
     count = 0
     for count, entry in enumerate(entries, 1):
-        hidden = (
-            "format",
-            "time",
-            "event",
-            "previous",
-            "state",
-            "parts",
-            "computed",
-            "kept",
-            "carried",
-        )
-        facts = " ".join(f"{k}={json.dumps(v)}" for k, v in entry.items() if k not in hidden)
+        facts = " ".join(f"{k}={json.dumps(v)}" for k, v in entry.items() if k not in _NOT_FACTS)
         say(f"{count:>5} {entry['time']} {entry['event']}: {facts}")
     say(f"The log is intact: {count} entries verified.")
 

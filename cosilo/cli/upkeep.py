@@ -90,7 +90,8 @@ def move(address: Address) -> None:
         say(f"The hub is at {address}, where this machine dials it from now on.")
         return
     require_hub(home := default_home())
-    (enrolment := Enrolment(home.hub)).move(*parse_address(address))
+    host, port = parse_address(address)
+    (enrolment := Enrolment(home.hub)).move(host, port)
     told = asyncio.run(redial())
     say(f"Silos will try {address} whenever they cannot reach the hub here.")
     if away := [
@@ -98,7 +99,8 @@ def move(address: Address) -> None:
     ]:
         say(f"Away, and not told yet: {', '.join(away)}.")
         say(f"If they stay away, their operators run `cosilo silo move SILO.toml {address}`.")
-    say(f"Next, start the hub there: cosilo up --host 0.0.0.0 --public-address {address}")
+    say("Next, start the hub there. If that port is forwarded to another, give that as --port:")
+    say(f"  cosilo up --host 0.0.0.0 --port {port} --public-address {address}")
 
 
 @app.command()

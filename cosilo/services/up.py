@@ -77,9 +77,12 @@ def _web(name: str, child: Child, url: str) -> KeptServer:
 
 
 def up(home: Home, options: UpOptions, say: Callable[[str], None]) -> None:
+    stopping = threading.Event()
+
     def tell(text: str) -> None:
-        logs.append(home.path / "logs" / "up.log", text)
-        say(logs.stamped(text))
+        if not stopping.is_set():  # from then on, servers that do not answer are no news
+            logs.append(home.path / "logs" / "up.log", text)
+            say(logs.stamped(text))
 
     def tidy() -> None:
         if options.keep_runs and (runs := old_runs(home, store, options.keep_runs)):
@@ -122,7 +125,7 @@ def up(home: Home, options: UpOptions, say: Callable[[str], None]) -> None:
         say(f"MLflow   {store.home_url(servers.mlflow_url(home))}")
         say(f"Prefect  {servers.prefect_line(home)}")
         say("Ready. Invite a silo with `cosilo invite NAME`. Ctrl-C stops all this.")
-        stack.callback((stopping := threading.Event()).set)
+        stack.callback(stopping.set)
         for each in kept:
             threading.Thread(target=each.keep, args=(tell, stopping), daemon=True).start()
         _repeat("The scheduler", Scheduler(home, prefect, tell).tick, _TICK_SECONDS, tell)

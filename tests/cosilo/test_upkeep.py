@@ -17,10 +17,12 @@ from deployment import Shell, child_of, wait_for
 from forked_hub import hub_in
 from hub_members import member
 from prometheus_client.parser import text_string_to_metric_families
-from sites import patients, study_text
+from sites import patients, study_text, write_silo
 
 from cosilo.flows.hub import control
 from cosilo.flows.run import pruning
+from cosilo.flows.state.home import Home
+from cosilo.services.status import who_is_online
 
 TEXT = study_text("kept", top='holdout = 0.3\nwaive = "A test."\npurpose = "SECRET purpose"')
 
@@ -191,3 +193,23 @@ def test_a_full_disk_at_the_coordinator_is_named(federation):
 def test_a_monitor_is_told_that_nothing_runs(shell):
     code, shown, _ = shell.typed("status", "--check")
     assert code == 2 and "The hub is not running" in shown
+
+
+@pytest.mark.slow
+def test_servers_work_on_when_nobody_reads_their_output(shell):
+    up = shell.start("up", "--port", 0, "--prefect-port", 0, "--mlflow-port", 0)
+    next(line for line in up.stdout if "Ready." in line)
+    file = write_silo(shell.folder / "north", "north", patients(0))
+    shell("silo", "join", file, shell("invite", "north").strip())
+    silo = shell.start("silo", "serve", file)
+    assert "Connected" in silo.stdout.readline()
+    for process in (up, silo):
+        process.stdout.close()
+    (hub := child_of(up, "cosilo.flows.hub.server")).kill()
+    wait_for(lambda: child_of(up, "cosilo.flows.hub.server") not in (None, hub), 30)
+    wait_for(lambda: who_is_online(Home(shell.home)) == {"north"}, 60)
+    shell("check", shell.write("alone.toml", TEXT), fails=True)
+    assert 'refused: request="propose"' in shell("silo", "log", file)  # which it prints first
+    for process in (silo, up):
+        process.terminate()
+        assert (process.wait(60), process.stderr.read()) == (0, "")
