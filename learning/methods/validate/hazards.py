@@ -22,17 +22,22 @@ from .scoring import NAME, OfRows, Scoring, Weights, check_spread, moments, on_g
 _SCORE = "__score__"
 _STEP, _FARTHEST = 2.0**-20, 1e9  # of the grid
 _ROUNDS = 25
+_MOST_UNFOLLOWED = 0.01  # a share of the rows, and the most by which the observed risk is too low
+_UNFOLLOWED = (
+    "The risks by {:g} are not scored, since a silo follows no patient that long, and its later "
+    "events are unknown. Choose an earlier risk_at, or leave that silo out of the study's silos."
+)
 _FOLLOW_UP = "time", "event", "positive", "negative", "competing", "entry", "ties", "strata"
 
 
 def censoring_weights(time: Array, ended: Array, at: float) -> Array:
-    """One over the chance of being followed that long, or 0 for a row that is censored by `at`."""
+    """One over the chance of being followed that long, or 0 for a row censored before `at`."""
     times, places = np.unique(time, return_inverse=True)
     rows, censored = (np.bincount(places, each, len(times)) for each in (None, ~ended))
     later = len(time) - rows.cumsum()  # an event comes before any censoring at its time
     followed = np.cumprod(np.append(1, 1 - censored / np.maximum(later + censored, 1)))
-    chances = followed[np.minimum(places, times.searchsorted(at, "right"))]
-    return np.asarray((ended | (time > at)) / chances)
+    chances = followed[np.minimum(places, times.searchsorted(at))]
+    return np.asarray((ended | (time >= at)) / chances)
 
 
 class HazardScores(Scoring):
@@ -57,6 +62,11 @@ class HazardScores(Scoring):
     def _events(self) -> pl.Expr:
         return (exactly(self._event) == 1) & (exactly(self._time) <= self._at)
 
+    def _event_free(self) -> pl.Expr:
+        """Those who are known to be free of every event by then, even if censored that very day."""
+        time = exactly(self._time)
+        return (time > self._at) | ((time == self._at) & (exactly(self._event) == 0))
+
     def rules(self) -> list[Rule]:
         rules: list[Rule] = [
             rule for rule in self._cox.rules() if isinstance(rule, Censored | Informative)
@@ -64,11 +74,7 @@ class HazardScores(Scoring):
         if self._at is None:
             return rules
         events = Group(f"The event by {self._at:g}", self._events())
-        return [
-            *rules,
-            events,
-            Group(f"Follow-up past {self._at:g}", exactly(self._time) > self._at),
-        ]
+        return [*rules, events, Group(f"Follow-up to {self._at:g}", self._event_free())]
 
     def _scored(self, frame: pl.DataFrame) -> pl.DataFrame:
         scores = on_grid(np.clip(self._scores(frame), -_FARTHEST, _FARTHEST), _STEP)
@@ -91,7 +97,7 @@ class HazardScores(Scoring):
         if self._at is not None:
             events = evaluated(self._events(), frame)
             yield f"{self._event} by {self._at:g}", Role.EVENT, events
-            yield f"followed past {self._at:g}", Role.EVENT, frame[self._time].to_numpy() > self._at
+            yield f"followed to {self._at:g}", Role.EVENT, evaluated(self._event_free(), frame)
             yield "(risk)", Role.NUMBER, on_grid(self._risks(frame), _STEP)
 
     def _pairs(self, shown: Arrays, rows: Rows) -> Arrays:
@@ -131,9 +137,12 @@ class HazardScores(Scoring):
         total = yield from self._summed()
         metrics = {"c_index": total["pairs"][0] / total["pairs"][1]}
         metrics |= yield from self._calibration()
-        if self._at is not None:
-            rows, expected, observed, weight, squares = total["risks"]
-            metrics |= {"observed_risk": observed / rows, "expected_risk": expected / rows}
-            metrics |= {"observed_over_expected": observed / max(expected, 1e-300)}
-            metrics["brier"] = squares / weight
-        return Outcome(metrics=metrics)
+        if self._at is None:
+            return Outcome(metrics=metrics)
+        rows, expected, observed, weight, squares = total["risks"]
+        # The weights fall short by those still free of the event where a silo's follow-up ends.
+        if weight < (1 - _MOST_UNFOLLOWED) * rows:
+            return Outcome(metrics=metrics, notes=[_UNFOLLOWED.format(self._at)])
+        metrics |= {"observed_risk": observed / rows, "expected_risk": expected / rows}
+        metrics |= {"observed_over_expected": observed / max(expected, 1e-300)}
+        return Outcome(metrics=metrics | {"brier": squares / weight})

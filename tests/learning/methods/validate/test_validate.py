@@ -132,6 +132,26 @@ def test_a_cox_model_is_scored_as_by_lifelines(tmp_path):
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-4)
 
 
+def cut_at(frame, end):
+    time, event = pl.col("time"), pl.col("event")
+    return frame.with_columns(event=event * (time <= end), time=time.clip(upper_bound=end))
+
+
+def test_follow_up_that_ends_at_the_time_of_the_risks_scores_them_as_a_longer_one_does():
+    study, names = stated(SLOPES, "cox", COX), ("observed_risk", "observed_over_expected", "brier")
+    whole = fit(study, [*FRAMES.values()])[2].metrics
+    cut = fit(study, [cut_at(frame, 1.0) for frame in FRAMES.values()])[2].metrics
+    assert [cut[name] for name in names] == pytest.approx([whole[name] for name in names])
+
+
+def test_risks_are_not_scored_beyond_the_end_of_a_silos_follow_up():
+    """Its Kaplan-Meier curve would stay where it ends, so the model would seem to overpredict."""
+    *others, last = FRAMES.values()
+    outcome = fit(stated(SLOPES, "cox", COX), [*others, cut_at(last, 0.2)])[2]
+    assert outcome.metrics.keys() == {"c_index", "calibration_slope"}
+    assert "The risks by 1 are not scored" in outcome.notes[-1]
+
+
 def told(archives, text):
     """What a study tells the analyst, if it is not refused."""
     try:
