@@ -9,11 +9,11 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from ..core.errors import CosiloError
+from ..core.results import FLOW
 from .disclosure.counts import Counting
 from .disclosure.knots import Placement
 from .leverage.clearance import PASSES, Clearance
 from .method import Fit, Method, Outcome, Predictor, Sum, Sums
-from .method.outcome import FLOW
 from .method.rules import Counts
 from .method.study import Study, Training
 from .training.learner import Learner

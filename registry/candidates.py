@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from ..learning.method.outcome import SEARCH
+from ..core.results import SEARCH
 from .store import Store
 from .summary import RunSummary
 

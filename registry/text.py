@@ -5,7 +5,7 @@ import io
 import re
 import zlib
 
-from ..learning.method.outcome import Cell, Table
+from ..core.results import Cell, Table
 
 MAX_KEY = 250
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")

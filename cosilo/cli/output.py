@@ -45,7 +45,7 @@ def _analysis(analysis: Analysis) -> None:
 
     facts = [f"{analysis.rows:,} rows"] if analysis.rows is not None else []
     facts += [f"{analysis.dropped_rows:,} incomplete rows dropped"] if analysis.dropped_rows else []
-    facts += [f"{analysis.rounds} rounds"] if analysis.rounds else []
+    facts += [f"{analysis.rounds} round" + "s" * (analysis.rounds > 1)] if analysis.rounds else []
     say((analysis.failure or ", ".join(facts)) + "\n")
     tables = printed_tables(analysis.tables, analysis.metrics, {})
     if flow := analysis.tables.get("flow"):

@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 
-from ..flows.state.events import Event, EventLines, RoundEnded, Started
+from ..flows.state.events import Event, EventLines, RoundEnded
 from ..terminal import printable
 
 
@@ -15,8 +14,6 @@ def _lines() -> Callable[[Event], None]:
     def show(event: Event) -> None:
         if text := lines.of(event):
             print(printable(text), file=sys.stderr)
-        if isinstance(event, Started):  # what prints the results loads while the silos work
-            import_module("cosilo.registry.report.results")
 
     return show
 

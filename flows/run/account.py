@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from ...core.results import Table
 from ...learning.method import Outcome
-from ...learning.method.outcome import Table
 from ...learning.plan import Plan
 from ...registry.summary import AnalysisSummary
 from ..state.checkpoint import Progress, SumsMade

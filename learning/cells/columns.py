@@ -17,7 +17,6 @@ from .faults import NOT_BINARY
 from .spelling import loose_key
 
 MAX_LEVELS = 1000
-MISSING_LEVEL = "(missing)"
 
 # Two columns that every prepared frame of a silo has, both integers.
 UNIT = "__unit__"  # the same for all rows of one patient

@@ -12,8 +12,9 @@ from typing import TypeVar
 import numpy as np
 
 from ...core.errors import CosiloError
+from ...core.results import MISSING_LEVEL
 from ...core.settings import listed
-from ..cells.columns import EVERY_ROW, MISSING_LEVEL, exactly
+from ..cells.columns import EVERY_ROW, exactly
 from ..method import Array, Arrays, Method, Rows, Sum, Sums, Total
 from ..method.rules import (
     Censored,

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...core.results import FLOW, SUPPRESSED, Table
 from ..cells.columns import Column
 from ..method import Array, Method, Outcome, Rows
-from ..method.outcome import FLOW, SUPPRESSED, Table
 from ..method.rows import INCOMPLETE
 from ..method.rules import Counts
 from .suppression import cover

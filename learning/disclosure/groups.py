@@ -6,7 +6,8 @@ from itertools import product
 import polars as pl
 
 from ...core.errors import CosiloError
-from ..cells.columns import MISSING_LEVEL, Column, Feature, exactly
+from ...core.results import MISSING_LEVEL
+from ..cells.columns import Column, Feature, exactly
 from ..method.rules import Group, Terms
 
 

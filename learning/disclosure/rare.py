@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..cells.columns import MISSING_LEVEL, Column
+from ...core.results import MISSING_LEVEL
+from ..cells.columns import Column
 from ..method import Agreement, Array
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...core.results import SUPPRESSED, Table
 from ..method import Array, Arrays
-from ..method.outcome import SUPPRESSED, Table
 from .cuts import counted, cuts_of
 from .scores import log_softmax
 from .steps import unit_of

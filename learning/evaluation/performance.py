@@ -12,9 +12,9 @@ import numpy as np
 import polars as pl
 
 from ...core.arrays import nested, under
+from ...core.results import Table
 from ..cells.columns import UNIT
 from ..method import Array, Arrays, Outcome, Predictor, Rows, Sum, Sums, seen_at_silo
-from ..method.outcome import Table
 from . import calibration, delong
 from .classes import class_counts, class_sums, confusion_table
 from .cuts import CUTS, PASSES, cuts_of, middles, refined

@@ -6,8 +6,9 @@ is that of Vickers and Elkin, "Decision Curve Analysis" (Medical Decision Making
 
 import numpy as np
 
+from ...core.results import Table
 from ..method import Array, Outcome
-from ..method.outcome import Curves, Line, Table
+from ..method.outcome import Curves, Line
 from .scores import sigmoid
 from .steps import in_multiples, starts_of
 

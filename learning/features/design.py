@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from ...core.errors import CosiloError
-from ..cells.columns import MISSING_LEVEL, Column, without_text
+from ...core.results import MISSING_LEVEL
+from ..cells.columns import Column, without_text
 from ..method import Array, Arrays, Method
 from ..method.rules import coarsened
 

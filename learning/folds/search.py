@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ...core.errors import CosiloError
+from ...core.results import SEARCH, Cell, Table
 from ..evaluation.scores import gain
 from ..method import AnalysisSettings, Fit, Method, Outcome, Predictor, Sums
 from ..method.interface import method_for
-from ..method.outcome import SEARCH, Cell, Table
 from ..procedure import Procedure
 from .cross_validation import PREFIX, CrossValidation, Validated
 

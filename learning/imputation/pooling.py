@@ -9,8 +9,8 @@ from typing import cast
 
 import numpy as np
 
+from ...core.results import Cell, Table
 from ..method import Fit, Outcome
-from ..method.outcome import Cell, Table
 from .rubin import chi2_test, pooled_chi2
 
 

@@ -6,8 +6,8 @@ imputation they change nothing.
 
 import numpy as np
 
+from ...core.results import Cell
 from ..method import Array
-from ..method.outcome import Cell
 
 
 def between(estimates: Array) -> Array:

@@ -14,7 +14,8 @@ import numpy as np
 import polars as pl
 
 from ...core.arrays import nested, under
-from ..cells.columns import MISSING_LEVEL, ROW, UNIT, Column
+from ...core.results import MISSING_LEVEL
+from ..cells.columns import ROW, UNIT, Column
 from ..disclosure.counts import Counting
 from ..disclosure.crosstab import Tally, level_codes, levels_of
 from ..features.design import Design

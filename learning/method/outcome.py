@@ -3,12 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from ...core.arrays import Arrays
-
-Cell = str | int | float | None
-Table = list[dict[str, Cell]]
-FLOW = "flow"  # the table of the rows behind a result, to which a method may add lines
-SEARCH = "search"  # the table of a search's candidates
-SUPPRESSED = "suppressed"  # in place of a small count
+from ...core.results import Table
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...core.results import Table
 from ..method import Outcome
-from ..method.outcome import Table
 
 # Standard deviations. 1.96 would leave nothing for divisors that are themselves noisy.
 COVERS = 2.25

@@ -9,7 +9,8 @@ from pydantic import Field
 from typing_extensions import TypeVar
 
 from ...core.errors import CosiloError
-from ..cells.columns import MISSING_LEVEL, Column, Level, Negative, binary_outcome
+from ...core.results import MISSING_LEVEL
+from ..cells.columns import Column, Level, Negative, binary_outcome
 from ..evaluation import scores
 from ..method import Agreement, AnalysisSettings, Array, Arrays, Options, Outcome, Predictor, Rows
 from ..method.rules import LeftOutIfRare, Rule

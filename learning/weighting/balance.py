@@ -12,13 +12,13 @@ import numpy as np
 import polars as pl
 
 from ...core.arrays import under
+from ...core.results import SUPPRESSED, Table
 from ...core.settings import listed
 from ..cells.columns import evaluated
 from ..disclosure.groups import cells_of_columns
 from ..disclosure.patients import head_counts
 from ..features.design import Design
 from ..method import Agreement, Array, Arrays, Outcome
-from ..method.outcome import SUPPRESSED, Table
 from ..method.rules import Counts
 from .weighting import WEIGHTING, Weighting
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from ...core.arrays import NO_ARRAYS, nested
 from ...core.errors import CosiloError
+from ...core.results import SUPPRESSED, Table
 from ...core.settings import listed
 from ..cells.columns import evaluated
 from ..disclosure.groups import cells_of_columns, singled_out
 from ..disclosure.patients import has_repeats
 from ..features.design import Design
 from ..method import Array, Arrays, Method, Outcome, Rows, Sum, Sums
-from ..method.outcome import SUPPRESSED, Table
 from ..method.rules import Censored, Group, Terms
 from .balance import Balance
 from .weighting import WEIGHTING, Weighting, by_patient

@@ -14,8 +14,9 @@ import polars as pl
 
 from ...core.arrays import under
 from ...core.errors import CosiloError
+from ...core.results import MISSING_LEVEL
 from ...core.settings import suggestion
-from ..cells.columns import EVERY_ROW, MISSING_LEVEL, UNIT, Column, Limits, check_roles, exactly
+from ..cells.columns import EVERY_ROW, UNIT, Column, Limits, check_roles, exactly
 from ..evaluation.scores import sigmoid
 from ..features.design import Design
 from ..method import AnalysisSettings, Array, Arrays, Method, Sum, Sums

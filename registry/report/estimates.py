@@ -1,13 +1,17 @@
 """Coefficients and a treatment's effects, as the rows of a table and of its forest plot."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ...learning.cells.columns import MISSING_LEVEL, Feature
-from ...learning.method.outcome import Cell, Table
+from ...core.results import MISSING_LEVEL, Cell, Table
 from .notation import estimate, fixed, is_number, p_value, shown, times_100, words
 from .printed import PrintedRow, PrintedTable
+
+if TYPE_CHECKING:
+    from ...learning.cells.columns import Feature
 
 INTERVAL = ("estimate", "ci_low", "ci_high")
 BALANCE_KEYS = ("term", "smd_before", "smd_after")

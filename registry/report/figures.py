@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from ...core.results import Cell
 from ...learning.cells.columns import Feature
-from ...learning.method.outcome import Cell, Curves, ForestPlot, Outcome
+from ...learning.method.outcome import Curves, ForestPlot, Outcome
 from . import estimates
 from .estimates import Estimates, ForestRow
 from .notation import estimate, is_number

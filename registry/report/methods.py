@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ...core.results import SUPPRESSED
 from ...learning.method import AnalysisSettings
 from ...learning.method.kinds import method_class
-from ...learning.method.outcome import SUPPRESSED, Outcome
+from ...learning.method.outcome import Outcome
 from ..summary import AnalysisSummary
 from .notation import shown
 from .participants import stages

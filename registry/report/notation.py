@@ -3,7 +3,7 @@
 import math
 from typing import TypeGuard
 
-from ...learning.method.outcome import Cell
+from ...core.results import Cell
 
 _WORDS = {
     "auroc": "AUROC",
@@ -18,6 +18,7 @@ _WORDS = {
     "tau2": "Tau²",
     "chi2": "Chi²",
     "df": "df",
+    "top3_accuracy": "Top-3 accuracy",
     "c_index": "C-index",
     "site_sd": "SD of the site effects",
     "std_error": "Standard error",
@@ -36,6 +37,8 @@ def words(name: str) -> str:
     """One of our own keys as a heading. Anything else, such as a user's level, is left alone."""
     if name.endswith("_silo_mean"):
         return f"{words(name.removesuffix('_silo_mean'))}, mean over silos"
+    if name.startswith("cv_"):
+        return f"{words(name.removeprefix('cv_'))}, cross-validated"
     if not (name.isidentifier() and name.islower()):
         return name
     return _WORDS.get(name) or name.replace("_", " ").capitalize()

@@ -9,8 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...core.results import SEARCH, Table
 from ...learning.method import AnalysisSettings
-from ...learning.method.outcome import SEARCH, Curves, Line, Outcome, Table
+from ...learning.method.outcome import Curves, Line, Outcome
 from ...learning.method.risks import risks
 from ...learning.method.study import Study
 from ..summary import PLOTS, REPORT, TABLES, AnalysisSummary, RunSummary, part

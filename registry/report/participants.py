@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ...learning.method.outcome import FLOW, Cell, Outcome
+from ...core.results import FLOW, Cell
+from ...learning.method.outcome import Outcome
 from . import table_one
 from .results import has
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...learning.method.outcome import Cell, Curves, Line
+from ...core.results import Cell
+from ...learning.method.outcome import Curves, Line
 from .estimates import Estimates
 from .figures import Chart
 from .notation import is_number, shown

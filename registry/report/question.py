@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from ...core.results import Table
 from ...learning.cells.columns import Feature
 from ...learning.method import AnalysisSettings
-from ...learning.method.outcome import Table
 
 _MISSING = {"drop": "row left out", "impute": "imputed", "level": "a level of its own"}
 

@@ -1,12 +1,14 @@
 """An analysis's tables and scores, in the order and the form of a paper."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from typing import TYPE_CHECKING
 
-from ...learning.cells.columns import Feature
-from ...learning.method.outcome import FLOW, Cell, Table
+from ...core.results import FLOW, SUPPRESSED, Cell, Table
 from ..text import headings
 from . import estimates, table_one
 from .notation import (
@@ -21,6 +23,9 @@ from .notation import (
     words,
 )
 from .printed import PrintedRow, PrintedTable
+
+if TYPE_CHECKING:
+    from ...learning.cells.columns import Feature
 
 _TITLES = {
     "groups": "Events and median survival",
@@ -155,16 +160,10 @@ def plain(source: str, table: Table) -> PrintedTable:
         rows += [PrintedRow([text])] * bool(text)
         rows += [PrintedRow([cell(name, row) for name in names], bool(text)) for row in own]
     header = [words(name) + " (95% CI)" * (name in ends) for name in names]
-    numeric = (i for i, n in enumerate(names) if any(is_number(row.get(n)) for row in table))
+    columns = enumerate([row.get(name) for row in table] for name in names)
+    numeric = (i for i, cells in columns if SUPPRESSED in cells or any(map(is_number, cells)))
     labels, title = max(1, next(numeric, len(names))), titled(source, _TITLES)
-    return PrintedTable(
-        source,
-        title,
-        header,
-        rows,
-        _NOTES.get(source, ""),
-        labels,
-    )
+    return PrintedTable(source, title, header, rows, _NOTES.get(source, ""), labels)
 
 
 def _scores(title: str, metrics: Mapping[str, float]) -> PrintedTable:

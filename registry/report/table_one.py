@@ -7,10 +7,7 @@ import math
 from collections.abc import Iterator
 from itertools import combinations, groupby
 
-import numpy as np
-
-from ...learning.cells.columns import MISSING_LEVEL
-from ...learning.method.outcome import SUPPRESSED, Cell, Table
+from ...core.results import MISSING_LEVEL, SUPPRESSED, Cell, Table
 from .notation import decimals, fixed, is_number, shown
 from .printed import PrintedRow, PrintedTable
 
@@ -39,6 +36,8 @@ def _of_means(means: list[Cell], deviations: list[Cell]) -> float | None:
 def _of_levels(*groups: list[Cell]) -> float | None:
     """Yang and Dalton, "A unified approach to measuring the effect size between two groups" (SAS
     Global Forum, 2012), among the known values."""
+    import numpy as np  # only now, since the terminal prints every result through this file
+
     if not all(all(map(is_number, counts)) and any(counts) for counts in groups):
         return None
     counts = np.array(groups, float)

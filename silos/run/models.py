@@ -12,6 +12,7 @@ from ...core.arrays import Arrays, nested, pack, read_arrays
 from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
 from ...core.record import Record, Unreadable
+from ...core.results import Table
 from ...core.settings import suggestion
 from ...learning.driver import fit_here
 from ...learning.evaluation.exact import metrics_here
@@ -19,7 +20,6 @@ from ...learning.evaluation.scores import gain
 from ...learning.method import Predictor, Rows
 from ...learning.method.agreement import ALONE
 from ...learning.method.interface import method_for
-from ...learning.method.outcome import Table
 from ...learning.method.study import Study
 from ...learning.model import Model
 from ...learning.plan import PARENT, Plan

@@ -7,11 +7,11 @@ import numpy as np
 from pydantic import Field
 
 from ....core.errors import CosiloError
+from ....core.results import MISSING_LEVEL, SUPPRESSED, Cell, Table
 from ....core.settings import listed
-from ...cells.columns import MISSING_LEVEL, Column, without_text
+from ...cells.columns import Column, without_text
 from ...disclosure.crosstab import Crosstab, Tally, levels_of
 from ...method import Agreement, AnalysisSettings, Array, Method, Options, Outcome, Sum, Sums
-from ...method.outcome import SUPPRESSED, Cell, Table
 from ...method.rules import Rule, Suppressed, Tabulated
 from . import quartiles
 from .groups import OVERALL, Groups

@@ -4,8 +4,9 @@ import numpy as np
 import polars as pl
 
 from ....core.errors import CosiloError
+from ....core.results import MISSING_LEVEL
 from ....core.settings import suggestion
-from ...cells.columns import MISSING_LEVEL, exactly
+from ...cells.columns import exactly
 from ...method import AnalysisSettings, Array
 
 OVERALL = "overall"

@@ -14,13 +14,14 @@ from pydantic import Field, field_validator, model_validator
 
 from ....core.arrays import NO_ARRAYS
 from ....core.errors import CosiloError
+from ....core.results import SUPPRESSED, Cell, Table
 from ....core.settings import listed
 from ...cells.columns import Column, exactly
 from ...disclosure.suppression import cover
 from ...features.design import Design
 from ...features.follow_up import FollowUpOptions
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Method, Outcome, Sum, Sums
-from ...method.outcome import SUPPRESSED, Cell, Curves, Line, Plot, Table
+from ...method.outcome import Curves, Line, Plot
 from ...method.rules import Censored, Group, Pooled, Reported, Rule
 from ...weighting.options import WeightOptions
 from ...weighting.weighting import Weighable, weighting_for

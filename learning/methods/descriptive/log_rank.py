@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ....core.results import Cell
 from ...method import Array
-from ...method.outcome import Cell
 from .product_limit import share
 
 

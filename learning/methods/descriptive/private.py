@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ...cells.columns import MISSING_LEVEL
+from ....core.results import MISSING_LEVEL, SUPPRESSED, Cell, Table
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Outcome, Rows, Sum, Sums
-from ...method.outcome import SUPPRESSED, Cell, Table
 from ...noisy.bounds import Bounds
 from ...noisy.histogram import STANDS_OUT, linear_binning, thinning_out, too_few
 from ...noisy.intervals import COVERS, rounded_up

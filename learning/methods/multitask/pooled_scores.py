@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from ....core.arrays import Arrays
+from ....core.results import Table
 from ...evaluation import scores
-from ...method.outcome import Curves, ForestPlot, Line, Outcome, Plot, Table
+from ...method.outcome import Curves, ForestPlot, Line, Outcome, Plot
 from .labels import error_metrics
 
 _MAX_CURVES = 12

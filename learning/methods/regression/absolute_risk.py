@@ -15,8 +15,8 @@ import numpy as np
 
 from ....core.arrays import within
 from ....core.errors import CosiloError
+from ....core.results import Table
 from ...method import Agreement, Array, Arrays, Outcome, Rows, Sum, Sums
-from ...method.outcome import Table
 from .fixed_sites import BASELINE
 from .incidence import incidence
 from .risk_sets import Stratum

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from ....core.results import SUPPRESSED, Table
 from ....core.settings import listed
 from ...cells.columns import UNIT
 from ...disclosure.groups import cells_of_columns, singled_out
 from ...features.design import Design
 from ...features.products import symmetric, upper
 from ...method import Agreement, Arrays, Outcome
-from ...method.outcome import SUPPRESSED, Table
 from ...method.rules import Counts, Terms
 from .inference import Coefficients
 

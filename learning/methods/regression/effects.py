@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....core.results import Table
 from ...imputation.pooling import pooled_table
 from ...imputation.rubin import pooled
 from ...method import Array, Arrays, Outcome, Rows, Sum, Sums
-from ...method.outcome import ForestPlot, Table
+from ...method.outcome import ForestPlot
 from ...weighting.weighting import Weighting
 from .heterogeneity import FEWEST_SILOS, heterogeneity, moments, own_estimates
 from .inference import INTERVAL, Coefficients, exp, in_words, wald

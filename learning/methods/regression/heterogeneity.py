@@ -7,8 +7,8 @@ Laird's (1986), and I squared is Higgins and Thompson's (2002).
 
 import numpy as np
 
+from ....core.results import Cell
 from ...method import Array
-from ...method.outcome import Cell
 from .likelihood import Likelihood
 
 FEWEST_SILOS = 3  # of two, the pooled effect and Q would give both estimates

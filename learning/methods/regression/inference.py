@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ....core.results import Table
 from ...cells.columns import Column
 from ...features.design import Design
 from ...imputation.rubin import barnard_rubin, between
 from ...method import Array, Arrays, Outcome
-from ...method.outcome import ForestPlot, Table
+from ...method.outcome import ForestPlot
 from .degrees_of_freedom import Freedom, variances
 
 INTERCEPT = "Intercept"

@@ -4,10 +4,10 @@ import numpy as np
 import polars as pl
 
 from ....core.errors import CosiloError
+from ....core.results import FLOW
 from ...cells.columns import Column, Limits
 from ...evaluation.scores import METRICS
 from ...method import Array, Arrays, Outcome
-from ...method.outcome import FLOW
 from .families import PoissonFamily
 from .glm import Glm, offset_column
 from .objective import NullModel

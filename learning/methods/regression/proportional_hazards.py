@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from ....core.results import Table
 from ...features.products import gram, symmetric, upper
 from ...method import Array, Arrays, Outcome, Rows, Sum, Sums
-from ...method.outcome import Table
 from ...weighting.weighing import Weighed
 from ...weighting.weighting import Weighting
 from .risk_sets import Strata, Stratum

@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 
 from ....core.errors import CosiloError
+from ....core.results import MISSING_LEVEL
 from ....core.settings import suggestion
-from ...cells.columns import EVERY_ROW, MISSING_LEVEL, Column, evaluated, exactly
+from ...cells.columns import EVERY_ROW, Column, evaluated, exactly
 from ...features.design import Design
 from ...method import Array
 from ...method.rules import Counts

@@ -7,8 +7,8 @@ from collections import defaultdict
 
 import numpy as np
 
+from ....core.results import Cell, Table
 from ...imputation.rubin import chi2_test, joint_degrees
-from ...method.outcome import Cell, Table
 from .degrees_of_freedom import ratios
 from .inference import Coefficients
 

@@ -6,12 +6,13 @@ import numpy as np
 import polars as pl
 
 from ....core.errors import CosiloError
+from ....core.results import Table
 from ...cells.columns import without_text
 from ...evaluation.exact import Evaluation
 from ...features.moments import Moments
 from ...features.scaling import SCALING, target_scaling
 from ...method import Agreement, AnalysisSettings, Array, Arrays, Fit, Outcome, Rows, Sum, Sums
-from ...method.outcome import ForestPlot, Table
+from ...method.outcome import ForestPlot
 from ...training.supervised import Supervised
 from .binning import Quantiles
 from .boosting import Boost, walked_rows, walked_scores

@@ -6,10 +6,10 @@ from pooled import FEATURES, patients, sites
 from scipy.optimize import linprog
 
 from cosilo.core.errors import CosiloError
+from cosilo.core.results import SUPPRESSED
 from cosilo.learning.disclosure.suppression import suppressed
 from cosilo.learning.driver import Driver
 from cosilo.learning.method.agreement import Agreement
-from cosilo.learning.method.outcome import SUPPRESSED
 
 DATA = patients()
 LUNG = (
