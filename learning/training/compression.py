@@ -10,9 +10,10 @@ import numpy as np
 from ...core.arrays import Array, Arrays
 from ...core.errors import NOT_FINITE, CosiloError
 
-UNITS = "units"  # in a state: what one is worth in each block of the silos' next uploads
-OWED = "owed"  # in a silo's `local`
-_DIGITS, _WORTH = "increment.digits", "increment.worth"
+# In a state, under a prefix that no model takes for its own: the unit of each block in the silos'
+# next uploads, and the last change to the weights, as whole numbers and the unit of each block.
+UNITS, _DIGITS, _WORTH = "increment.units", "increment.digits", "increment.worth"
+OWED = "owed"  # in a silo's `local`: what rounding has left out of its uploads so far
 _LARGE = 100_000  # parameters, from which 16 bits are the default
 _FEWEST_LEVELS = 3, 255  # on each side of zero, of a silo's share: if asked for, and by default
 _BLOCKS, _SHORTEST = 256, 4096

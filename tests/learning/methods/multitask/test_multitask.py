@@ -262,3 +262,14 @@ def test_molecules_as_large_as_peptides_train_at_the_default_rate():
     method = method_for(method_of('[model]\nkind = "multitask"').analysis)
     result, _ = fit_here(method, [Rows("one", peptides(150), peptides(50), private=("own",))])
     assert result.outcome.metrics["test_auroc_silo_mean"] > 0.95
+
+
+def test_a_model_that_stopped_early_keeps_nothing_of_its_bits():
+    method = multitask(["a"], "rounds = 6\nbits = 8\nstop_at = 0.01")
+    silos = [silo(method, seed, ["a"], size=300) for seed in range(3)]
+    stopped = fit_here(method, silos)[0].model
+    plain = fit_here(multitask(["a"], "rounds = 2\nbits = 32\nstop_at = 0.01"), silos)[0].model
+    assert stopped.keys() == plain.keys()
+    # Both took their one step at full precision, so a warm start goes on alike from either.
+    after = [fit_here(multitask(["a"], "rounds = 2"), silos, m)[0].model for m in (stopped, plain)]
+    assert after[0]["weights"] == pytest.approx(after[1]["weights"], abs=0.01)
