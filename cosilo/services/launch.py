@@ -44,15 +44,17 @@ def launch(
     analyst: str | None = None,
     study_file: Path | None = None,
 ) -> Result:
-    """A warm worker reads `study_file` itself, in less time than `load` takes to import."""
+    """Run the study that `load` gives: on the hub, or as a rehearsal on the folder `silos`.
+
+    A warm worker reads `study_file` itself, in less time than `load` takes to import.
+    """
     with ExitStack() as stack:
         # The run's process takes longest to load, so it starts first and waits for its order.
         orders = None if silos else home.folder("orders")  # a service may have its own /tmp
-        file = (
-            Path(stack.enter_context(tempfile.TemporaryDirectory("", "cosilo-", orders))) / "order"
-        )
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "cosilo-", orders)))
         log = home.folder("logs") / "run.log"
-        warm = Forked.ask(home, file, log) if servers.is_up(home) else None
+        warm = Forked.ask(home, folder / "warm", log) if servers.is_up(home) else None
+        file = folder / ("warm" if warm else "order")  # a worker that answers late must find none
         job = warm or Child("cosilo.flows.job", file, log=log, listens=True)
         stack.enter_context(job)
         study_file = study_file if warm and silos is None else None

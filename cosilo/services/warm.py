@@ -2,6 +2,7 @@
 
 import os
 import signal
+import site
 import socket
 import sys
 from contextlib import suppress
@@ -32,6 +33,8 @@ class Standby(Record):
 
 
 class Errand(BaseModel):
+    """What a command sends the worker, so that a run's process is as if it were its own child."""
+
     secret: str
     order: str  # the path of its file
     log: str
@@ -39,14 +42,22 @@ class Errand(BaseModel):
     environment: dict[str, str]
 
 
+def installed() -> str:
+    """Changes whenever cosilo or any other package is installed, upgraded or removed."""
+    places = map(Path, (__file__, *site.getsitepackages(), site.getusersitepackages()))
+    return " ".join(f"{place} {place.stat().st_mtime_ns}" for place in places if place.exists())
+
+
 def setting() -> dict[str, str]:
-    """All that a new process would load differently if it differed, this very code included."""
-    own = {"python": sys.executable, "code": f"{__file__} {Path(__file__).stat().st_mtime_ns}"}
-    return own | {k: v for k, v in environment().items() if k.startswith(_READ_AS_IT_LOADS)}
+    """All that decides what a new process would load. A worker must have had the same."""
+    own = {k: v for k, v in environment().items() if k.startswith(_READ_AS_IT_LOADS)}
+    if path := own.get("PYTHONPATH"):  # a relative or empty entry depends on the working folder
+        own["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+    return own | {"python": sys.executable, "installed": installed()}
 
 
 class Forked:
-    """As a `Child` that is listened to. The connection is its standard input and output."""
+    """The worker's fork, used like a `Child`. The connection is its standard input and output."""
 
     def __init__(self, connection: socket.socket, log: Path) -> None:
         self._connection, self.log, self.output = connection, log, connection.makefile("rb")
@@ -72,7 +83,7 @@ class Forked:
 
     @property
     def alive(self) -> bool:
-        """As far as its reader knows, who closes `output` at its end."""
+        """Whoever reads `output` closes it once the process has ended."""
         return not self.output.closed
 
     def interrupt(self) -> None:

@@ -27,10 +27,11 @@ from ..registry.store import Store
 from ..studies import load_study
 from .child import follow_parent
 from .servers import LOOPBACK
-from .warm import Errand, Standby, setting
+from .warm import Errand, Standby, installed, setting
 
 _MOST_BYTES = 1 << 20
 _QUIET_SECONDS = 1.0  # that a spare leaves to the run which has just begun
+_LOOK_SECONDS = 5.0  # between looks at what is installed
 _OFTEN_NEEDED = (
     "scipy.optimize",
     "dp_accounting.rdp",
@@ -107,8 +108,9 @@ def _spare(home: Home, listener: socket.socket) -> socket.socket:
     return ours
 
 
-def _next_errand(listener: socket.socket, secret: str) -> tuple[socket.socket, bytes]:
-    while True:
+def _next_errand(listener: socket.socket, secret: str, loaded: str) -> tuple[socket.socket, bytes]:
+    listener.settimeout(_LOOK_SECONDS)
+    while installed() == loaded:
         with suppress(OSError, ValueError), listener.accept()[0] as connection:
             connection.settimeout(1)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -118,6 +120,7 @@ def _next_errand(listener: socket.socket, secret: str) -> tuple[socket.socket, b
             allowed = hmac.compare_digest(errand.secret.encode(), secret.encode())
             if allowed and Path(errand.order).parent.is_dir():
                 return connection.dup(), line
+    sys.exit("The installed packages have changed, so the worker ends, to be started afresh.")
 
 
 def serve(home: Home, prefect: PrefectServer) -> None:
@@ -130,7 +133,7 @@ def serve(home: Home, prefect: PrefectServer) -> None:
     Standby(port=listener.getsockname()[1], secret=secret, setting=loaded).write(Standby.file(home))
     while True:
         with _spare(home, listener) as spare, suppress(OSError):
-            connection, errand = _next_errand(listener, secret)
+            connection, errand = _next_errand(listener, secret, loaded["installed"])
             with connection:  # if the spare has died, the caller starts a process of its own
                 socket.send_fds(spare, [b"!"], [connection.fileno()])
                 spare.sendall(errand)
