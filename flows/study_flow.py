@@ -94,9 +94,12 @@ async def _in_tasks(coordinator: Coordinator, stretch: Stretch) -> None:
     exchange, rounds = asyncio.create_task(stretch.train()), stretch.rounds
 
     async def upload(silo: str) -> object:
-        await asyncio.wait([exchange])
-        if context := TaskRunContext.get():  # how many rounds it had is known only now
-            context.task_run.name = f"{stretch.title} · {silo}"
+        try:
+            await asyncio.wait([exchange])
+        finally:  # how many rounds it had is known only once it has ended, or is cancelled
+            exchange.cancel()
+            if context := TaskRunContext.get():
+                context.task_run.name = f"{stretch.title} · {silo}"
         if isinstance(error := exchange.exception(), SiloFault) and silo in error.silos:
             raise error
         if refusal := coordinator.refusal_of(silo):

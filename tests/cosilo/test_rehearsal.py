@@ -124,12 +124,14 @@ def test_the_coordinator_opens_no_table(federation, tmp_path, monkeypatch):
 def test_ctrl_c_leaves_no_process_and_the_run_resumes(federation, tmp_path):
     for i in range(3):
         write_silo(tmp_path, f"c{i}", patients(i))
-    text = study_text("stopped", 'strategy = "fedavg"\nrounds = 60')
+    text = study_text("stopped", 'strategy = "fedavg"\nrounds = 150')
     run = federation.start("run", federation.write("stopped.toml", text), "--silos", tmp_path)
     next(line for line in run.stderr if line.startswith("round"))
     worker = child_of(federation.up, "cosilo.services.worker")
     job, _spare = sorted(family(worker), key=lambda process: process.create_time())
     children = [job, *family(run)]
+    events = max(federation.home.glob("runs/*/events.jsonl"), key=os.path.getmtime)
+    wait_for(lambda: '"round 16"' in events.read_text(), pause=0.005)  # amid shared tasks
     run.send_signal(signal.SIGINT)
     assert "cosilo resume" in federation.finish(run, fails=True)
     assert children and not any(child.is_running() for child in children)
@@ -141,20 +143,21 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes(federation, tmp_path):
     assert "table has changed" in federation("resume", stopped["id"], fails=True)
     patients(0).write_csv(tmp_path / "c0.csv")
     result = federation.json("resume", stopped["id"][:8])
-    assert (result["run_id"], result["rounds"]) == (stopped["id"], 60)
+    assert (result["run_id"], result["rounds"]) == (stopped["id"], 150)
     steps = [m.step for m in federation.mlflow().get_metric_history(stopped["id"], "silos")]
-    assert sorted(steps) == list(range(1, 61))
+    assert sorted(steps) == list(range(1, 151))
 
     def rounds_in_tasks():
-        query = {"flow_runs": {"id": {"any_": [federation.flow_runs("stopped")[-1]["id"]]}}}
+        attempts = {"id": {"any_": [each["id"] for each in federation.flow_runs("stopped")]}}
+        query = {"flow_runs": attempts, "task_runs": {"name": {"like_": "round%c0"}}}
         names = (task["name"] for task in federation.prefect("/task_runs/filter", query).json())
-        return [re.findall(r"\d+", name[:-2]) for name in names if re.match("round.* c0$", name)]
+        return [re.findall(r"\d+", name[:-2]) for name in names]
 
     spans = wait_for(
-        lambda: (found := rounds_in_tasks()) and any("60" in span for span in found) and found
+        lambda: (found := rounds_in_tasks()) and any("150" in span for span in found) and found
     )
-    covered = sorted(n for span in spans for n in range(int(span[0]), int(span[-1]) + 1))
-    assert covered == list(range(covered[0], 61)) and len(spans) < 40 and ["10"] in spans
+    covered = {n for span in spans for n in range(int(span[0]), int(span[-1]) + 1)}
+    assert covered == set(range(1, 151)) and len(spans) < 100 and ["10"] in spans
 
 
 def test_the_python_api_works_inside_an_event_loop(federation, tmp_path, monkeypatch):
