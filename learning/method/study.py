@@ -118,7 +118,7 @@ class Training(Settings):
         None,
         exclude_if=lambda bits: bits is None,
         description="A network's parameter on the wire. Default: 16 from 100,000 parameters and "
-        "up to 128 silos, or else 32.",
+        "up to 128 silos without `sample`, or else 32.",
     )
     all_rows: bool = Field(False, description="Train on the held-out rows too.")
 

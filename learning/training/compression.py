@@ -21,7 +21,7 @@ _TINY = 1e-30
 
 
 def _blocks(size: int) -> list[slice]:
-    """Each has a unit of its own. All work on one is done while it is in the processor's cache."""
+    """The parts of a vector that each have a unit of their own, and fit the processor's cache."""
     length = max(_SHORTEST, -(-size // _BLOCKS))
     return [slice(first, first + length) for first in range(0, size, length)]
 
@@ -40,7 +40,8 @@ def _round(values: Array, unit: Array, most: int, digits: Array) -> None:
 
 
 def _added(base: Array | None, digits: Array, units: Array) -> Array:
-    """The same on every machine, since each step is one rounded operation."""
+    """`base` plus digits times their block's unit. Every machine gets the same bits, since each
+    step is one rounded operation."""
     values = np.empty(len(digits), units.dtype)
     for block, part in enumerate(_blocks(len(digits))):
         np.multiply(digits[part], units[block], out=values[part])
@@ -55,6 +56,7 @@ def has_increment(state: Arrays) -> bool:
 
 
 def incremented(before: Arrays, state: Arrays) -> Arrays:
+    """The state with its `weights`, from its increment and the weights `before` it."""
     digits, worth, weights = state[_DIGITS], state.get(_WORTH), before.get("weights")
     if weights is None or worth is None or digits.shape != weights.shape:
         raise CosiloError("The coordinator sent a change to a model that this silo does not have.")
@@ -62,23 +64,26 @@ def incremented(before: Arrays, state: Arrays) -> Arrays:
 
 
 class Compression:
-    def __init__(self, bits: int | None, silos: int) -> None:
-        self._asked, self._silos = bits, silos
+    def __init__(self, bits: int | None, silos: int, sample: float | None = None) -> None:
+        """A sum has at most so many `silos`, which may be a `sample` of them all."""
+        self._asked, self._silos, self._sample = bits, silos, sample
         if bits and self._most(bits) < _FEWEST_LEVELS[0]:
             raise CosiloError(
                 f"[training] bits = {bits} is too few for the sum of {silos} silos. Use 16."
             )
 
     def _most(self, bits: int) -> int:
+        """The largest whole number that a silo may send, so that the sum cannot wrap around."""
         return int(2 ** (bits - 1) - 1) // self._silos
 
     def _bits(self, weights: Array) -> int | None:
+        """None for full precision. One sample's changes are no sure guide to the next one's."""
         is_large = weights.size >= _LARGE and self._most(16) >= _FEWEST_LEVELS[1]
-        bits = self._asked or (16 if is_large else 32)
+        bits = self._asked or (16 if is_large and not self._sample else 32)
         return bits if bits < 32 else None
 
     def upload(self, state: Arrays, change: Array, local: Arrays) -> Arrays:
-        """At a silo. It takes over the memory of `change`."""
+        """At a silo: its `change` as it is to be sent. This takes over the memory of `change`."""
         if (bits := self._bits(change)) is None:
             return {"change": change}
         owed, peaks = local.pop(OWED, None), []
@@ -109,8 +114,12 @@ class Compression:
         if not left:
             return after
         if left > 1:
+            peaks = total["peaks"] ** (1 / 4)
+            if self._sample:  # room is kept for a large silo until it is likely to be drawn again
+                earlier = (1 - self._sample / 2) * before.get("_peaks", 0)
+                peaks = after["_peaks"] = np.maximum(peaks, earlier)
             # The more levels a silo has, the more of them are kept for changes that grow.
-            units = total["peaks"] ** (1 / 4) / (2 * self._most(bits) ** (3 / 4))
+            units = peaks / (2 * self._most(bits) ** (3 / 4))
             after[UNITS] = np.maximum(units, _TINY).astype(old.dtype)
         most, blocks = 2 ** (bits - 1) - 1, _blocks(len(old))
         digits, worth = np.empty(len(old), f"int{bits}"), np.empty(len(blocks), old.dtype)

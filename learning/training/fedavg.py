@@ -37,7 +37,8 @@ class FedAvg(Loop):
         rounds = Sum(self.measure, self.reveals, name="fit", per_round=1, progress=progress_of)
         times = training.rounds or defaults.rounds
         self.sum = replace(rounds, times=times, exact=False, sample=training.sample)
-        self.compression = Compression(training.bits, learner.agreed.silos)
+        silos = learner.agreed.invited(training.sample)
+        self.compression = Compression(training.bits, silos, training.sample)
         check_stopping(learner, times)
 
     def begin(self, given: Arrays) -> Arrays:

@@ -60,14 +60,31 @@ def test_a_sum_of_narrow_words_never_wraps_around(bits, silos, power, size):
     assert (fixed_point.decode(total, [])["x"] == digits.astype(int) * silos).all()
 
 
-def test_a_network_is_as_accurate_with_8_bits():
+def on_digits(rows_by_silo, training):
     x, y = load_digits(return_X_y=True)
     table = {f"p{i}": x[:, i] for i in range(18, 46, 2) if i != 32} | {"y": y}
-    sites = [{name: cells[i::4] for name, cells in table.items()} for i in range(4)]
+    sites = [{name: cells[rows] for name, cells in table.items()} for rows in rows_by_silo]
     study = "".join(f'features.{name} = "number"\n' for name in table if name != "y")
     study += f'features.y = {list(range(10))}\nmodel = {{ kind = "mlp", target = "y" }}\n'
-    narrow, full = (fit(f"{study}training.bits = {b}", sites)[2].metrics for b in (8, 32))
+    return fit(f"{study}[training]\n{training}", sites)[2].metrics
+
+
+def test_a_network_is_as_accurate_with_8_bits():
+    silos = [slice(i, None, 4) for i in range(4)]
+    narrow, full = (on_digits(silos, f"bits = {b}") for b in (8, 32))
     assert narrow["train_accuracy"] == pytest.approx(full["train_accuracy"], abs=0.005)
+
+
+def test_a_large_silo_is_not_clipped_to_the_scale_of_a_sample_of_small_ones():
+    silos = np.split(np.random.default_rng(0).permutation(1797), [1100, *range(1400, 1790, 22)])
+    narrow, full = (on_digits(silos, f"bits = {b}\nsample = 0.2") for b in (16, 32))
+    assert narrow["train_loss"] == pytest.approx(full["train_loss"], abs=0.005)
+
+
+@pytest.mark.parametrize(("sample", "bits"), [(None, 16), (0.2, 32)])
+def test_a_large_model_has_16_bits_by_default_unless_silos_are_sampled(sample, bits):
+    change, state = np.ones(100_000, np.float32), {UNITS: np.ones(25, np.float32)}
+    assert 8 * Compression(None, 4, sample).upload(state, change, {})["change"].itemsize == bits
 
 
 def test_too_many_silos_for_8_bits_and_a_kind_that_has_no_use_for_them():
