@@ -91,7 +91,8 @@ class Locals:
         self._held = wanted
 
     def clear(self) -> None:
-        for file in self._folder.glob("local-*"):
+        """With any file that a crash left half written."""
+        for file in (*self._folder.glob("local-*"), *self._folder.glob(".partial-*")):
             file.unlink()
 
 

@@ -136,3 +136,10 @@ def test_private_state_is_kept_for_the_last_two_sums_and_may_shrink(tmp_path):
     assert last == [[*range(9)], [0]]
     sizes = [file.stat().st_size for file in tmp_path.iterdir() if file.suffix != ".first"]
     assert len(sizes) == 2 and max(sizes) < 300
+
+
+def test_private_state_that_a_crash_left_half_written_goes_with_the_rest(tmp_path):
+    (kept := Locals(tmp_path)).save(Position(analysis=1, phase=0, step=0), {"x": np.ones(3)}, None)
+    (tmp_path / ".partial-abc").write_bytes(b"half")
+    kept.clear()
+    assert not [*tmp_path.iterdir()]
