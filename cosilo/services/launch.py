@@ -59,7 +59,7 @@ def launch(
         stack.enter_context(job)
         study_file = study_file if warm and silos is None else None
         study = None if study_file else load()
-        on_event = stack.enter_context(_announced(home, study.name if study else None, on_event))
+        on_event = stack.enter_context(_announced(home, lambda: study or load(), on_event))
         if silos is None:
             servers.require_hub(home)
         server = prefect or stack.enter_context(servers.prefect_server(home))
@@ -93,7 +93,7 @@ def launch(
 
 @contextmanager
 def _announced(
-    home: Home, study: str | None, on_event: Callable[[Event], None]
+    home: Home, load: "Callable[[], Study]", on_event: Callable[[Event], None]
 ) -> Iterator[Callable[[Event], None]]:
     """Sends a notice of how the run ended, even if its process died or never began."""
     ids: list[str] = []
@@ -106,16 +106,22 @@ def _announced(
     try:
         yield hear
     finally:
-        if wanted and (ids or (study and sys.exception())):
-            from ..flows.state.runs import find_run
-
-            status = "failed"
-            with suppress(CosiloError, IndexError):
-                run = find_run(home, ids[0])
-                study, status = run.name, run.status.replace("running", "interrupted")
+        if wanted and (ids or sys.exception()) and (ending := _ending(home, load, ids)):
             body = f"See `cosilo status`{''.join(f' for run {id}' for id in ids)}."
-            if fault := notices.notify(f"a run of {study} has ended: {status}", body):
+            if fault := notices.notify("a run of {} has ended: {}".format(*ending), body):
                 on_event(Note(text=fault))
+
+
+def _ending(home: Home, load: "Callable[[], Study]", ids: list[str]) -> tuple[str, str] | None:
+    """The study's name and the run's status. A study that cannot be read has had no run."""
+    from ..flows.state.runs import find_run
+
+    with suppress(CosiloError, IndexError):
+        run = find_run(home, ids[0])
+        return run.name, run.status.replace("running", "interrupted")
+    with suppress(CosiloError):
+        return load().name, "failed"
+    return None
 
 
 def _events(job: Child | Forked, check: Callable[[], None]) -> Iterator[Event]:
