@@ -50,6 +50,7 @@ _LATER = (
 
 
 def load(home: Home, server: PrefectServer) -> None:
+    """Imports all that a run needs. The warm worker does it once, before it forks."""
     with LOADING:
         load_prefect(home, server)
         for module in ("mlflow", "cosilo.flows.study_flow", *_LATER):
@@ -245,7 +246,7 @@ def _reason(error: BaseException, home: Path | None) -> str:
 
 
 def main(file: Path, read: Callable[[str], Study] | None = None) -> None:
-    """Its order will be written to `file`. A warm worker can also `read` a study's file."""
+    """Waits for an order in `file`, and carries it out. A warm worker can `read` a study's file."""
     events = Events(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # stray output goes to the log
     keep_freed_memory()

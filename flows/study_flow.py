@@ -36,7 +36,7 @@ _MOST_SHARED = 30
 
 @dataclass
 class Stretch:
-    """The rounds of one set of tasks."""
+    """The rounds of one set of tasks: a single one, or several fast ones that are `shared`."""
 
     rounds: Rounds
     last: Round
@@ -58,7 +58,7 @@ class Stretch:
         return time.monotonic() - self.last.began > _SLOW_SECONDS
 
     async def train(self) -> None:
-        """All but the last unmasking, if the tasks are one round's own."""
+        """Makes its rounds. One that has its own tasks leaves the unmasking to `aggregate`."""
         for left in reversed(range(_MOST_SHARED)):
             await self.rounds.train(self.last)
             self.silos.update(self.last.silos)

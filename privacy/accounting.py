@@ -73,7 +73,7 @@ def _cost_of_one(multiplier: float, rate: float, highest: float) -> float:
 
 
 def cost(releases: Sequence[Release]) -> float:
-    """Of one run, to the unit that it protects."""
+    """What one run's releases cost the unit that they protect."""
     spent = {"train": 0.0, "test": 0.0, "silo": 0.0}
     for release in releases:
         spent[release.reads] += release.count * _cost_of_one(
@@ -84,7 +84,7 @@ def cost(releases: Sequence[Release]) -> float:
 
 
 def patient_cost(releases: Sequence[Release]) -> float:
-    """Of one run, to a patient.
+    """What one run's releases cost a patient.
 
     One patient can turn a silo's clipped contribution into its opposite, which moves the total
     twice as far as leaving the silo out would.
@@ -115,7 +115,7 @@ def epsilon_at(spent: float, delta: float, highest: float = math.inf) -> float:
 
 
 def epsilon(releases: Sequence[Release], delta: float) -> float:
-    """Of one run's releases together."""
+    """The epsilon of one run's releases together."""
     highest = min((release.order for release in releases), default=math.inf)
     return epsilon_at(cost(releases), delta, highest)
 

@@ -48,6 +48,7 @@ def _magnitude(array: NDArray[Any]) -> float:
 
 
 def _share(dtype: str, silos: int) -> float:
+    """The largest magnitude that one silo may add, so that the total cannot wrap around."""
     if dtype in ("int16", "int8"):
         return (_RANGE[dtype] - 1) // silos
     # The margin covers rounding, of the values and of this comparison.
@@ -109,7 +110,7 @@ def _layout(arrays: Arrays) -> Layout:
 
 
 def checked_layout(arrays: Arrays, silos: int) -> Layout:
-    """Of arrays that `encode` would take, on some scale. Any others are an error."""
+    """The arrays' layout. It is an error if `encode` could take them on no scale."""
     for name, dtype, _ in (layout := _layout(arrays)):
         if not _magnitude(arrays[name]) <= (
             _GREATEST if dtype == "float32" else _share(dtype, silos)

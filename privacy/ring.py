@@ -1,8 +1,8 @@
 """Vectors of words that add modulo a power of two, so that a random mask hides them wholly.
 
-An upload has wide words (320 bits, as ten 32-bit limbs) for float64 values, long
-words (64 bits) for int64 values and the control words, and short words (32 bits) for int32 and
-float32 values. Values of int16 and int8 have narrow words of their own size.
+An upload has wide words (320 bits, as ten 32-bit limbs) for float64 values, long words (64 bits)
+for int64 values and the control words, and short words (32 bits) for int32 and float32 values.
+Values of int16 and int8 have narrow words of their own size.
 """
 
 import math
@@ -45,7 +45,10 @@ def carry(limbs: NDArray[np.int64]) -> None:
 
 
 def _adding(blocks: list[Block], plus: Sequence[Stream], minus: Sequence[Stream]) -> Iterator[None]:
-    """A block at each step. As a method it would keep its words from being freed."""
+    """Adds and subtracts the streams, one block at each step.
+
+    It is no method of `Words`, since a cycle of references would keep those from being freed.
+    """
     signed = [(stream, np.add) for stream in plus] + [(stream, np.subtract) for stream in minus]
     buffer = memoryview(bytearray(max(len(block) * dtype.itemsize for block, dtype in blocks)))
     for block, dtype in blocks:
@@ -69,7 +72,7 @@ class Words:
         self._masked = 0
 
     def _blocks(self) -> Iterator[Block]:
-        """In the order in which they travel."""
+        """All the words, in blocks, in the order in which they travel."""
         for words in (self.wide.reshape(-1), self.long, self.short, *self.narrow):
             dtype = np.dtype("<u4") if words.dtype == np.int64 else words.dtype
             length = BLOCK_BYTES // dtype.itemsize
@@ -100,7 +103,7 @@ class Words:
             yield from _views(block)
 
     def receiver(self) -> Callable[[bytes | memoryview], None]:
-        """Adds one upload, given in pieces of any length."""
+        """A function that adds one upload to these words, in pieces of any length."""
         blocks, held = self._blocks(), bytearray()
         waiting = next(blocks)
 

@@ -102,7 +102,7 @@ class Hub:
             connection.abort()
 
     def _caller(self, request: web.Request, wanted: m.Role | None = None) -> Member:
-        """Known by its certificate alone: nothing in a message says who sent it."""
+        """Who is calling, by their certificate alone: nothing in a message says who sent it."""
         (name, role), certificate = _subject(request), request.get_extra_info("peercert")
         if wanted not in (None, role):
             raise CosiloError(f"That is for {wanted}s alone, and not for this {role}.")
@@ -221,7 +221,7 @@ class Hub:
     async def _add(
         self, request: web.Request, size: int, name: str, id: str, total: RunningTotal
     ) -> None:
-        """As it arrives, or else once it is whole, if the sum could go on without this silo."""
+        """Adds an upload as it arrives, or only once it is whole if the sum could do without it."""
         if total.needs_all:
             start = 0
             while chunk := (await request.content.readchunk())[0]:

@@ -47,7 +47,7 @@ def _hash(secret: str) -> str:
 
 
 class Enrolment:
-    """Of the silos, or of the analysts. No name is in both."""
+    """The register of the silos, or that of the analysts. No name is in both."""
 
     def __init__(self, folder: Path, role: m.Role = "silo") -> None:
         self.folder, self.role, self._records = folder, role, folder / f"{role}s"

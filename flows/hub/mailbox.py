@@ -17,7 +17,7 @@ _GRACE_SECONDS = 2.0  # a silo between two polls, or reconnecting, is not yet aw
 class RunningTotal:
     """Each byte of an upload is added once, so memory holds one total however many silos send."""
 
-    needs_all: bool = False  # so that it does no harm to add a part of an upload
+    needs_all: bool = False  # the sum fails without any silo, so half an upload does no harm
     words: Words | None = None
     included: list[str] = field(default_factory=list)
     _size: int = 0
@@ -29,7 +29,7 @@ class RunningTotal:
         return layout == self.words.layout
 
     def add(self, silo: str, start: int, piece: bytes) -> None:
-        """Of a silo's upload, in order. A retry has the same bytes, and begins again at 0."""
+        """Adds the next piece of an upload. A retry sends the same bytes again, from the start."""
         assert self.words is not None
         receive, added = self._uploads.get(silo) or (self.words.receiver(), 0)
         if (end := start + len(piece)) > added:

@@ -9,7 +9,7 @@ from ...silos import messages as m
 
 
 class Presence(Record):
-    """The time of its file is that of the call."""
+    """A member's last call. It was made when this record's file was last touched."""
 
     release: str  # empty for the first, which did not say
     protocols: str

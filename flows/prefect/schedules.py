@@ -60,7 +60,7 @@ class Schedules:
         return self._prefect.call("GET", f"/deployments/{scheduled.deployment}")
 
     def status(self, scheduled: Scheduled) -> ScheduleStatus:
-        """It is noted for `last_status` too."""
+        """Asks Prefect, and notes the answer for `last_status`."""
         status: ScheduleStatus = "deleted"
         if deployment := self._deployment(scheduled):
             active = any(rule["active"] for rule in deployment["schedules"])

@@ -21,7 +21,7 @@ _UNUSED = ("TRIGGERS", "FOREMAN", "PAUSE_EXPIRATIONS", "REPOSSESSOR", "CLEANUP_R
 
 
 def settings(home: Home, port: int, purpose: str) -> dict[str, str]:
-    """It is "brief" for one command, "lasting" under `cosilo up`, or else for browsing."""
+    """`purpose` is "brief" for one command, "lasting" under `cosilo up`, or else "browsing"."""
     folder, url, on = home.folder("prefect"), f"http://127.0.0.1:{port}", str(purpose == "lasting")
     return {f"{_SERVICES}{name}_ENABLED": "false" for name in _UNUSED} | {
         "PREFECT_HOME": str(folder),

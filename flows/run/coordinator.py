@@ -27,12 +27,12 @@ from ..state.checkpoint import Checkpoints, Progress
 from ..state.events import Events, Note, RoundEnded
 from ..state.home import Home
 from ..state.runs import Run
-from .account import summed_up
 from .brake import Brake
 from .champions import champions, rehearsed, warm_start
 from .members import Interrupted, assemble, in_words, proposal_for
 from .rounds import Rounds, Unanswerable, spent
 from .sessions import Sessions
+from .summary import summed_up
 
 _FAREWELL_SECONDS = 2.0
 
@@ -63,7 +63,7 @@ class Coordinator:
         self._late: set[str] = set()  # silos that get their results when they next connect
 
     def tell(self, text: str) -> None:
-        """To whoever started the run and, until it moves on, to `cosilo status`."""
+        """Tells whoever started the run. `cosilo status` shows it until the next round ends."""
         self._events.send(Note(text=text))
         self.run.reason = text
         self.run.save(self._home)
@@ -102,7 +102,7 @@ class Coordinator:
             self.plan.clearing.clearance.may_skip = run.repeats(self._home)
 
     async def _queue(self) -> None:
-        """Silos hold the rows of only so many runs, and would otherwise read them at every sum."""
+        """Waits for a place among the few runs whose rows a silo holds in memory."""
         places = [self._home.lock(f"place-{number}") for number in range(m.MAX_OPEN_RUNS)]
         for tries in itertools.count() if not self.run.is_rehearsal else ():
             for place in places:
@@ -136,7 +136,7 @@ class Coordinator:
             yield
 
     def refusal_of(self, silo: str) -> str | None:
-        """If the others are going on without it."""
+        """A silo's refusal in words, if the others are going on without it."""
         refusal = self._sessions.refusing.get(silo)
         return in_words({silo: refusal}) if refusal else None
 

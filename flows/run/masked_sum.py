@@ -20,7 +20,7 @@ from ...privacy.session import SignedKey
 from ...silos import messages as m
 from ..hub.control import HubAway, Payload
 from ..state.checkpoint import Progress
-from .members import Interrupted, refusals
+from .members import Interrupted, raise_if_refused
 from .sessions import Dealing, Sessions, TooFew
 
 T = TypeVar("T")
@@ -55,6 +55,8 @@ class Increment(NamedTuple):
 
 
 class MaskedSum:
+    """One step's sum: `gather` has the silos upload, and `total` unmasks. Both retry as needed."""
+
     _serials = itertools.count()
 
     def __init__(
@@ -98,24 +100,29 @@ class MaskedSum:
     def _needed(self) -> int:
         return len(self._pinned() or ()) or self._fewest
 
-    async def _invite(self) -> list[str]:
-        sessions, needed = self._sessions, self._needed()
-        sessions.patient = self._second_best is None
-        candidates = self._pinned() or self._pins.silos or self._silos
-        if sessions.patient:
-            refusing = {name: no for name, no in sessions.refusing.items() if name in candidates}
-            refusals(refusing, spare=len(candidates) - needed)
-        present = set(self._silos) - sessions.refusing.keys()
-        if not self._everyone:
-            present &= await sessions.control.online()
-        if len(present.intersection(candidates)) < needed:
-            raise TooFew(set(candidates) - present)
+    def _shuffled(self, silos: list[str]) -> list[str]:
+        """The order in which a sample is drawn, which is the same after a resume."""
         # By the sum's name, so that a seed's samples do not hang on how many counts come first.
         name = self._plan.names[self._position.analysis]
         place = [*dict.fromkeys(sum.name for sum in self._plan.sums_of(name))].index(self._sum.name)
         analysis, seed = [*self._plan.methods].index(name), self._procedure.method.training.seed
         order = np.random.default_rng([seed, analysis, place, self._position.step])
-        shuffled = [str(name) for name in order.permutation(candidates) if name in present]
+        return [str(silo) for silo in order.permutation(silos)]
+
+    async def _invite(self) -> list[str]:
+        """The silos to ask in this attempt. If one has no keys, all get a new session."""
+        sessions, needed = self._sessions, self._needed()
+        sessions.patient = self._second_best is None
+        candidates = self._pinned() or self._pins.silos or self._silos
+        if sessions.patient:
+            refusing = {name: no for name, no in sessions.refusing.items() if name in candidates}
+            raise_if_refused(refusing, spare=len(candidates) - needed)
+        present = set(self._silos) - sessions.refusing.keys()
+        if not self._everyone:
+            present &= await sessions.control.online()
+        if len(present.intersection(candidates)) < needed:
+            raise TooFew(set(candidates) - present)
+        shuffled = [name for name in self._shuffled(candidates) if name in present]
         self.absent = set(self._silos) - present
         invited = set(shuffled[: self._plan.agreed.invited(self._sum.sample)])
         if not invited <= sessions.members:
@@ -195,6 +202,7 @@ class MaskedSum:
         return fixed_point.decode(words, attempt.exponents or []), survivors
 
     async def _patiently(self, once: Callable[[], Awaitable[T]]) -> T:
+        """Tries again while the hub or too many silos are away, until the study's deadline."""
         told, deadline = "", self._sessions.deadline
         while True:
             try:
@@ -216,6 +224,7 @@ class MaskedSum:
             await asyncio.sleep(0.2)
 
     async def _values(self) -> Uploads:
+        """The uploads, after a sum of their magnitudes if float32 arrays have no scale yet."""
         uploads = await self._upload()
         if _is_measure(uploads):
             magnitudes, silos = await self._unmask(uploads)

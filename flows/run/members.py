@@ -82,8 +82,8 @@ def in_words(refusing: Mapping[str, m.Refused]) -> str:
     return "\n".join(lines)
 
 
-def refusals(answers: Mapping[str, m.Answer], spare: int = 0) -> None:
-    """Fail by name if more silos have refused than can be spared."""
+def raise_if_refused(answers: Mapping[str, m.Answer], spare: int = 0) -> None:
+    """Fails, and names them, if more silos have refused than can be spared."""
     if len(found := refused(answers)) > max(spare, 0):
         passing = any(answer.passing for answer in found.values())
         raise (Interrupted if passing else SiloFault)(in_words(found), found)
@@ -150,7 +150,7 @@ async def assemble(
             answers = await propose(control, study, proposal, analyst=analyst)
         except HubAway:
             answers = dict.fromkeys(proposal.members, m.Absent())
-        refusals(answers, spare=len(answers) - needed)
+        raise_if_refused(answers, spare=len(answers) - needed)
         refusing = refused(answers)
         there = [name for name, answer in answers.items() if isinstance(answer, m.Verdict)]
         away = [name for name in answers if name not in there and name not in refusing]

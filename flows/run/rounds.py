@@ -117,7 +117,7 @@ class Rounds:
             self._save()
 
     def give_up(self, reason: str) -> None:
-        """For good, since silos answer no sum once they have gone on to a later one."""
+        """Records that this procedure has failed for good: silos never go back to a sum."""
         self.progress.tallies[-1].failure = reason
         self._checkpoints.save(self.progress, {}, tested=False)
 
@@ -148,7 +148,7 @@ class Rounds:
         return not any(other.name == sum.name and not other.per_round for other in following)
 
     async def train(self, round: Round) -> None:
-        """Every sum of the round, up to the uploads of the last."""
+        """Makes each sum of the round, and stops once the silos have uploaded the last."""
         while round.last is None:
             driver, pins = self.driver, self._folder / "pins.json"
             masked = MaskedSum(self._sessions, self._plan, self._payload, self.progress, pins)
@@ -200,7 +200,7 @@ class Rounds:
         return ends
 
     def _carry_on(self, weights: Array | None, was_narrow: bool, silos: list[str]) -> None:
-        """What a loop's next sum can take over from the last."""
+        """Prepares a loop's next sum: whether the scales still hold, and the increment to send."""
         state = self.driver.state
         if was_narrow != (UNITS in state):  # it has other float32 arrays
             self.progress.exponents = None

@@ -11,7 +11,7 @@ from ...learning.method.study import Study
 from ...silos import messages as m
 from ..hub.control import Control, Payload
 from ..state.runs import Run
-from .members import GOING_ON, compatible, in_words, refusals, refused
+from .members import GOING_ON, compatible, in_words, raise_if_refused, refused
 
 A = TypeVar("A", bound=m.Message)
 
@@ -67,7 +67,7 @@ class Sessions:
             study = Study.model_validate_json(self.run.proposal.study)
             answers = compatible(self.control.folder, study, answers)
         if self.patient:
-            refusals(answers, spare=len(requests) - fewest)
+            raise_if_refused(answers, spare=len(requests) - fewest)
         if refusing := refused(answers):
             self.refusing |= refusing
             self.tell(f"{in_words(refusing)} {GOING_ON}")

@@ -30,7 +30,7 @@ _COPIED_AT_ONCE = 1 << 20  # bytes
 
 
 class SumsMade(BaseModel):
-    """Of one procedure."""
+    """How far one procedure has come, and who has missed which of its sums."""
 
     rounds: int = 0
     sums: dict[int, int] = {}  # by their place in its list
@@ -76,7 +76,7 @@ def payload_of(state: Arrays, tested: bool) -> list[memoryview]:
 
 
 class Checkpoints:
-    """Of one analysis."""
+    """The two files of one procedure, which is numbered `analysis` in the run."""
 
     def __init__(self, folder: Path, analysis: int) -> None:
         self._files = [folder / f"checkpoint-{analysis}{turn}" for turn in "ab"]  # the next first
@@ -114,12 +114,12 @@ class Checkpoints:
                 self._copying.start()
 
     def wait(self) -> None:
-        """Until the latest is in both files."""
+        """Waits until the latest checkpoint is in both files."""
         if self._copying:
             self._copying.join()
 
     def load(self, mends: bool = False) -> tuple[Progress, Arrays, Payload]:
-        """The latest that is whole, which `mends` the other."""
+        """The latest checkpoint that is whole. With `mends`, it is copied over the other file."""
         present = [file for file in self._files if file.exists()]
         whole = {file: header for file in present if (header := _header_if_whole(file))}
         self.damaged = [file for file in present if file not in whole]

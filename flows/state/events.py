@@ -90,7 +90,7 @@ class Events:
         self.listener: Callable[[Event], None] = lambda _: None
 
     def keep_in(self, folder: Path) -> None:
-        """The run's own, once it has one."""
+        """From now on, events are also stored in the run's folder."""
         self._file = folder / "events.jsonl"
 
     def send(self, event: Event) -> None:

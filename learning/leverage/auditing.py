@@ -47,8 +47,10 @@ def _cause(releases: list[Published], verdict: Total) -> Published | None:
     return releases[len(votes) - 1 - votes[::-1].argmax()] if votes.any() else None
 
 
-def _refusal(cause: Published | None, verdict: Total) -> CosiloError:
+def _refusal(cause: Published | None, verdict: Total, weighted: bool) -> CosiloError:
     whom = "one silo's own figures" if verdict["isolated"] else "single patients"
+    if cause is None and weighted:
+        return CosiloError(f"The weighted results would give away {whom}. {EVENER}")
     if cause is None:
         return CosiloError(
             f"This study's results would give away {whom}, and leaving a few patients out does not "
@@ -66,7 +68,7 @@ def _refusal(cause: Published | None, verdict: Total) -> CosiloError:
 
 
 class Audit:
-    """Of one run. `methods` are the analyses that it covers, by their place in the study."""
+    """One run's leverage test. `methods` are the analyses that it covers, by their place."""
 
     def __init__(self, methods: Mapping[int, Method], agreed: Agreement, exact: bool) -> None:
         self._methods, self._agreed = methods, agreed
@@ -108,10 +110,7 @@ class Audit:
 
     def _leave_out(self, releases: list[Published], verdict: Total) -> None:
         cause = _cause(releases, verdict)
-        self.refusal, self.against = _refusal(cause, verdict), self.against or cause
-        if self._weighted and not cause:
-            whom = "one silo's own figures" if verdict["isolated"] else "single patients"
-            self.refusal = CosiloError(f"The weighted results would give away {whom}. {EVENER}")
+        self.refusal, self.against = _refusal(cause, verdict, self._weighted), self.against or cause
         most = max(self._agreed.min_cell, _MOST_LEFT_OUT * (verdict["patients"] + self.left_out))
         if not 0 < verdict["leaving"] <= most - self.left_out:
             raise self.refusal

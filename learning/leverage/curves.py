@@ -30,7 +30,7 @@ from .ladders import (
 )
 from .layout import SUMMED, Layout, unpacked
 from .screening import screening_of
-from .spans import squares
+from .spans import lengths_of, squares, symmetric
 
 _PASSES = 12
 _NOTHING = 1e-9  # a variance that is rounding error, among columns of length one
@@ -38,7 +38,7 @@ _WANTED = 0.4  # how readily a time that the study asks for is blamed, beside an
 
 
 class Edges(NamedTuple):
-    """One ladder's."""
+    """The times at which one ladder is parted into cells."""
 
     ticks: Array  # rising; a cell holds the rows from one of them up to the next
     times: Array  # the number of the published time that each stands for
@@ -51,16 +51,6 @@ class Edges(NamedTuple):
 def _whitener(products: Array) -> Array:
     values, vectors = np.linalg.eigh(products)
     return np.asarray(vectors[:, values > _NOTHING] / np.sqrt(values[values > _NOTHING]))
-
-
-def _square(half: Array, size: int) -> Array:
-    products = np.zeros((size, size))
-    products[np.triu_indices(size)] = half
-    return products + np.triu(products, 1).T
-
-
-def _lengths(squared: Array) -> Array:
-    return np.sqrt(np.where(squared > 0, squared, 1))
 
 
 def _parted(products: Array, known: Array, new: Array) -> tuple[Array, Array]:
@@ -87,11 +77,11 @@ class _Span:
     def __init__(self, half: Array, first: int, ladders: Sequence[Edges]) -> None:
         owners = np.repeat(np.arange(len(ladders)), [len(edges.ticks) + 1 for edges in ladders])
         size, cells = first + len(owners), np.arange(len(owners))
-        products = _square(half, size)
+        products = symmetric(half, size)
         # A column for each cell: the rows up to its end. That of a ladder's last is its total.
         columns = np.eye(size)
         columns[first:, first:] = (owners[:, None] == owners) & (cells[:, None] <= cells)
-        lengths = _lengths((columns * (products @ columns)).sum(axis=0))
+        lengths = lengths_of((columns * (products @ columns)).sum(axis=0))
         is_edge = np.concatenate([np.zeros(first, bool), owners[:-1] == owners[1:], [False]])
         known, edges = (columns[:, some] / lengths[some] for some in (~is_edge, is_edge))
         self.known, self._rest = _parted(products, known, edges)
@@ -215,12 +205,12 @@ class ColumnAudit:
         return {"silos": np.array(high, np.int64)}
 
     def run(self, shown: Arrays, layout: Layout) -> Sums[None]:
-        """Patients cannot be left out, since the curves have them."""
+        """Refuses a study that singles anyone out. None can be left out: the curves have them."""
         size = np.flatnonzero((yield from self.sums[0]())["flags"]).max()
         new = np.append(layout.new[layout.of(SUMMED)], np.zeros(size, bool))
         total = yield from self.sums[1](shown := shown | {"size": np.array(size)})
-        products = _square(total["products"], len(new))
-        units = np.diag(1 / _lengths(products.diagonal()))
+        products = symmetric(total["products"], len(new))
+        units = np.diag(1 / lengths_of(products.diagonal()))
         known, rest = _parted(products, units[:, ~new], units[:, new])
         added = rest @ _whitener(rest.T @ products @ rest)
         if (yield from self.sums[2](shown | {"known": known, "added": added}))["silos"]:

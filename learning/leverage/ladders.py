@@ -46,7 +46,7 @@ class Weights:
         self.count = bool(self._weighting) + len(added_pieces(method, self._name))
 
     def values(self, shown: Arrays, rows: Rows) -> list[Array]:
-        """In each training row."""
+        """The weights, and then each piece, with a value for each training row."""
         if self._weighting is None:
             return []
         cohort = rows.train[ROW].to_numpy()
@@ -69,7 +69,7 @@ class Block(NamedTuple):
 
 
 def _cells(curves: Sequence[Arrays], size: int, patients: int, *, weighted: bool) -> Any:
-    """With a row a patient. Unless it is `weighted`, the cells of weights are empty."""
+    """A sparse matrix of patients by cells. Unless `weighted`, the cells of weights are empty."""
     from scipy.sparse import csr_array
 
     within(size, MOST_CELLS)
@@ -87,7 +87,7 @@ def _cells(curves: Sequence[Arrays], size: int, patients: int, *, weighted: bool
 def joined(
     memory: Memory, entries: Sequence[Entry | None], curves: Sequence[Arrays], size: int
 ) -> Iterator[Block]:
-    """Of all patients but those whom a waiver has exposed."""
+    """The releases' columns beside the curves' cells, less patients whom a waiver has exposed."""
     cells = _cells(curves, size, memory.patients.max(initial=0), weighted=True)
     for patients, columns in protected(memory, entries):
         block = Block(columns, cells[patients]).among(~np.isin(patients, memory.exposed))
@@ -106,7 +106,7 @@ def joint_products(blocks: Iterable[Block], columns: int, cells: int) -> Arrays:
 
 
 def taken(curves: Iterable[Arrays]) -> Array:
-    """Flags at the number after each curve's last."""
+    """A flag at the number after each curve's last cell, so that a sum shows the first free one."""
     flags = np.zeros(MOST_CELLS + 1, np.int32)
     flags[[min(int(curve["first"] + curve["size"]), MOST_CELLS) for curve in curves]] = 1
     return flags

@@ -15,7 +15,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Links(NamedTuple):
-    """For each of today's rows."""
+    """What the memory knows of each of today's rows."""
 
     rows: Array  # the remembered row that has all the same cells, or -1
     patients: Array  # its patient's number: a remembered one, or else a new one

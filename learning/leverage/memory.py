@@ -71,7 +71,7 @@ class Memory:
         return replace(self, patients=patients, words=words, is_number=is_number, places=places)
 
     def with_release(self, release: Published, summands: Sequence[Summand]) -> "Memory":
-        """The summands are of the latest table."""
+        """With one more release, whose summands are over the rows of the latest table."""
         cohorts, vectors, entries = list(self.cohorts), list(self.vectors), []
         found: dict[int, tuple[int, Array]] = {}
         for summand in summands:
@@ -139,7 +139,7 @@ class Memory:
 
 
 def _part(array: Array, rows: slice | Array, size: int) -> Array:
-    """An array ends with the last row that existed when it was made."""
+    """Some rows of an array, with zeros for those that came after it was made."""
     if isinstance(rows, slice):
         return padded(array[rows], size)
     return (

@@ -24,7 +24,7 @@ _MOST_PRODUCTS = 2000  # of an analysis; a silo sends half of their square in on
 
 
 def stand_in(values: pl.Series, few_missing: bool) -> float:
-    """For a missing number. A few must not stand out, since their count is never shown."""
+    """What stands for a missing number: 0, or the mean if so few are missing that it is hidden."""
     return float(np.mean(values.drop_nulls().to_numpy())) if few_missing and values.count() else 0.0
 
 
@@ -47,9 +47,10 @@ class _Piece(NamedTuple):
 
 
 class DerivedPieces:
-    """In one cohort. A missing value has the stand-in of its column: the mean in those named `few`.
+    """The pieces of an analysis's derived columns, in one cohort.
 
-    Only a condition of a feature is held to the limit of a term.
+    A missing value has the stand-in of its column, which is the mean in those named `few`. Only a
+    condition of a feature is held to the limit of a term.
     """
 
     def __init__(self, method: Method, rows: Rows, cohort: Array, few: Collection[str] = ()):

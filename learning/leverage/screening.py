@@ -33,7 +33,10 @@ def draws_curves(method: Method) -> bool:
 
 
 def _parts_silos(method: Method) -> bool:
-    """A Cox model does too, but it only compares patients, and a lone one is in no sum."""
+    """Whether each silo's rows are summed in a way of their own, as with site intercepts.
+
+    A Cox model does not count, since it only compares patients, and a lone one is in no sum.
+    """
     validation = method.analysis.validation
     by_silo = getattr(method.options, "site", None) or (validation and validation.folds == "silo")
     return bool(by_silo) and not isinstance(method.options, FollowUpOptions)
@@ -59,7 +62,7 @@ class Archive:
         return [curve for key, curve in self._curves.items() if key != without]
 
     def remember_curve(self, key: str, curve: Arrays, alone: bool) -> None:
-        """`alone` forgets all others."""
+        """Stores a curve's cells. With `alone`, all earlier curves are forgotten."""
         self._curves = ({} if alone else self._curves) | {key: curve}
 
     def found(self) -> Arrays:
@@ -84,6 +87,8 @@ def screening_of(rows: Rows) -> "Screening":
 
 
 class Screening:
+    """One silo's part in one run's clearance, pass by pass. `rows` are those still left in."""
+
     def __init__(
         self,
         run: str,
@@ -152,11 +157,11 @@ class Screening:
         return self.archive.curves(without="")
 
     def note_steps_clear(self) -> None:
-        """That this pass's columns single nobody out beside the table's curves."""
+        """Records that this pass's columns single nobody out beside the table's curves."""
         self.archive.note(self.archive.found() | {f"{self._pass}.steps": np.zeros(0, np.int64)})
 
-    def _earlier(self, releases: list[Published]) -> None:
-        """Only a waiver may leave one of this silo's releases out."""
+    def _check_listed(self, releases: list[Published]) -> None:
+        """Only under a waiver may the coordinator's list lack one of this silo's releases."""
         own = [release for release in self.archive.releases() if release.run != self._run]
         if (releases[-1].run, releases[-1].waived) != (self._run, self.waived):
             raise Violation("The coordinator misstated this run to the leverage test.")
@@ -184,7 +189,7 @@ class Screening:
         found = under("findings", shown)
         asked = b"".join(a.tobytes() for _, a in sorted((found | {"": shown["releases"]}).items()))
         if self._asked is None:
-            self._earlier(releases := unpacked(shown["releases"]))
+            self._check_listed(releases := unpacked(shown["releases"]))
             rows, memory = list(self.rows.values()), self._table()
             new = [
                 summand
@@ -273,7 +278,7 @@ class Screening:
         if self._tested:
             self._require_clear(len(STAGES))
             releases, memory = self._memory(shown)
-            self._earlier(releases)
+            self._check_listed(releases)
             *_, release = releases
             kept = np.flatnonzero(shown["kept"].reshape(len(release.roles)))
             is_tested = self.waived or f"{self._pass}.steps" in self.archive.found()

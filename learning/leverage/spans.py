@@ -19,10 +19,16 @@ def triangle(square: Array) -> Array:
     return np.asarray(square[np.triu_indices(len(square))])
 
 
-def _eigen(half: Array, lengths: Array) -> tuple[Array, Array]:
-    square = np.zeros((len(lengths), len(lengths)))
-    square[np.triu_indices(len(lengths))] = half
-    return np.linalg.eigh(square / np.outer(lengths, lengths), "U")
+def symmetric(half: Array, size: int) -> Array:
+    """The matrix whose upper `triangle` this is."""
+    square = np.zeros((size, size))
+    square[np.triu_indices(size)] = half
+    return square + np.triu(square, 1).T
+
+
+def lengths_of(squared: Array) -> Array:
+    """The columns' lengths from their squares, with 1 for an empty one."""
+    return np.sqrt(np.where(squared > 0, squared, 1))
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,8 @@ class Root:
     @classmethod
     def of(cls, products: Array, size: int) -> "Root":
         """From the `triangle` of Z'Z."""
-        rows, columns = np.triu_indices(size)
-        lengths = np.sqrt(products[rows == columns])
-        values, vectors = _eigen(products, lengths := np.where(lengths > 0, lengths, 1.0))
+        lengths = lengths_of((square := symmetric(products, size)).diagonal())
+        values, vectors = np.linalg.eigh(square / np.outer(lengths, lengths), "U")
         roots = np.sqrt(np.maximum(values, _FLOOR))
         rough = values.min(initial=1) < _CLEAR
         return cls(
@@ -45,7 +50,7 @@ class Root:
 
     def refined(self, products: Array) -> "Root":
         """Z'Z has half the digits of Z. A second pass wins them back, as in CholeskyQR2."""
-        values, vectors = _eigen(products, np.ones(len(self.lengths)))
+        values, vectors = np.linalg.eigh(symmetric(products, len(self.lengths)), "U")
         return Root(self.lengths, (vectors * np.sqrt(np.maximum(values, 0))).T @ self.matrix)
 
 
@@ -72,5 +77,5 @@ def outside(columns: Array, span: Array) -> Array:
 
 
 def squares(rows: Array) -> Array:
-    """Of rows in an orthonormal basis, their leverage."""
+    """Each row's squared length, which in an orthonormal basis is its leverage."""
     return np.asarray(np.einsum("ij,ij->i", rows, rows))

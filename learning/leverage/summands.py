@@ -246,7 +246,7 @@ def _weighted(
 
 
 def _outcomes(method: Method, frame: pl.DataFrame, cohort: Array) -> Iterator[Summand]:
-    """Times are put in order, and never added up."""
+    """The outcomes' columns. A time of follow-up has none, since it is only put in order."""
     for column in method.outcomes():
         values = frame[column.name].to_numpy()
         if column.kind == "binary":
@@ -318,7 +318,7 @@ def _overlaps(method: Method, summed: list[Summand]) -> Iterator[Summand]:
 
 
 def summands(method: Method, found: Arrays, rows: Rows) -> Iterator[Summand]:
-    """The same list at every silo, whatever its rows."""
+    """An analysis's columns of Z. Every silo has the same list, whatever its rows."""
     scored = [rows.test] if found["tested"] else []
     if "validation" in found:
         aside = set_aside(rows.train, classes_of(method), float(found["validation"]), rows.silo)

@@ -52,7 +52,7 @@ class Illustration:
 
 
 def _times(published: list[dict[float, Cell]], end: float) -> list[float]:
-    """Those nearest to evenly spaced round times, among the times that most groups have."""
+    """Where to print numbers at risk: at published times that are near evenly spaced round ones."""
     known = Counter(time for own in published for time, rows in own.items() if is_number(rows))
     strides = [stride for stride in _STRIDES if 3 <= end / stride < _MOST_TIMES + 1] or [end / 4]
 

@@ -86,8 +86,16 @@ def _rows(asked: AnalysisSettings, outcome: Outcome) -> Iterator[str]:
         yield f"In all, {shown(lines[-1][1])} rows were used. {others}"
 
 
+def _by(options: _Options) -> str:
+    return f", for each level of {options['by']}" if options.get("by") else ""
+
+
+def has_standard_errors(outcome: Outcome) -> bool:
+    return any("std_error" in row for row in outcome.coefficients.values())
+
+
 def _described(options: _Options) -> Iterator[str]:
-    by = f", for each level of {options['by']}" if options.get("by") else ""
+    by = _by(options)
     yield (
         "Numbers were described by mean and standard deviation, and by median and quartiles read "
         f"from counts between cut points, and categories by counts{by}."
@@ -103,7 +111,7 @@ def _entry(options: _Options) -> Iterator[str]:
 
 
 def _curves(options: _Options, outcome: Outcome) -> Iterator[str]:
-    by = f", for each level of {options['by']}" if options.get("by") else ""
+    by = _by(options)
     if competing := options.get("competing"):
         yield (
             f"Cumulative incidence was estimated by Aalen and Johansen's method for "
@@ -196,7 +204,7 @@ def _missing(asked: AnalysisSettings, options: _Options, outcome: Outcome) -> It
 
 def _errors(asked: AnalysisSettings, options: _Options, got: AnalysisSummary) -> Iterator[str]:
     outcome = got.outcome
-    if any("std_error" in row for row in outcome.coefficients.values()):
+    if has_standard_errors(outcome):
         if not (robust := _noted(outcome, _ROBUST)):
             by = "Student's t" if options["kind"] == "linear" else "the normal distribution"
             by = "Student's t" if _noted(outcome, _IMPUTED) else by
@@ -208,7 +216,7 @@ def _errors(asked: AnalysisSettings, options: _Options, got: AnalysisSummary) ->
     elif got.rounds and not (outcome.coefficients and options.get("ridge")):
         strategy = f", by {asked.training.strategy}" * bool(asked.training.strategy)
         yield f"It was trained for {got.rounds:,} round{'s' * (got.rounds > 1)}{strategy}."
-    if outcome.coefficients and not any("std_error" in r for r in outcome.coefficients.values()):
+    if outcome.coefficients and not has_standard_errors(outcome):
         yield "It has no standard errors."
 
 

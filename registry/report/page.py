@@ -40,7 +40,7 @@ class Picture:
 
     @property
     def size(self) -> dict[str, int]:
-        """In pixels, which a word processor does not work out."""
+        """Its width and height in pixels, which a word processor does not work out."""
         points = re.findall(r'(width|height)="([\d.]+)pt"', self.svg)[:2]
         return {side: round(float(length) * 4 / 3) for side, length in points}
 
@@ -57,7 +57,7 @@ class Section:
 
     @property
     def prefix(self) -> str:
-        """Of its files."""
+        """How the names of its files begin."""
         return f"{self.title}." if self.title else ""
 
     @property
@@ -105,7 +105,7 @@ def _section(title: str, asked: AnalysisSettings, got: AnalysisSummary) -> Secti
         for table in printed_tables(outcome.tables, outcome.metrics, asked.features)
     ]
     delayed = bool(getattr(asked.model, "entry", None))
-    is_exact = any("std_error" in row for row in outcome.coefficients.values())
+    is_exact = methods.has_standard_errors(outcome)
     drawn = [*illustrations(outcome, asked.features, delayed), *_by_round(got.history, is_exact)]
     return Section(title, asked, got, tables, [_picture(about) for about in drawn])
 

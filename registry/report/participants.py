@@ -14,7 +14,7 @@ Counted = tuple[str, Cell]
 
 @dataclass(frozen=True)
 class FlowDiagram:
-    """Of the analyses that left out the same rows."""
+    """One diagram, for all the analyses that left out the same rows."""
 
     whole: Cell
     removed: tuple[Counted, ...]

@@ -70,7 +70,7 @@ class Credentials(ABC):
         return []
 
     def _note(self, event: str, **facts: Any) -> None:
-        """For whoever keeps an audit log."""
+        """A silo writes the event to its audit log. An analyst has none."""
         return None
 
     @property

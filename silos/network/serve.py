@@ -55,7 +55,7 @@ class Server:
             self._wait = min(2 * self._wait, _LONGEST_WAIT)
 
     def _converse(self, link: Link) -> None:
-        """For an hour, or until the tables on offer change."""
+        """Answers the hub's requests for an hour, or until the tables on offer change."""
         tables = list(self._agent.config.tables)
         skew = self._membership.greet(link, tables)
         if fault := clock_fault(skew):

@@ -54,7 +54,7 @@ def _lines(file: Path, position: int = 0) -> Iterator[bytes]:
 
 
 def _entries(lines: Iterable[bytes]) -> Iterator[Entry]:
-    """With those that were carried over from an archive. Only `verified` minds a damaged line."""
+    """The lines' entries, and any carried over from an archive. Damaged lines are passed over."""
     for entry in filter(None, map(_entry, lines)):
         yield from entry["carried"] if entry["event"] == ARCHIVED else [entry]
 

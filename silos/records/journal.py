@@ -38,7 +38,7 @@ def run_folder(home: Path, run: str) -> Path:
 
 
 class Locals:
-    """What never leaves, as it stood after each sum that may yet count.
+    """A silo's private state in a run, as it stood after each sum that may yet count.
 
     A sum that left nothing has no file. So that a lost file is not taken for that, an empty one
     marks the sum from which each has left something.
@@ -72,6 +72,7 @@ class Locals:
         return self._held[kept]
 
     def save(self, position: Position, local: Arrays, kept: Position | None) -> None:
+        """Stores this sum's state and keeps that of `kept`, in case the sum goes on without it."""
         wanted = {position: local} | ({kept: self.load(kept)} if kept else {})
         spent = [
             self._file(old)
@@ -91,7 +92,7 @@ class Locals:
         self._held = wanted
 
     def clear(self) -> None:
-        """With any file that a crash left half written."""
+        """Deletes all of it, with any file that a crash left half written."""
         for file in (*self._folder.glob("local-*"), *self._folder.glob(".partial-*")):
             file.unlink()
 

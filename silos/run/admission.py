@@ -86,7 +86,7 @@ class Admission:
         )
 
     def _check_protocol(self, id: str, study: Study, begins: bool, counts: bool = True) -> None:
-        """Without `counts`, the last of its runs can still be resumed."""
+        """Refuses a suspended protocol, and with `counts` one whose runs are used up."""
         if self.rehearsal or not (study.protocol and study.under_protocol):
             return
         name = study.protocol.name

@@ -48,6 +48,7 @@ class SiloRun:
         self.session_id, self.session, self._pending, self._ahead = id, session, None, None
 
     def _sum(self, attempt: m.Attempt) -> Sum:
+        """The sum that is asked for, if the approved study has it, and among so many silos."""
         analysis, restart, phase, step = attempt.position.order()
         procedures = self.plan.procedures
         if analysis >= len(procedures) or phase >= len(procedures[analysis].sums):
@@ -72,7 +73,7 @@ class SiloRun:
         return self.plan.procedures[position.analysis] is self.plan.clearing
 
     def _shown(self, attempt: m.Attempt, payload: memoryview) -> _Step:
-        """The state that this sum is about."""
+        """The state that this sum is about: sent whole, as an increment, or some time before."""
         if payload:
             (shown, about), parts, step = unpack(payload), [payload], self._step
             if has_increment(shown) and "weights" not in shown:
@@ -105,6 +106,7 @@ class SiloRun:
         return m.Dealt(key=key, packets=packets)
 
     def _pay(self, sum: Sum, step: _Step) -> None:
+        """Charges the budget for the whole run at its first sum, and for noise that is redrawn."""
         record, study = self.journal.record, self.plan.study.name
         if not record.charged:
             self._ledger.charge(record.run, study, self.plan.releases())

@@ -74,7 +74,7 @@ def keep(config: SiloConfig, record: RunRecord, name: str, model: Model, local: 
 
 
 def _newest_first(folder: Path, pattern: str) -> list[Path]:
-    """By their last use."""
+    """The files that match, those that were used last first."""
     return sorted(folder.glob(pattern), key=lambda file: -file.stat().st_mtime_ns)
 
 

@@ -28,7 +28,7 @@ from .reading import read_rows, rows_digest
 
 
 def _read(methods: Iterable[Method]) -> set[object]:
-    """Their columns. A derived one goes by its expression, which an operator must have seen."""
+    """The columns that they read. A derived one goes by its expression, as operators see it."""
     return {own.derivation.terms.get(c.name, c.name) for own in methods for c in own.columns()}
 
 

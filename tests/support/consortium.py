@@ -7,7 +7,7 @@ import numpy as np
 from hub_members import control, member, serve_in_thread, sessions_of
 from sites import write_silo
 
-from cosilo.flows.run.members import assemble, propose, refusals
+from cosilo.flows.run.members import assemble, propose, raise_if_refused
 from cosilo.flows.run.rounds import Rounds
 from cosilo.flows.state.checkpoint import Progress
 from cosilo.learning.driver import Driver
@@ -51,7 +51,7 @@ class Consortium:
 
     async def _approved(self, hub, study, accept_risk):
         sessions = sessions_of(hub, study, f"run{next(self.runs)}")
-        refusals(await propose(hub, study, proposal := sessions.run.proposal))
+        raise_if_refused(await propose(hub, study, proposal := sessions.run.proposal))
         for name in proposal.members:
             approvals = Approvals(SiloConfig.load(self.configs[name].file))
             approvals.approve(approvals.find(proposal_id(proposal))[0], accept_risk=accept_risk)

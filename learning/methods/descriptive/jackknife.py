@@ -56,7 +56,7 @@ class _Influences(NamedTuple):
         return np.concatenate([self.rows["first"], self.rows["stay"]])
 
     def squares(self) -> Array:
-        """Of the patients' influences, summed, after each interval."""
+        """The sum of the patients' squared influences, after each interval."""
         order = np.argsort(self._times, kind="stable")
         times, changes = self._times[order], self.changes[:, order]
         units = pl.Series(np.tile(self.rows[UNIT], 2)[order])
@@ -81,7 +81,7 @@ class _Influences(NamedTuple):
 
 
 def _curves(rows: pl.DataFrame, events: Array, at_risk: Array) -> Iterator[_Influences]:
-    """Of one group: on log survival, and on each cause's incidence."""
+    """One group's influences on its log survival, and then on each cause's incidence."""
     first, stay, cause, weight = (rows[n].to_numpy() for n in ("first", "stay", "cause", "weight"))
     hazards, jumps = share(events, at_risk), share(1.0, at_risk - events[0])
 
@@ -120,14 +120,14 @@ def _test_scores(rows: pl.DataFrame, had: Array, events: Array, at_risk: Array) 
 
 
 def _some(intervals: Array, levers: int, copies: int) -> Array:
-    """As many as a correction is made at."""
+    """The intervals, evenly spread, at which the correction for estimated weights is made."""
     count = min(len(intervals), max(100, _MOST_LEVERED // (levers * copies))) if levers else 0
     return np.asarray(intervals[np.linspace(0, len(intervals) - 1, count).round().astype(int)])
 
 
 class Jackknife:
     def __init__(self, tabulation: Tabulation, copies: int = 1) -> None:
-        """So many `copies` of it share a sum."""
+        """With imputed weights, so many `copies` of it travel in one sum, and share its room."""
         self._tabulation, self._copies = tabulation, copies
         reveals = (
             "for robust bands, the summed squares of each patient's influence on the curves and "

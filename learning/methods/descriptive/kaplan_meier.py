@@ -35,7 +35,7 @@ from .published_steps import Showable, showable
 from .round_times import nearest, spaced
 from .shared_steps import SharedSteps, Times
 from .weighted_curves import ImputedWeights, Weighted
-from .weighted_table import Heft
+from .weighted_table import WeightSums
 
 _MEDIANS = ("median", "median_low", "median_high")
 _COMPETING = (
@@ -172,7 +172,7 @@ class Survival(Weighable, Method[SurvivalOptions]):
         return self.grid if self.counts.times is None else np.array(self.counts.times, np.float64)
 
     def run(self) -> Sums[Outcome]:
-        clustered, variances, heft = self.counts.clustered, None, None
+        clustered, variances, summed = self.counts.clustered, None, None
         robust, stated, weights, shown = self._robust, self._leading, Outcome(), NO_ARRAYS
         if clustered and self.causes:
             raise CosiloError(
@@ -183,10 +183,10 @@ class Survival(Weighable, Method[SurvivalOptions]):
         if isinstance(robust, Weighted):
             weighed = yield from robust.weighing.run()
             table = yield from tabulate(weighed.shown)
-            risks, heft, variances, weights, shown = yield from robust.run(table, stated, weighed)
+            risks, summed, variances, weights, shown = yield from robust.run(table, stated, weighed)
         elif isinstance(robust, ImputedWeights):
             table = yield from tabulate({})
-            risks, heft, variances, weights, shown = yield from robust.run(table, stated)
+            risks, summed, variances, weights, shown = yield from robust.run(table, stated)
         else:
             risks = (table := (yield from tabulate({}))).risks()
             if clustered or (self.causes and table.delayed):
@@ -195,7 +195,7 @@ class Survival(Weighable, Method[SurvivalOptions]):
             wanted = partial(_median_intervals, risks=risks, variances=variances)
             table = yield from self.tabulation.narrowed(table, wanted)
         used, estimates = np.flatnonzero(table.sizes), _estimates(table, risks, variances)
-        chosen = {g: self._times(table, g, estimates[g].survival, heft) for g in used.tolist()}
+        chosen = {g: self._times(table, g, estimates[g].survival, summed) for g in used.tolist()}
         if self.counts.waived is not None:
             chosen = yield from self.steps.run(table, chosen, shown, self.counts)
         curves = [self._curve(table, g, estimates[g], times) for g, times in chosen.items()]
@@ -222,11 +222,11 @@ class Survival(Weighable, Method[SurvivalOptions]):
         causes += [(_HIDDEN, curves[place].line.label) for place in np.flatnonzero(hidden)]
         counts = self.counts
         outcome = Outcome(counts.rows, counts.dropped, {}, {}, tables, plots, self._notes(causes))
-        outcome |= self._tests(risks, used, variances if clustered or heft else None)
+        outcome |= self._tests(risks, used, variances if clustered or summed else None)
         return outcome | weights
 
     def _tests(self, risks: Risks, used: Array, variances: Variances | None) -> Outcome:
-        """One for each cause. The metrics are those of the event itself."""
+        """A log-rank test for each cause. The metrics are those of the event itself."""
         tests = []
         for c, events in enumerate(risks.tested):
             robust = variances.tests[c][np.ix_(used, used)] if variances else None
@@ -238,9 +238,9 @@ class Survival(Weighable, Method[SurvivalOptions]):
         return Outcome(metrics=metrics, tables={"log_rank": rows} if rows else {})
 
     def _times(
-        self, table: LifeTable, group: int, estimate: ProductLimit, heft: Heft | None
+        self, table: LifeTable, group: int, estimate: ProductLimit, summed: WeightSums | None
     ) -> Times:
-        grid, safe = self.grid, showable(table, group, self._leading, self.agreed.min_cell, heft)
+        grid, safe = self.grid, showable(table, group, self._leading, self.agreed.min_cell, summed)
         at = partial(_values, table, group, table.before[1, group], estimate)
         drawn = Showable(*(spaced(times, at(times)["survival"]) for times in safe))
         drawn = Showable(
@@ -334,7 +334,7 @@ def _values(
     times: Array,
     bare: bool = False,
 ) -> Arrays:
-    """`events` are those before each of the table's cuts."""
+    """A curve's published columns at some times. `events` are those before each of the cuts."""
     _, after = table.around(times)
     counts = {
         "at_risk": table.at_risk_at(group, times),

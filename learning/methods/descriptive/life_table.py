@@ -55,7 +55,7 @@ class Risks(NamedTuple):
         return Risks(self.starts, events, at_risk, self)
 
     def within(self, table: "LifeTable") -> "Risks":
-        """In every interval of a table that may be finer than the one they came from."""
+        """These risks in each interval of a table, which may be finer than their own."""
         whole = Risks(table.cuts[:-1], table.events_by_cause, table.at_risk)
         if self.counted is None or not len(self.starts):
             return whole
@@ -109,11 +109,11 @@ class LifeTable:
 
     @property
     def events_by_cause(self) -> Array:
-        """As `Risks` has them."""
+        """The events of any cause, and then of each that competes, by group and interval."""
         return np.concatenate([self.events[None], np.diff(self.causes[0])])
 
     def risks(self) -> Risks:
-        """In the intervals that hold an event."""
+        """The events and the rows at risk, in the intervals that hold an event."""
         held = self.events.any(axis=0)
         return Risks(self.cuts[:-1][held], self.events_by_cause[..., held], self.at_risk[:, held])
 
@@ -292,5 +292,5 @@ class Tabulation:
         return table.joined(self.around_times(shown), total["before"])
 
     def narrowed(self, table: LifeTable, wanted: Wanted) -> Sums[LifeTable]:
-        """By `search`, for intervals that were not known to be wanted during `run`."""
+        """Narrows further intervals, which were not known to be wanted during `run`."""
         return self._split(self.search, table, wanted, 0)

@@ -26,12 +26,12 @@ class ProductLimit(NamedTuple):
 
 
 def share(part: Array | float, whole: Array) -> Array:
-    """Nothing of nothing."""
+    """`part` over `whole`, or 0 where the whole is 0."""
     return np.asarray(part / np.where(whole > 0, whole, np.inf))
 
 
 def log_log_band(chance: Array, variance: Array) -> tuple[Array, Array]:
-    """At 95%, from the `variance` of the log of a chance. It is nil at 0 and at 1."""
+    """A 95% band, from the `variance` of the log of a chance. It has no width at 0 and at 1."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         spread = np.exp(_Z * np.nan_to_num(np.sqrt(variance) / -np.log(chance), neginf=0))
     return chance**spread, chance ** (1 / spread)

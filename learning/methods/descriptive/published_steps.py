@@ -19,7 +19,7 @@ import numpy as np
 from ...method import Array
 from .life_table import LifeTable, patients
 from .round_times import FINE, round_times
-from .weighted_table import Heft
+from .weighted_table import WeightSums
 
 # The least length of a step in which nothing happens, beside the other part of what was split.
 # Shorter ones, or ones that end at a fine time, would close in on the next patient to leave.
@@ -128,7 +128,7 @@ def _split(
 
 
 def showable(
-    table: LifeTable, group: int, stated: Array, min_cell: int, heft: Heft | None
+    table: LifeTable, group: int, stated: Array, min_cell: int, summed: WeightSums | None
 ) -> Showable:
     """The `stated` times are tried first."""
     rounds, own = round_times(table.clock.power)
@@ -162,9 +162,9 @@ def showable(
         return [*whole, *by_cause(starts, ends)]
 
     def uneven(outcomes: slice, starts: Array, ends: Array) -> Array:
-        if heft is None:
+        if summed is None:
             return np.zeros(len(starts), bool)
-        sizes = heft.effective(group, ticks[starts], ticks[ends])[outcomes]
+        sizes = summed.effective(group, ticks[starts], ticks[ends])[outcomes]
         return np.asarray((sizes < min_cell - 1e-6).any(axis=0))
 
     ends = np.isin(np.arange(last + 1), (0, last))

@@ -1,8 +1,8 @@
 """Quartiles from counts below public cut points.
 
 The cut points are round numbers about the pooled mean, and each further sum splits in ten the
-interval that holds a quartile. An interval with fewer than `min_cell` rows is
-not split, so the search never closes in on one patient's value.
+interval that holds a quartile. An interval with fewer than `min_cell` rows is not split, so the
+search never closes in on one patient's value.
 """
 
 import numpy as np

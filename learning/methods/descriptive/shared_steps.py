@@ -15,7 +15,7 @@ from .life_table import LifeTable, Tabulation
 
 
 class Times(NamedTuple):
-    """Those of one group's curve."""
+    """The times at which one group's curve is published."""
 
     shown: Array  # in its table
     plotted: Array  # those, and more

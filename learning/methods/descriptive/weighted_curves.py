@@ -21,7 +21,7 @@ from .jackknife import Jackknife, Variances
 from .life_table import LifeTable, Risks, Tabulation
 from .log_rank import excess_events
 from .product_limit import product_limit
-from .weighted_table import Heft, WeightedTable
+from .weighted_table import WeightedTable, WeightSums
 
 IMPUTATIONS = 20
 _MOST_SUMMED = 5_000_000  # events and rows at risk, by imputation, group and time
@@ -29,7 +29,7 @@ _MOST_SUMMED = 5_000_000  # events and rows at risk, by imputation, group and ti
 
 class WeightedCurves(NamedTuple):
     risks: Risks
-    heft: Heft
+    summed: WeightSums
     variances: Variances
     outcome: Outcome  # of the weights
     shown: Arrays  # from which a silo has them; of several imputations, the first's
@@ -46,13 +46,13 @@ class Weighted:
         self.sums = [self._table.sum, self._jackknife.sum]
 
     def run(self, table: LifeTable, stated: Array, weighed: Weighed) -> Sums[WeightedCurves]:
-        risks, heft = yield from self._table.run(table, stated)
+        risks, summed = yield from self._table.run(table, stated)
         variances = yield from self._jackknife.run(table, risks, weighed)
-        return WeightedCurves(risks, heft, variances, weighed.outcome, weighed.shown)
+        return WeightedCurves(risks, summed, variances, weighed.outcome, weighed.shown)
 
 
 def _estimates(risks: Risks) -> Array:
-    """As `Variances.curves` has their variances."""
+    """Log survival and each cause's incidence, laid out as `Variances.curves` is."""
     found = np.zeros((*risks.events.shape[:2], len(risks.starts) + 1))
     for g, at_risk in enumerate(risks.at_risk):
         events, *causes = risks.events[:, g]
@@ -64,12 +64,12 @@ def _estimates(risks: Risks) -> Array:
 
 
 def _pooled(each: Sequence[WeightedCurves], units: Sequence[float]) -> WeightedCurves:
-    """Each imputation's weights are in a unit of their own."""
+    """By Rubin's rules. Each imputation's weights are first multiplied by its own unit."""
 
     def mean(arrays: Sequence[Array], power: int = 1) -> Array:
         return np.asarray(np.mean([a * u**power for a, u in zip(arrays, units, strict=True)], 0))
 
-    risks, hefts, variances, outcomes, shown = zip(*each, strict=True)
+    risks, summed, variances, outcomes, shown = zip(*each, strict=True)
     count, (_, events, at_risk, _) = len(each), zip(*risks, strict=True)
     share = (1 + 1 / count) / max(count - 1, 1)
     estimates = np.array([*map(_estimates, risks)])
@@ -84,10 +84,10 @@ def _pooled(each: Sequence[WeightedCurves], units: Sequence[float]) -> WeightedC
     tests = mean([own.tests for own in variances], 2)
     tests += share * np.einsum("mci,mcj->cij", scores, scores)
     # The mean of the squares is at least the square of the mean, so no step seems too large.
-    _, weights, squares = zip(*hefts, strict=True)
+    _, weights, squares = zip(*summed, strict=True)
     return WeightedCurves(
         risks[0].counted.weighted(mean(events), mean(at_risk)),
-        Heft(hefts[0].ticks, mean(weights), mean(squares, 2)),
+        WeightSums(summed[0].ticks, mean(weights), mean(squares, 2)),
         Variances(variances[0].starts, curves, tests),
         pooled_fit([*map(Fit, outcomes)]).outcome,
         shown[0],
@@ -95,7 +95,7 @@ def _pooled(each: Sequence[WeightedCurves], units: Sequence[float]) -> WeightedC
 
 
 class ImputedWeights:
-    """It needs a life table of all rows, since who is trimmed differs between imputations."""
+    """`Weighted` on each imputation. Its life table is of all rows, as each trims other ones."""
 
     def __init__(self, method: Method, weighting: Weighting, tabulation: Tabulation) -> None:
         self._copies = [

@@ -12,7 +12,7 @@ from .life_table import LifeTable, Risks, Tabulation
 from .product_limit import share
 
 
-class Heft(NamedTuple):
+class WeightSums(NamedTuple):
     """By outcome, group and tick: the weights of rows with an earlier one, and their squares."""
 
     ticks: Array
@@ -66,7 +66,7 @@ class WeightedTable:
         sums = [self._of_group(frame.filter(group=g), starts, ticks) for g in groups]
         return {name: np.stack([own[name] for own in sums], axis=1) for name in sums[0]}
 
-    def run(self, table: LifeTable, stated: Array) -> Sums[tuple[Risks, Heft]]:
+    def run(self, table: LifeTable, stated: Array) -> Sums[tuple[Risks, WeightSums]]:
         counted = table.risks()
         shown = table.shown | {"starts": counted.starts, "stated": stated}
         ticks, left = self._ends(shown), table.before.sum(axis=(0, 1))
@@ -74,4 +74,4 @@ class WeightedTable:
         needed = np.diff(before, append=left[-1]) > 0  # any other has the sums of the next
         total = yield from self.sum(shown | {"needed": needed})
         risks = counted.weighted(total["events"], total["at_risk"][0])
-        return risks, Heft(ticks[needed], total["weights"], total["squares"])
+        return risks, WeightSums(ticks[needed], total["weights"], total["squares"])

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from ...method import Abreast, Array, Arrays, Method, Rows, Sum, Sums
+from .forest import binning
 
 SORTED = "sorted features"  # in a silo's memo
 
@@ -38,8 +39,7 @@ class Quantiles:
         searches = {i: self._search(sum) for i, sum in self.counts.items() if usable[i]}
         found = yield from self.abreast.run(searches)
         stated = (np.array(self.features[column.name].grid, np.float64) for column in self.columns)
-        edges = [found.get(i, grid) for i, grid in enumerate(stated)]
-        return {"edges": np.concatenate(edges), "edge_counts": np.array([*map(len, edges)])}
+        return binning([found.get(i, grid) for i, grid in enumerate(stated)])
 
     def _search(self, between: Sum) -> Sums[Array]:
         grid = _FIRST_GRID

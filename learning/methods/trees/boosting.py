@@ -52,7 +52,7 @@ def _walk(trees: Supervised, kind: "type[W]", state: Arrays, rows: Rows, frame: 
 
 
 def walked_scores(trees: Supervised, state: Arrays, rows: Rows, stride: int = 1) -> Arrays:
-    """From the outputs that boosting has left at the silo."""
+    """The model's summed scores, from the outputs that boosting has left at the silo."""
     from .traversal import TrainingWalk, Walk
 
     sums = nested("train", _walk(trees, TrainingWalk, state, rows, rows.train).score(state, stride))
@@ -70,7 +70,7 @@ def walked_rows(
 
 
 class Boost(Loop):
-    """`asked` lists the leaves whose histograms the next sum holds."""
+    """Grows the trees, a level a sum. The state's `asked` lists the next sum's leaves."""
 
     def __init__(
         self, trees: Supervised[TreeOptions], rounds: int, rate: float, min_leaf: int

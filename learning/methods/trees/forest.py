@@ -26,6 +26,11 @@ GROWN = ("splits", "sets", "sizes", "values")
 Divide = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
+def binning(edges: Sequence[Array]) -> Arrays:
+    """Each feature's cut points, as a forest's arrays hold them."""
+    return {"edges": np.concatenate(edges), "edge_counts": np.array([*map(len, edges)])}
+
+
 class Bins:
     """Each feature's bins: its levels or the spans between its edges, and last one for missing."""
 

@@ -6,6 +6,7 @@ from ...method import Array, Arrays, Method, Rows, Sum, Sums
 from ...noisy.bounds import Bounds
 from ...noisy.patients import finite, row_weights
 from ...noisy.sums import NoisySum
+from .forest import binning
 
 _CELLS, _SEARCHES = 10, 3
 _MOST_BINS = 32  # cuts are drawn at random, so finer ones gain nothing
@@ -47,7 +48,7 @@ class NoisyQuantiles(NoisySum):
             )
         cuts = dict(zip(self.limits, grids, strict=True))
         edges = [np.unique(cuts.get(c.name, self.features[c.name].grid)) for c in self.columns]
-        return {"edges": np.concatenate(edges), "edge_counts": np.array([*map(len, edges)])}
+        return binning(edges)
 
 
 def _quantiles(grid: Array, counts: Array, error: float, shares: Array) -> Array:

@@ -54,7 +54,7 @@ class PrivateTrees(PrivateSupervised[TreeOptions], Trees):
         return NoisyBoost(self, share)
 
     def calibration(self) -> Sequence[MeanCalibration | ClassCalibration]:
-        """A class's error is never clipped."""
+        """Only a regression needs one, since a class's error is never clipped."""
         return super().calibration() if self.task == "regression" else []
 
     def shifted(self, model: Arrays, shift: Array) -> Arrays:

@@ -23,7 +23,7 @@ def summed_up(
     outcome: Outcome,
     history: dict[int, dict[str, float]],
 ) -> AnalysisSummary:
-    """Of the analysis that `progress` has just ended."""
+    """The summary of the analysis whose last procedure `progress` has just ended."""
     method, last = plan.procedures[progress.analysis].method, progress.tallies[-1]
     steps = zip(plan.procedures, plan.names, progress.tallies, strict=False)
     name = plan.names[progress.analysis]
