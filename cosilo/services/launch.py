@@ -53,7 +53,7 @@ def launch(
         orders = None if silos else home.folder("orders")  # a service may have its own /tmp
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "cosilo-", orders)))
         log = home.folder("logs") / "run.log"
-        warm = Forked.ask(home, folder / "warm", log) if servers.is_up(home) else None
+        warm = Forked.ask(home, folder / "warm", log, study_file) if servers.is_up(home) else None
         file = folder / ("warm" if warm else "order")  # a worker that answers late must find none
         job = warm or Child("cosilo.flows.job", file, log=log, listens=True)
         stack.enter_context(job)

@@ -40,6 +40,14 @@ class Errand(BaseModel):
     log: str
     folder: str
     environment: dict[str, str]
+    files: dict[str, tuple[int, int] | None]  # those that the run needs, as the caller sees them
+
+
+def identity(path: str) -> tuple[int, int] | None:
+    """Which file a path leads to. A service has its own /tmp, and each process its /dev/stdin."""
+    with suppress(OSError):
+        return (found := Path(path).stat()).st_dev, found.st_ino
+    return None
 
 
 def installed() -> str:
@@ -65,16 +73,18 @@ class Forked:
         connection.settimeout(None)
 
     @classmethod
-    def ask(cls, home: Home, order: Path, log: Path) -> Self | None:
-        """None if there is no worker, or it is not set up as this process is."""
+    def ask(cls, home: Home, order: Path, log: Path, study: Path | None) -> Self | None:
+        """None if there is no worker, or it is set up otherwise, or it sees other files."""
         with suppress(CosiloError, OSError, ValueError):
             if (standby := Standby.read(Standby.file(home))) and standby.setting == setting():
+                needed = [str(p.absolute()) for p in (Path(), order.parent, study) if p]
                 errand = Errand(
                     secret=standby.secret,
                     order=str(order),
                     log=str(log),
                     folder=str(Path.cwd()),
                     environment=environment(),
+                    files={path: identity(path) for path in needed},
                 )
                 connection = socket.create_connection(("127.0.0.1", standby.port), _SECONDS)
                 connection.sendall(errand.model_dump_json().encode() + b"\n")

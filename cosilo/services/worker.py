@@ -27,7 +27,7 @@ from ..registry.store import Store
 from ..studies import load_study
 from .child import follow_parent
 from .servers import LOOPBACK
-from .warm import Errand, Standby, installed, setting
+from .warm import Errand, Standby, identity, installed, setting
 
 _MOST_BYTES = 1 << 20
 _QUIET_SECONDS = 1.0  # that a spare leaves to the run which has just begun
@@ -116,9 +116,8 @@ def _next_errand(listener: socket.socket, secret: str, loaded: str) -> tuple[soc
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with connection.makefile("rb") as lines:
                 errand = Errand.model_validate_json(line := lines.readline(_MOST_BYTES))
-            # Under a service manager, the caller's temporary files may be out of reach.
             allowed = hmac.compare_digest(errand.secret.encode(), secret.encode())
-            if allowed and Path(errand.order).parent.is_dir():
+            if allowed and all(identity(path) == own for path, own in errand.files.items()):
                 return connection.dup(), line
     sys.exit("The installed packages have changed, so the worker ends, to be started afresh.")
 

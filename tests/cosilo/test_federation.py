@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from subprocess import PIPE
 
 import numpy as np
 import polars as pl
@@ -112,3 +113,11 @@ def test_prefect_needs_its_password(federation):
 def test_the_coordinators_keys_are_for_its_owner_alone(federation):
     secrets = [*federation.home.glob("hub/*.*"), federation.home / "prefect" / "password"]
     assert len(secrets) > 3 and all(file.stat().st_mode & 0o077 == 0 for file in secrets)
+
+
+def test_a_study_that_the_warm_worker_cannot_see_is_read_by_the_command(federation):
+    """As under systemd, where the worker has its own /tmp and no home folders."""
+    wait_for((federation.home / "worker.json").exists)
+    run = federation.start("run", "/dev/stdin", stdin=PIPE)
+    errors = run.communicate(study_text("piped", top="holdot = 0.3"), timeout=120)[1]
+    assert "did you mean 'holdout'" in errors
