@@ -160,8 +160,8 @@ def onboard(hub: Host, silo: Host) -> Daemon:
     return agent
 
 
-def start(hub: Host, name: str, log: str) -> Daemon:
-    study = (EXAMPLE / "study.toml").read_text().replace('"admissions"', f'"{name}"')
+def start(hub: Host, name: str, log: str, top: str = "") -> Daemon:
+    study = top + (EXAMPLE / "study.toml").read_text().replace('"admissions"', f'"{name}"')
     (hub.folder / f"{name}.toml").write_text(study.replace("rounds = 10", f"rounds = {ROUNDS}"))
     return Daemon(hub, log, "cosilo", "run", f"{name}.toml", "--json")
 
@@ -209,7 +209,8 @@ def federate(stack: ExitStack, root: Path, cut: str, seconds: float) -> dict:
     print(f"{cut}$ cosilo silo serve {cut}.toml\n{agents[cut].text()}")
     require(bits(disturbed) == bits(undisturbed), "the cut changed no bit of any coefficient")
 
-    run = start(hub, "readmissions", "next")
+    # With one more silo, its results less the first study's would be that silo's own.
+    run = start(hub, "readmissions", "next", f'waive = "{NEWCOMER} has joined."\n')
     approve(silos, agents | {NEWCOMER: newcomer}, "readmissions")
     following = run.result()
     require(NEWCOMER in following["silos"], f"{NEWCOMER} took part in the next study")
