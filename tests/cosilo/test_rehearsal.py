@@ -182,6 +182,13 @@ def test_help_and_silo_commands_load_neither_prefect_nor_mlflow():
     assert not {"prefect", "mlflow"} & set(loaded)
 
 
+def test_starting_a_run_and_printing_its_result_load_neither_polars_nor_numpy():
+    code = "import sys, cosilo.cli, cosilo.services.launch, cosilo.registry.report.results; "
+    code += "print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"polars", "numpy"} & set(loaded)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
