@@ -36,7 +36,7 @@ def require_new(file: Path, outside: Path) -> None:
 
 
 def files_in(folder: Path, but: tuple[str, ...]) -> dict[str, Path]:
-    """By their paths in it, less those that match a pattern."""
+    """A folder's files by their paths in it, less those that match a pattern in `but`."""
     found = (path for path in sorted(folder.rglob("*")) if path.is_file())
     named = {path.relative_to(folder).as_posix(): path for path in found}
     return {n: path for n, path in named.items() if not any(fnmatch(n, p) for p in but)}

@@ -29,3 +29,8 @@ class DataError(CosiloError):
     def __init__(self, text: str, detail: str = "") -> None:
         super().__init__(text)
         self.detail = detail
+
+
+def in_full(error: CosiloError) -> str:
+    """The error's text with any detail, which may quote a cell and so must stay on this machine."""
+    return f"{error} {error.detail if isinstance(error, DataError) else ''}".strip()

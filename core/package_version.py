@@ -11,7 +11,7 @@ NOT_INSTALLED = "not installed"
 
 
 def package_version(package: str) -> str:
-    """With a digest of its source, since a file on the path, or one being edited, has no number."""
+    """A package's version and a digest of its source, which may change under the same number."""
     spec = (PathFinder.find_spec(package) or find_spec(package)) if package.isidentifier() else None
     if spec is None:
         return NOT_INSTALLED

@@ -44,7 +44,7 @@ Name = Annotated[str, AfterValidator(check_name)]
 
 
 def without_defaults(model: BaseModel, dumped: dict[str, Any], but: Collection[str]) -> Any:
-    """So that a key which nobody sets changes nothing for a release that does not know it."""
+    """Leave out the keys at their defaults, so that a release that lacks one can read the rest."""
     fields = type(model).model_fields
     return {
         key: value

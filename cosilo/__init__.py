@@ -137,7 +137,7 @@ def predict(
     from .core.images import Folder
     from .learning.predict import predict
     from .registered import find_model
-    from .silos.tables.rows import predict_file
+    from .silos.tables.prediction import predict_file
 
     found, _ = find_model(model)
     if isinstance(rows, str | Path):

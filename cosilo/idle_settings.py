@@ -114,7 +114,7 @@ def _check_bounds(study: Study, methods: list[Method]) -> None:
 
 
 def refuse_idle(study: Study, methods: list[Method]) -> None:
-    """`methods` are those of the study's analyses, in order."""
+    """Refuse any setting with no effect. `methods` are those of the study's analyses, in order."""
     _check_derived(study, methods)
     _check_features(study, methods)
     _check_training(study, methods)

@@ -10,7 +10,7 @@ from .learning.model import Model
 
 
 def find_model(reference: str) -> tuple[Model, str]:
-    """With its versioned URI. On an analyst's machine, it is the hub's."""
+    """A registered model and its versioned URI. On an analyst's machine, it is the hub's."""
     from .analyst import remote_hub
 
     if hub := remote_hub():

@@ -17,7 +17,7 @@ from .registered import with_registered
 
 
 def load_study(source: str | Path | Mapping[str, Any]) -> Study:
-    """From its file, or from a dictionary of the same keys."""
+    """Read and check a study, from its file or from a dictionary of the same keys."""
     file = Path("The study" if isinstance(source, Mapping) else source)
     given = deepcopy(dict(source)) if isinstance(source, Mapping) else read_toml(file)
     model = given.get("model")

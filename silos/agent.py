@@ -8,7 +8,7 @@ from polars.exceptions import PanicException
 
 from ..core import logs
 from ..core.disk import disk_fault
-from ..core.errors import CosiloError, DataError, lacks
+from ..core.errors import CosiloError, DataError, in_full, lacks
 from ..core.record import Unreadable
 from ..learning.model import Model
 from ..privacy.identity import Violation, digest
@@ -20,7 +20,7 @@ from .config import SiloConfig
 from .notices import Notices
 from .records import keys
 from .records.audit import AuditLog
-from .records.journal import Locals, RunRecord, run_folder
+from .records.journal import Locals, RunRecord, close_run, run_folder
 from .run import models
 from .run.admission import Admission, OnHold
 from .run.contributions import SiloRun
@@ -43,7 +43,7 @@ class Agent:
             return self._answer(request, payload)
         except DataError as error:
             reason = f"{error} (Its operator sees more with `cosilo silo check`.)"
-            self._keep_private(f"{error} {error.detail}")
+            self._keep_private(in_full(error))
         except CosiloError as error:
             reason, counts = str(error), not isinstance(error, OnHold | Unreadable)
             passing = isinstance(error, Unreadable) and isinstance(request, m.Deliver)
@@ -79,10 +79,8 @@ class Agent:
             raise DataError("Its own file is not valid.", str(error)) from None
         if config.name != self.config.name:
             raise CosiloError("Its own file now has another name. Its operator must restart it.")
-        self.config, self._admission = (
-            config,
-            Admission(config, self._admission.rehearsal, self._tell),
-        )
+        self.config = config
+        self._admission = Admission(config, self._admission.rehearsal, self._tell)
 
     def _answer(self, request: m.Request, payload: memoryview) -> tuple[m.Answer, Words | None]:
         match request:
@@ -174,8 +172,6 @@ class Agent:
             self._tell(f"Run {request.run} has {'ended' if request.finished else 'stopped'}.")
         folder = run_folder(self.config.home, request.run)
         if request.finished and (record := RunRecord.read(folder / "run.json")):
-            record.closed = True
-            record.write(folder / "run.json")
-            Locals(folder).clear()
+            close_run(self.config.home, record)
         self._audit.append("left a run", run=request.run, finished=request.finished)
         return m.Done()

@@ -7,12 +7,11 @@ from functools import partial
 
 from ..core.atomic import private_folder
 from ..core.disk import cannot_write, in_words
-from ..core.errors import CosiloError, DataError, lacks
+from ..core.errors import CosiloError, DataError, in_full, lacks
 from ..core.settings import suggestion
 from ..learning.method.kinds import KINDS
 from ..learning.method.study import Study
 from ..learning.plan import Plan
-from ..privacy.identity import fingerprint
 from .approval.approvals import Approvals
 from .approval.policy import allowed_plan
 from .config import SiloConfig
@@ -37,10 +36,6 @@ def _table(config: SiloConfig, name: str) -> _Findings:
     yield True, f"{rows:,} rows; columns: {', '.join(columns[:60])}{', ...' * (len(columns) > 60)}"
 
 
-def _in_full(error: CosiloError) -> str:
-    return f"{error} {error.detail if isinstance(error, DataError) else ''}".strip()
-
-
 class _Tolerated:
     """The faults that `[privacy]` keeps from the coordinator: the first of each kind."""
 
@@ -49,7 +44,7 @@ class _Tolerated:
 
     def __call__(self, fault: DataError, instead: str) -> None:
         self.lines.setdefault(
-            str(fault), f"{_in_full(fault)} With [privacy] the study goes on. {instead}"
+            str(fault), f"{in_full(fault)} With [privacy] the study goes on. {instead}"
         )
 
 
@@ -64,7 +59,7 @@ def private_faults(config: SiloConfig, plan: Plan) -> list[str]:
         read_rows(config, plan, found := _Tolerated(), only_checks=True)
         return [*found.lines.values(), *codings(config, plan)]
     except CosiloError as error:
-        return [f"This silo will refuse the study. {_in_full(error)}"]
+        return [f"This silo will refuse the study. {in_full(error)}"]
 
 
 def _study(config: SiloConfig, study: Study, silos: int | None) -> _Findings:
@@ -103,7 +98,7 @@ def _connection(config: SiloConfig) -> _Findings:
 
 
 def _identity(config: SiloConfig) -> _Findings:
-    yield True, f"fingerprint {fingerprint(keys.identity(config).public)}"
+    yield True, f"fingerprint {keys.own_fingerprint(config)}"
 
 
 def _policy(config: SiloConfig) -> _Findings:
@@ -150,7 +145,7 @@ def _results(
         try:
             yield from ((what, passed, text) for passed, text in check())
         except CosiloError as error:
-            yield what, False, _in_full(error)
+            yield what, False, in_full(error)
         except ModuleNotFoundError as error:
             yield what, False, lacks(error.name)
         except OSError as error:
@@ -158,7 +153,7 @@ def _results(
 
 
 def vital_signs(config: SiloConfig) -> Iterator[tuple[int, str]]:
-    """Without reading a table or the log. 0 is in order, 1 awaits the operator, 2 is a fault."""
+    """Checks that read no table or log, by level: 0 is in order, 1 awaits the operator, 2 fails."""
     running = is_serving(config.home)
     yield 2 * (not running), f"`cosilo silo serve` is {'' if running else 'not '}running"
     for what, passed, text in _results(

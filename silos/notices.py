@@ -25,7 +25,7 @@ class Notices:
         self._send("", title, "`cosilo silo check SILO.toml` tells why.")
 
     def _send(self, about: str, title: str, body: str) -> None:
-        """Once a day, and off the path of the hub's requests."""
+        """Send it at most once a day, in a thread, so that no request of the hub's waits for it."""
 
         def send() -> None:
             if fault := notify(title, body):

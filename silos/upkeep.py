@@ -13,7 +13,7 @@ from .approval.approvals import DAY
 from .config import SiloConfig
 from .network.serve import is_serving
 from .records.audit import AuditLog, Entry
-from .records.journal import Locals, RunRecord, run_folder
+from .records.journal import RunRecord, close_run, run_folder
 
 _OWN_FILE, _STATE = "silo.toml", "state"  # in a backup
 _PASSING = ("*.lock", "*.partial-*", "faults.log*", "runs/*/local-*")
@@ -26,12 +26,6 @@ def back_up(config: SiloConfig, file: Path) -> None:
     if not state:
         raise CosiloError(f"{config.home} is empty: this silo has nothing to back up yet.")
     write_backup(file, Manifest(of="silo"), {_OWN_FILE: config.file} | state)
-
-
-def _close(home: Path, record: RunRecord) -> None:
-    record.closed = True
-    record.write(run_folder(home, record.run) / "run.json")
-    Locals(run_folder(home, record.run)).clear()
 
 
 def _open_runs(home: Path) -> list[RunRecord]:
@@ -58,7 +52,7 @@ def restore(silo_file: Path, file: Path, accept_risk: bool) -> tuple[int, Manife
                 "by the runs made since, and give the same command with --accept-risk."
             )
         for run in _open_runs(state := unpacked / _STATE):  # or they could go on without paying
-            _close(state, run)
+            close_run(state, run)
         lost = files_in(state, ("audit.head",) if log.file.exists() else ())
         moves = {path: home / name for name, path in lost.items()}
         moves[unpacked / _OWN_FILE] = silo_file
@@ -71,7 +65,7 @@ def restore(silo_file: Path, file: Path, accept_risk: bool) -> tuple[int, Manife
 
 
 def archive(config: SiloConfig, file: Path) -> str | None:
-    """Gives what is wrong with the archived log, if anything."""
+    """Move the audit log's entries to a file. Gives what is wrong with their chain, if anything."""
     require_new(file, config.home)
     log, fault = AuditLog(config.home), None
     try:
@@ -81,7 +75,7 @@ def archive(config: SiloConfig, file: Path) -> str | None:
         fault = str(error).partition(". ")[0].replace(str(log.file), str(file))
     for run in _open_runs(config.home):
         if run.started < time.time() - _OPEN_DAYS * DAY:
-            _close(config.home, run)
+            close_run(config.home, run)
 
     @cache
     def is_open(run: str) -> bool:

@@ -28,7 +28,7 @@ _PATIENCE_SECONDS, _PAUSE_SECONDS = 600, 2  # while a run's hub cannot be reache
 
 
 class Unreachable(CosiloError):
-    """Unlike a refusal, it may pass."""
+    """The hub cannot be reached. Unlike a refusal, that may pass."""
 
 
 class RemoteHub(Credentials):
@@ -70,18 +70,18 @@ class RemoteHub(Credentials):
 
     @contextmanager
     def asking(
-        self, wish: str, message: m.Message, timeout: float = _SLOW_SECONDS
+        self, command: str, message: m.Message, timeout: float = _SLOW_SECONDS
     ) -> Iterator[HTTPResponse]:
         self.keep_fresh()
         with closing(self.link(timeout)) as link:
             try:
-                yield link.post(f"/analyst/{wish}", [message.model_dump_json().encode()])
+                yield link.post(f"/analyst/{command}", [message.model_dump_json().encode()])
             except NETWORK_ERRORS as error:
                 self._next_greeting = 0
                 raise Unreachable(link.explain(error)) from None
 
-    def _ask(self, wish: str, message: m.Message, timeout: float = _SLOW_SECONDS) -> bytes:
-        with self.asking(wish, message, timeout) as response:
+    def _ask(self, command: str, message: m.Message, timeout: float = _SLOW_SECONDS) -> bytes:
+        with self.asking(command, message, timeout) as response:
             return response.read()
 
     def status(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..core.disk import in_words
-from ..core.errors import CosiloError, DataError, lacks
+from ..core.errors import CosiloError, in_full, lacks
 from ..core.threads import thread_settings
 from ..terminal import printable
 from . import coordinator, schedule, silo, silo_upkeep, study, upkeep
@@ -52,8 +52,7 @@ def main() -> None:
     try:
         app()
     except CosiloError as error:
-        detail = error.detail if isinstance(error, DataError) else ""
-        sys.exit(printable(f"Error: {error} {detail}".rstrip()))
+        sys.exit(printable(f"Error: {in_full(error)}"))
     except ModuleNotFoundError as error:
         sys.exit(f"Error: {lacks(error.name)}")
     except BrokenPipeError:

@@ -33,7 +33,7 @@ Out = Annotated[
 
 
 def default_home() -> "Home":
-    """For a command that only a coordinator has."""
+    """The home of a command that only a coordinator has. An analyst's is refused."""
     from ..flows.state.home import Home
 
     if (home := Home.default()).is_analysts:
@@ -51,3 +51,10 @@ def silo_config(file: Path) -> "SiloConfig":
     config = SiloConfig.load(file)
     require_owner(config.home)
     return config
+
+
+def name_of(study: str) -> str:
+    """A study's name, given that name or its file."""
+    from ..studies import load_study
+
+    return load_study(Path(study)).name if study.endswith(".toml") else study

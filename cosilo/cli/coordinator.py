@@ -68,7 +68,7 @@ def ui(
     from ..registry.store import Store
     from ..services import servers
     from ..services.processes import listen
-    from ..services.up import browse
+    from ..services.ui import serve_uis
 
     home = Home.default()
     store = Store(home.path)
@@ -90,7 +90,7 @@ def ui(
         show()
         return
     with suppress(KeyboardInterrupt):
-        browse(home, port, show)
+        serve_uis(home, port, show)
 
 
 @app.command()

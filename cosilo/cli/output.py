@@ -20,7 +20,7 @@ _MOST_LINES = 60  # of a table; the report has them all
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no infinity."""
+    """Replace each infinity and NaN with None, since JSON has neither."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -92,7 +92,7 @@ def check_out(out: Path | None, source: Path) -> None:
 
 
 def write_predictions(predictions: "pl.DataFrame", out: Path | None) -> None:
-    """With the row's number first, so that a row without a prediction is no blank line."""
+    """Write CSV. Each line begins with its row's number, so that none is blank."""
     import polars as pl
 
     from ..registry.text import inert

@@ -8,7 +8,7 @@ import typer
 
 from ..core.errors import CosiloError
 from ..terminal import say, say_table
-from .arguments import Silos, StudyFile, StudyName, default_home
+from .arguments import Silos, StudyFile, StudyName, default_home, name_of
 
 if TYPE_CHECKING:
     from ..flows.prefect.schedules import Schedules
@@ -25,14 +25,6 @@ def _schedules() -> Iterator["Schedules"]:
     home = default_home()
     with prefect_server(home) as server:
         yield Schedules(home, Prefect(server))
-
-
-def _name(study: str) -> str:
-    from pathlib import Path
-
-    from ..studies import load_study
-
-    return load_study(Path(study)).name if study.endswith(".toml") else study
 
 
 @app.command()
@@ -82,7 +74,7 @@ def list_() -> None:
 def pause(study: StudyName) -> None:
     """Start no more runs of a study until it is resumed."""
     with _schedules() as schedules:
-        schedules.pause(name := _name(study))
+        schedules.pause(name := name_of(study))
     say(f"Paused {name}.")
 
 
@@ -90,7 +82,7 @@ def pause(study: StudyName) -> None:
 def resume(study: StudyName) -> None:
     """Let a paused schedule go on."""
     with _schedules() as schedules:
-        schedules.resume(name := _name(study))
+        schedules.resume(name := name_of(study))
     say(f"Resumed {name}.")
 
 
@@ -98,5 +90,5 @@ def resume(study: StudyName) -> None:
 def remove(study: StudyName) -> None:
     """Remove a schedule. Its runs and models stay."""
     with _schedules() as schedules:
-        schedules.remove(name := _name(study))
+        schedules.remove(name := name_of(study))
     say(f"Removed the schedule of {name}.")

@@ -11,7 +11,7 @@ import typer
 from ..core.errors import CosiloError
 from ..core.logs import stamped
 from ..terminal import say, say_if_possible, say_table
-from .arguments import Json, Out, RowsFile, SiloFile, StudyName, silo_config
+from .arguments import Json, Out, RowsFile, SiloFile, StudyName, name_of, silo_config
 
 if TYPE_CHECKING:
     from ..silos.approval.approvals import Approvals, Candidate
@@ -29,15 +29,8 @@ def _approvals(config: "SiloConfig") -> "Approvals":
     return Approvals(config)
 
 
-def _fingerprint(config: "SiloConfig") -> str:
-    from ..privacy.identity import fingerprint
-    from ..silos.records.keys import identity
-
-    return fingerprint(identity(config).public)
-
-
 def _proposed(config: "SiloConfig", study: str) -> list["Candidate"]:
-    """By name or id or, to be sure of the content, by the study's own file."""
+    """The proposals of a study, given its name, its id or, to be sure of the content, its file."""
     from ..studies import load_study
 
     if not study.endswith(".toml"):
@@ -70,10 +63,11 @@ def join(silo: SiloFile, token: Annotated[str, typer.Argument(help="The invitati
     """Make this silo's keys, and get its certificate from the hub."""
     from ..silos.messages import Token
     from ..silos.network.membership import Membership
+    from ..silos.records.keys import own_fingerprint
 
     config = silo_config(silo)
     Membership(config).join(Token.parse(token))
-    say(f"Joined as {config.name}, with the fingerprint {_fingerprint(config)}.")
+    say(f"Joined as {config.name}, with the fingerprint {own_fingerprint(config)}.")
     say(f"Give that to the other silos' operators directly. Next: cosilo silo serve {silo}")
 
 
@@ -169,10 +163,7 @@ def approve(
 @app.command()
 def reject(silo: SiloFile, study: StudyName) -> None:
     """Reject a study, or withdraw its approval. A run under way stops at its next step."""
-    from ..studies import load_study
-
-    config, found = silo_config(silo), []
-    name = load_study(Path(study)).name if study.endswith(".toml") else study
+    config, name, found = silo_config(silo), name_of(study), []
     with suppress(CosiloError) if _approvals(config).reject_unreadable(name) else nullcontext():
         found = _proposed(config, study)
     for entry in found:
@@ -233,8 +224,8 @@ def log(
 def predict(silo: SiloFile, study: StudyName, file: RowsFile, out: Out = None) -> None:
     """Predict each row of a file, with the model that this silo received."""
     from ..silos.run.models import received
+    from ..silos.tables.prediction import predict_file
     from ..silos.tables.read import files_of
-    from ..silos.tables.rows import predict_file
     from .output import check_out, write_predictions
 
     check_out(out, file)

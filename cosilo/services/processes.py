@@ -48,7 +48,7 @@ def _not_proxied() -> str:
 
 
 def environment() -> dict[str, str]:
-    """Without a SOCKS proxy that httpx cannot use: it would then refuse even loopback."""
+    """A child's variables: no telemetry, and no SOCKS proxy that would make httpx fail."""
     usable = ("socks5:", "socks5h:") if find_spec("socksio") else ()
     own = {
         name: value

@@ -56,7 +56,7 @@ class Scheduler:
             self._start(run, flow_run, run.id)
 
     def _follow_paused(self, run: Run) -> None:
-        """Until Resume or Cancel is pressed in Prefect."""
+        """Resume or cancel a paused run, once that button has been pressed in Prefect."""
         state = run.flow_run and self._prefect.state(run.flow_run)
         if state in ("SCHEDULED", "PENDING", "RUNNING") and run.resumes < MAX_RESUMES:
             self._resume(run, run.flow_run)

@@ -18,14 +18,14 @@ UP_LOCK = "up"
 
 
 class Ports(Record):
-    """Remembered, so that links between MLflow and Prefect stay good."""
+    """The UIs' ports, which are remembered so that links between MLflow and Prefect stay good."""
 
     prefect: int = 4200
     mlflow: int = 5000
 
 
 def ports(home: Home) -> Ports:
-    """At first the usual ones, or any that are free in their place."""
+    """The remembered ports. At first they are the usual ones, or free ones in their place."""
     with suppress(Unreadable):
         if known := Ports.read(home.path / "ports.json"):
             return known

@@ -93,7 +93,7 @@ def _time(seconds: float | None) -> str | None:
 
 
 def _silo(home: Home, member: Member, online: set[str]) -> tuple[SiloStatus, str | None]:
-    """With what is wrong with it, if anything."""
+    """A silo's status, and a warning if anything is wrong with it."""
     name, seen = member.name, presence_of(home.hub, member.name)
     days_left = (seen.certificate_ends - time.time()) / 86400 if seen else _WARNING_DAYS
     status: Reach

@@ -1,7 +1,6 @@
 """`cosilo up`: the hub, the scheduler and both UIs, kept running."""
 
 import secrets
-import select
 import socket
 import sys
 import threading
@@ -146,18 +145,3 @@ def _repeat(who: str, work: Callable[[], None], pause: float, tell: Callable[[st
             time.sleep(pause)
 
     threading.Thread(target=for_ever, daemon=True).start()
-
-
-def browse(home: Home, port: int | None, ready: Callable[[], None]) -> None:
-    """Both UIs alone. Prefect's starts when a link to it is first followed."""
-    with ExitStack() as stack:
-        listener = stack.enter_context(servers.claim_port(home, "mlflow", port))
-        mlflow = stack.enter_context(servers.start_mlflow_ui(home, listener))
-        unserved = [] if PrefectServer.outside() else [servers.claim_port(home, "prefect", None)]
-        servers.wait_for_mlflow_ui(home, mlflow)
-        ready()
-        while mlflow.alive:
-            if select.select(unserved, [], [], 0.5)[0]:
-                with unserved.pop() as listener:
-                    stack.enter_context(servers.start_prefect(home, listener, "browsing"))
-        raise CosiloError(f"MLflow's UI has ended: {mlflow.last_words()}")

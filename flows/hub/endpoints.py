@@ -74,7 +74,7 @@ class Hub:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_PLAIN_BYTES)
         for handler in (self.enrol, self.renew, self.hello, self.exchange):
             app.router.add_post(f"/{handler.__name__}", handler)
-        app.router.add_post("/analyst/{wish:[a-z]+}", self.analyst)
+        app.router.add_post("/analyst/{command:[a-z]+}", self.analyst)
         return app
 
     @web.middleware

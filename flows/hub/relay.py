@@ -36,7 +36,7 @@ class Relay:
             raise CosiloError(f"A request states its size, of at most {m.MAX_MESSAGE_BYTES:,}.")
         if (gateway := Contact.read(self._file)) is None or request.transport is None:
             raise web.HTTPServiceUnavailable
-        url = f"http://127.0.0.1:{gateway.port}/{request.match_info['wish']}"
+        url = f"http://127.0.0.1:{gateway.port}/{request.match_info['command']}"
         headers = {ANALYST_HEADER: analyst, SECRET_HEADER: gateway.secret}
         response = web.StreamResponse()
         open.append(connection := request.transport)

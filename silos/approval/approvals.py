@@ -56,7 +56,7 @@ def proposal_id(proposal: Proposal) -> str:
 
 
 def asker(analyst: str | None) -> dict[str, Any]:
-    """For an entry of the audit log. One without an analyst is the coordinator's own."""
+    """The key that names an analyst in the audit log. An entry without it is the coordinator's."""
     return {"analyst": analyst} if analyst else {}
 
 
@@ -168,7 +168,7 @@ class Approvals:
             raise Unreadable(f"{error} Or its operator can approve or reject again.") from None
 
     def receive(self, proposal: Proposal, study: Study, analyst: str | None = None) -> bool:
-        """Tells whether it is new."""
+        """Store a proposal and log who asked for it. Gives whether it is new."""
         id = proposal_id(proposal)
         file = self.folder / f"{id}.proposal.json"
         with suppress(Unreadable):  # then it is written again
@@ -213,7 +213,7 @@ class Approvals:
         return sorted(n for n in used if decision and decision.packages.get(n) != installed(n))
 
     def all(self) -> list[Candidate]:
-        """The most recently proposed last."""
+        """Every proposal that can be read, with its decision. The most recent is last."""
         listed = []
         for file in self._proposed():
             with suppress(CosiloError):  # `faults` names it
@@ -299,7 +299,7 @@ class Approvals:
         self._reject(entry.id, entry.study.name)
 
     def reject_unreadable(self, name_or_id: str) -> bool:
-        """Those of its proposals whose files are damaged or lost, which the log still names."""
+        """Reject a study's proposals whose files are damaged or lost, which the log still names."""
         readable, is_id = {entry.id for entry in self.all()}, len(name_or_id) >= ID_DIGITS
         names = {
             entry["id"]: entry["study"]

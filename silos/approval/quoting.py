@@ -31,7 +31,7 @@ def names(many: Iterable[str]) -> str:
 
 
 def quoted(value: object) -> str:
-    """Whole, and much as it is written in a study's file."""
+    """A value in full, much as it is written in a study's file."""
     if isinstance(value, dict):
         return f"{{ {assigned(value)} }}"
     if isinstance(value, list | tuple):

@@ -97,6 +97,13 @@ class Locals:
             file.unlink()
 
 
+def close_run(home: Path, record: RunRecord) -> None:
+    """Mark a run as one that cannot go on, and delete the private state that it kept for that."""
+    record.closed = True
+    record.write(run_folder(home, record.run) / "run.json")
+    Locals(run_folder(home, record.run)).clear()
+
+
 class Journal:
     def __init__(self, home: Path, record: RunRecord, clears: bool) -> None:
         """`clears` tells that the run's first procedure is a clearance."""

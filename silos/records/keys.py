@@ -8,7 +8,7 @@ from filelock import FileLock
 from ...core.atomic import private_folder
 from ...core.errors import CosiloError
 from ...core.record import Record
-from ...privacy.identity import Identity
+from ...privacy.identity import Identity, fingerprint
 from ..config import SiloConfig
 
 
@@ -37,6 +37,10 @@ def _keys(config: SiloConfig, joining: bool = False) -> Keys:
 
 def identity(config: SiloConfig, joining: bool = False) -> Identity:
     return Identity(bytes.fromhex(_keys(config, joining).identity))
+
+
+def own_fingerprint(config: SiloConfig) -> str:
+    return fingerprint(identity(config).public)
 
 
 def row_key(config: SiloConfig) -> bytes:

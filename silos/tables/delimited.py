@@ -148,7 +148,7 @@ class _Reader:
         return skeleton == (separator * (width - 1) + b"\n") * count
 
     def _parse(self, block: bytes, numeric: set[int], lines: range) -> pl.DataFrame | None:
-        """None if the block needs a closer look."""
+        """Read a regular block with Polars. Gives None if it must be read record by record."""
         kinds = {
             str(at): pl.Float64 if at in numeric else pl.String for at in range(self.shape.width)
         }

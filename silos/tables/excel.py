@@ -144,7 +144,7 @@ def _with_errors(texts: pl.DataFrame, sheet: fastexcel.ExcelSheet) -> pl.DataFra
 def _data_rows(
     texts: pl.DataFrame, formulas: list[int], above: int, width: int, request: TableRequest
 ) -> pl.Series:
-    """`formulas` are rows that count though they may look empty."""
+    """The rows under the header that are not blank. `formulas` count, though they may look so."""
     has_cells = pl.any_horizontal(pl.all().fill_null("").str.strip_chars(SPACES) != "")
     rows = texts.select(has_cells).to_series().arg_true().cast(pl.Int64)
     rows = rows.append(pl.Series(formulas, dtype=pl.Int64)).unique().sort()

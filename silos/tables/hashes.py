@@ -25,7 +25,7 @@ def text_word(text: str, key: bytes) -> int:
 
 
 def mix(words: Hashes) -> Hashes:
-    """In place."""
+    """Scramble each word in place, by the finaliser of SplitMix64."""
     words ^= words >> np.uint64(30)
     words *= np.uint64(0xBF58476D1CE4E5B9)
     words ^= words >> np.uint64(27)
@@ -55,7 +55,7 @@ def words_of(column: pl.Series, key: bytes) -> Hashes:
 
 
 def add_column(total: Hashes, words: Hashes, name: str, key: bytes) -> None:
-    """Adding makes the order of the columns irrelevant. Uses up `words`."""
+    """Add a column to each row's hash, so that their order is irrelevant. Uses up `words`."""
     salt = np.uint64(text_word(f"column {name}", key))
     for start in range(0, len(total), _STRIDE):
         part = words[start : start + _STRIDE]
@@ -64,7 +64,7 @@ def add_column(total: Hashes, words: Hashes, name: str, key: bytes) -> None:
 
 
 def row_hashes(frame: pl.DataFrame, key: bytes, names: Collection[str] | None = None) -> Hashes:
-    """One for each row of a prepared frame, whatever its position and unit."""
+    """A hash of each row of a prepared frame, whatever its position and unit."""
     total = np.full(frame.height, text_word("row", key), np.uint64)
     for column in frame:
         if column.name not in (ROW, UNIT) and (names is None or column.name in names):

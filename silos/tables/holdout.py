@@ -70,7 +70,7 @@ def _canonical(cell: str, mark: str) -> str | None:
 
 
 def by_family(families: pl.Series, share: float) -> pl.Series:
-    """Under a key that all silos have, or one would train on what another holds out."""
+    """Hold out whole families, by a key that all silos share, so that they hold out the same."""
     return _below(words_of(families, b"family"), share) & families.is_not_null()
 
 

@@ -56,7 +56,7 @@ def data_rows(
     request: TableRequest,
     place: Callable[[int], str],
 ) -> pl.DataFrame:
-    """Without repeats of the header.
+    """The body without repeats of the header. A row of units or of totals is a fault.
 
     `body` has the first column, needed or not. `edges` has whole rows at both ends, by their line.
     """

@@ -47,7 +47,7 @@ def champion_sources(method: Method) -> list[Column]:
 def request_for(
     source: Source, methods: Collection[Method], spare: list[Column], on_fault: OnFault
 ) -> TableRequest:
-    """`spare` are read too, if the table has them."""
+    """What to read of a table for these methods. `spare` are read too, if the table has them."""
     public, private, shared = [], [], set()
     for method in methods:
         public += (named := method.sources())

@@ -10,7 +10,7 @@ import polars as pl
 from ...core.arrays import Array
 from ...core.errors import DataError
 from ...learning.cells.columns import ROW, UNIT, Column
-from ...learning.cells.faults import OnFault, refuse
+from ...learning.cells.faults import OnFault
 from ...learning.cells.reader import Cells
 from ...learning.method import Method, Predictor
 from ...learning.method.rows import WholeTable
@@ -64,10 +64,10 @@ def read_parts(
     key: bytes,
     splits: Mapping[str, Holdout],
     remembered: Basis | None,
-    on_fault: OnFault = refuse,
-    only_checks: bool = False,
+    on_fault: OnFault,
+    only_checks: bool,
 ) -> tuple[list[Part], WholeTable]:
-    """Rows get words only if there are `remembered` columns, even none, to add the study's to."""
+    """Read a table and split it. Cells are hashed for its memory unless `remembered` is None."""
     source, file = config.tables[study.table], Basis.file(config.home, study.table)
     by_row = not (source.unit or source.test_path or source.test_query)
     share = study.holdout if any(isinstance(method, Predictor) for method in methods) else None

@@ -37,9 +37,8 @@ def _check_name(file: Path) -> None:
         content = "a web page or XML. Open it in Excel, and save it as .xlsx"
     else:
         content = _CONTENTS[found]
-    is_binary = found == "text" and (
-        b"\0\0" in start or start.startswith(b"PAR1")
-    )  # damaged, as its own reader will say
+    # Such a file is damaged, as its own reader will say.
+    is_binary = found == "text" and (b"\0\0" in start or start.startswith(b"PAR1"))
     if found != format_of(file) and not is_binary:
         raise DataError(
             f"The table's file is not what its name says: it holds {content}, and correct `path` "

@@ -53,7 +53,7 @@ def _bent(method: Method) -> Iterator[str]:
 
 
 def refuse_record_numbers(cells: Cells, method: Method) -> None:
-    """Over the whole table, so that no filter plays a part."""
+    """Refuse such a column. It is judged over the whole table, so that no filter plays a part."""
     for name in dict.fromkeys(_bent(method)):
         if is_record_number(cells.numbers(name).values.to_numpy()):
             raise DataError(

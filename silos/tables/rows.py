@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -27,14 +26,12 @@ from ...learning.cells.reader import complete
 from ...learning.method import Method, Predictor, Rows
 from ...learning.method.rows import INCOMPLETE
 from ...learning.method.study import Study
-from ...learning.model import Model
 from ...learning.plan import PARENT
-from ...learning.predict import inputs, predict_cells
 from ..config import SiloConfig
 from ..source import Source
 from . import holdout, needs
 from .parts import Part, read_parts
-from .read import cells_of, read_file, read_table
+from .read import cells_of, read_table
 from .record_numbers import refuse_record_numbers
 from .request import TableRequest
 from .trained import Holdout, Trained
@@ -144,35 +141,6 @@ def inspect_table(config: SiloConfig, table: str) -> tuple[list[str], int]:
             holdout.units_of(cells, source.unit)
     names = [name.strip() for name in request.renamed(tables[0].header, "The table")]
     return [name for name in names if name], sum(raw.height for raw in tables)
-
-
-def predict_file(
-    model: Model, file: Path, source: Source | None = None, files: Path | None = None
-) -> pl.DataFrame:
-    """`source` says how the site writes its tables. Images are in `files`, or beside the file."""
-    columns = inputs(model)
-    request = TableRequest(
-        # Leaving out a footer is right for the table's own file, and loses rows of any other.
-        (source or Source(path=str(file))).model_copy(update=_own_layout(source, file)),
-        [column.name for column in columns],
-        {column.name for column in columns if column.kind == "number"},
-        {column.name for column in columns if column.may_be_absent},
-        to_predict=True,
-    )
-    with own_errors():
-        raw = read_file(file, request)
-        found = replace(raw, files=raw.files or (files or file.parent).resolve())
-        cells = cells_of(found, request, request.numbers)
-    predicted = predict_cells(model, cells)
-    # A folder's files have no order that its user knows.
-    return pl.DataFrame(raw.columns).hstack(predicted) if raw.files else predicted
-
-
-def _own_layout(source: Source | None, file: Path) -> dict[str, None]:
-    paths = (source.path, source.test_path) if source else ()
-    if file.name in {Path(path).name for path in paths if path}:
-        return {}
-    return {"header_row": None} | ({"footer_rows": None} if source and source.footer_rows else {})
 
 
 def _source(config: SiloConfig, table: str) -> Source:

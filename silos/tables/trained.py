@@ -12,7 +12,7 @@ from .holdout import Basis
 
 
 def _copies(of: Hashes, among: Hashes) -> pl.Series:
-    """`among` is sorted."""
+    """How often each hash in `of` occurs in `among`, which is sorted."""
     return pl.Series(among.searchsorted(of, "right") - among.searchsorted(of))
 
 

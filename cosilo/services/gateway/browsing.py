@@ -68,7 +68,7 @@ def without_prefect(content: bytes) -> bytes:
 
 
 def _login() -> dict[str, str]:
-    """To an outside server, from MLflow's own variables."""
+    """The header that logs in to an outside server, from MLflow's own variables."""
     user, password = (os.environ.get(f"MLFLOW_TRACKING_{k}") for k in ("USERNAME", "PASSWORD"))
     if user and password:
         return {
@@ -79,7 +79,7 @@ def _login() -> dict[str, str]:
 
 
 def _refusal(status: int, code: str, message: str) -> web.Response:
-    """In the form that MLflow's pages read."""
+    """An error, in the form that MLflow's pages read."""
     preface = Preface(status=status, headers={"Content-Type": "application/json"})
     why = json.dumps({"error_code": code, "message": message})
     return web.Response(body=preface.line() + why.encode())

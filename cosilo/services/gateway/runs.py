@@ -45,7 +45,7 @@ class AnalystRuns:
         return Bookmark(run=id, offset=file.stat().st_size if file.exists() else 0)
 
     def _goes_on(self, run: Run) -> bool:
-        """Without being asked to. `cosilo up` resumes one whose process has died."""
+        """Whether a run will go on unasked. `cosilo up` resumes one whose process has died."""
         will_resume = run.status == "interrupted" and run.resumable and run.resumes < MAX_RESUMES
         return run.status == "running" or will_resume or self._home.is_locked(run.lock_name)
 

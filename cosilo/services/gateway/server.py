@@ -1,7 +1,7 @@
 """The gateway's process, on loopback: `-m cosilo.services.gateway.server HOME SOCKET PACKAGES`.
 
 It answers the hub alone, which says whose certificate a request came with. It stands apart so that
-no analyst's request can hold up the silos' sums. Browsing, and the methods in `_wishes`, are all
+no analyst's request can hold up the silos' sums. Browsing, and the methods in `_commands`, are all
 that an analyst can reach.
 """
 
@@ -46,7 +46,7 @@ T = TypeVar("T")
 
 
 def _told_plainly(work: Callable[[], T]) -> T:
-    """The analyst would otherwise take a fault of ours for one of the network."""
+    """Turn an unforeseen error into a refusal, or it would look like a fault of the network."""
     try:
         return work()
     except CosiloError:
@@ -65,9 +65,9 @@ class Gateway:
         self._runs, self._threads = AnalystRuns(home, packages), ThreadPoolExecutor(64)
         self._errands: Counter[str] = Counter()
         self._submitted: defaultdict[str, deque[float]] = defaultdict(deque)
-        wishes = self.status, self.check, self.run, self.resume, self.follow, self.cancel
-        self._wishes: dict[str, Callable[[str, bytes], Awaitable[object]]] = {
-            wish.__name__: wish for wish in (*wishes, self.report, self.model)
+        commands = self.status, self.check, self.run, self.resume, self.follow, self.cancel
+        self._commands: dict[str, Callable[[str, bytes], Awaitable[object]]] = {
+            command.__name__: command for command in (*commands, self.report, self.model)
         }
 
     def app(self) -> web.Application:
@@ -75,21 +75,21 @@ class Gateway:
             return web.Response()
 
         app = web.Application(client_max_size=MAX_MESSAGE_BYTES)
-        app.add_routes([web.get("/health", health), web.post("/{wish}", self._answer)])
+        app.add_routes([web.get("/health", health), web.post("/{command}", self._answer)])
         return app
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
         given = request.headers.get(SECRET_HEADER, "").encode(errors="replace")
         if not hmac.compare_digest(given, self._secret.encode()):
             raise web.HTTPForbidden
-        analyst, wish = request.headers[ANALYST_HEADER], request.match_info["wish"]
+        analyst, command = request.headers[ANALYST_HEADER], request.match_info["command"]
         try:
             body = await request.read()
-            if wish == "browse":
+            if command == "browse":
                 return await browse(self._home, Visit.model_validate_json(body), request)
-            if wish not in self._wishes:
+            if command not in self._commands:
                 raise CosiloError("The hub has no such command for analysts. It may be too old.")
-            answer = await self._wishes[wish](analyst, body)
+            answer = await self._commands[command](analyst, body)
         except CosiloError as error:
             raise web.HTTPForbidden(text=str(error)) from None
         except ValidationError:
@@ -97,7 +97,7 @@ class Gateway:
         return web.Response(body=answer if isinstance(answer, bytes) else to_json(answer))
 
     async def _errand(self, analyst: str, work: Callable[[], T]) -> T:
-        """It counts until its thread ends, even if the analyst has hung up."""
+        """Do the work in a thread. It counts against the analyst's limit even if they hang up."""
         if self._errands[analyst] >= MAX_ERRANDS:
             raise CosiloError(f"An analyst has at most {MAX_ERRANDS} commands going. Wait for one.")
         self._errands[analyst] += 1
@@ -125,7 +125,7 @@ class Gateway:
             begun.cancel()
 
     async def status(self, analyst: str, _: bytes) -> object:
-        """Without what is for the coordinator to mend, and without the other analysts."""
+        """The hub's status, less the other analysts and what is for the coordinator to mend."""
         found = await self._errand(analyst, lambda: status_of_home(self._home))
         own = [each for each in found.analysts if each.name == analyst]
         faults = ["No study can run. Tell the coordinator."] * bool(found.faults)

@@ -20,7 +20,7 @@ from .dry_run import dry_run
 
 
 def _models_in(value: object) -> Iterator[Options]:
-    """At any depth, since a model that is validated brings its own."""
+    """Every `[model]` at any depth, since a model that is validated brings its own."""
     if isinstance(value, Options):
         yield value
     if isinstance(value, BaseModel | dict):

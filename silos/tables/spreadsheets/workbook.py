@@ -34,7 +34,7 @@ class Workbook:
         return self._values.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=kind)
 
     def doubts(self, sheet: str, needed: Collection[int]) -> Doubts:
-        """Those in the needed columns, at least."""
+        """The cells of a sheet whose values mislead: at least those in the needed columns."""
         if self._archive is None:
             return xls.doubts_in(self._content, sheet)
         if xlsx.WORKBOOK in self._archive.namelist():

@@ -19,7 +19,7 @@ from cosilo.learning.predict import predict
 from cosilo.made_up.table import made_up_table
 from cosilo.silos.run.reading import read_rows
 from cosilo.silos.tables import record_numbers
-from cosilo.silos.tables.rows import predict_file
+from cosilo.silos.tables.prediction import predict_file
 
 TARGET = 217  # the patient whom the analyst is after
 

@@ -21,7 +21,7 @@ from cosilo.learning.methods.neural import examples
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
 from cosilo.silos.config import SiloConfig
-from cosilo.silos.tables.rows import predict_file
+from cosilo.silos.tables.prediction import predict_file
 
 STUDY = """
 [features]

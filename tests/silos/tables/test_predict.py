@@ -9,7 +9,7 @@ from cosilo.core.errors import DataError
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
 from cosilo.silos.source import Source
-from cosilo.silos.tables.rows import predict_file
+from cosilo.silos.tables.prediction import predict_file
 
 
 def model_of(study, frame):

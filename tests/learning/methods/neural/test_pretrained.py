@@ -14,7 +14,7 @@ from PIL import Image
 from cosilo.core.errors import CosiloError
 from cosilo.learning.model import Model
 from cosilo.registry.export.files import write_model
-from cosilo.silos.tables.rows import predict_file
+from cosilo.silos.tables.prediction import predict_file
 
 torch = pytest.importorskip("torch")
 timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")

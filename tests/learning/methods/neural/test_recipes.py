@@ -18,7 +18,7 @@ from cosilo.learning.driver import fit_here
 from cosilo.learning.method.sums import broadcast
 from cosilo.learning.methods.neural.logit_adjustment import logit_adjustment
 from cosilo.learning.model import Model
-from cosilo.silos.tables.rows import predict_file
+from cosilo.silos.tables.prediction import predict_file
 
 torch = pytest.importorskip("torch")
 
