@@ -20,7 +20,10 @@ def find_run(store: Store, prefix: str) -> str:
         runs = client.search_runs(experiments, f"attributes.run_id LIKE '{prefix}%'", max_results=5)
         found = [run.info.run_id for run in runs]
     if not found:
-        raise CosiloError(f"No run's id begins with {prefix!r}; `cosilo status` lists the runs.")
+        raise CosiloError(
+            f"No run's id begins with {prefix!r}, and no study of that name has run. "
+            "`cosilo status` lists the runs."
+        )
     if len(found) > 1:
         raise CosiloError(f"Several runs begin with {prefix!r}; choose from: {', '.join(found)}")
     return found[0]

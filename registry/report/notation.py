@@ -18,6 +18,7 @@ _WORDS = {
     "tau2": "Tau²",
     "chi2": "Chi²",
     "df": "df",
+    "baseline_hazard": "Cumulative baseline hazard",
     "top3_accuracy": "Top-3 accuracy",
     "c_index": "C-index",
     "site_sd": "SD of the site effects",

@@ -28,7 +28,9 @@ def features_table(analysis: AnalysisSettings) -> Table:
     table: Table = []
     for name, feature in analysis.features.items():
         table.append({"column": name, "read_as": _described(feature)})
-        if feature.missing:
+        if feature.missing == "impute" and analysis.model.kind == "describe":
+            table[-1]["if_missing"] = "counted as missing"
+        elif feature.missing:
             table[-1]["if_missing"] = _MISSING[feature.missing]
     return table
 
