@@ -12,8 +12,9 @@ from ..core.settings import suggestion
 from ..learning.method.kinds import KINDS
 from ..learning.method.study import Study
 from ..learning.plan import Plan
-from .approval.approvals import Approvals
+from .approval.approvals import Approvals, Candidate
 from .approval.policy import allowed_plan
+from .approval.standing import standing
 from .config import SiloConfig
 from .network.link import NETWORK_ERRORS
 from .network.membership import Membership, clock_fault
@@ -152,8 +153,12 @@ def _results(
             yield what, False, in_words(error)
 
 
+def _is_suspended(config: SiloConfig, entry: Candidate) -> bool:
+    return entry.study.under_protocol and standing(config.home, entry.id, entry.decision).suspended
+
+
 def vital_signs(config: SiloConfig) -> Iterator[tuple[int, str]]:
-    """Checks that read no table or log, by level: 0 is in order, 1 awaits the operator, 2 fails."""
+    """Checks that read no table, by level: 0 is in order, 1 awaits the operator, 2 fails."""
     running = is_serving(config.home)
     yield 2 * (not running), f"`cosilo silo serve` is {'' if running else 'not '}running"
     for what, passed, text in _results(
@@ -167,7 +172,11 @@ def vital_signs(config: SiloConfig) -> Iterator[tuple[int, str]]:
             status = approvals.status(entry.id, entry.proposal, entry.study)
             if status in ("waiting", "expired"):
                 state = "it awaits approval" if status == "waiting" else "its approval has expired"
-                yield 1, f"study {name}: {state}. Read it: `cosilo silo studies {config.file}`."
+            elif status == "approved" and _is_suspended(config, entry):
+                state = "its protocol is suspended"
+            else:
+                continue
+            yield 1, f"study {name}: {state}. Read it: `cosilo silo studies {config.file}`."
     try:
         for name in sizes.held_back(config):
             yield 1, f"study {name}: its table has shrunk. See `cosilo silo check {config.file}`."

@@ -13,6 +13,7 @@ from cosilo.core.errors import CosiloError
 from cosilo.learning.method.study import Study
 from cosilo.learning.plan import Plan, agreement_for
 from cosilo.silos import messages as m
+from cosilo.silos.diagnosis import vital_signs
 from cosilo.silos.run.reading import read_rows
 from cosilo.studies import load_study
 
@@ -140,8 +141,10 @@ def test_three_refusals_suspend_it_until_the_operator_looks(operator):
     assert "suspended" in operator.is_asked(within(), "next")
     operator.agent.answer(m.Close(run="left-open", finished=False), b"")
     assert "suspended" in operator.hears(within())
+    assert [level for level, text in vital_signs(operator.config) if "suspended" in text][:1] == [1]
     shown = operator.types("approve", "stroke", "--yes")
     assert "suspended after 3" in shown and "Run ended did not pass" in shown
+    assert not any("suspended" in text for _, text in vital_signs(operator.config))
     assert operator.is_asked(within(), "after") is None
 
 
