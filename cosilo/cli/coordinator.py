@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..core.errors import CosiloError
 from ..terminal import say, say_if_possible, say_table
 from .arguments import Json, default_home
 
@@ -87,6 +88,8 @@ def ui(
         print(f"Open that link. Prefect is at {servers.prefect_line(home)}", file=sys.stderr)
 
     if store.served or servers.is_up(home):
+        if port and (store.served or port != servers.ports(home).mlflow):
+            raise CosiloError(f"MLflow is already at {servers.mlflow_url(home)}. Leave out --port.")
         show()
         return
     with suppress(KeyboardInterrupt):

@@ -140,6 +140,10 @@ def test_a_damaged_record_is_named_and_the_rest_works(federation, three_runs):
         shutil.rmtree(folder)
 
 
+def test_a_port_for_a_ui_that_is_already_served_is_refused(federation):
+    assert "Leave out --port" in federation("ui", "--port", 9, fails=True)
+
+
 def test_health_and_metrics(federation, three_runs):
     assert httpx.get(f"http://{federation.monitor}/health", trust_env=False).text == "ok\n"
     text = httpx.get(f"http://{federation.monitor}/metrics", trust_env=False).text
