@@ -63,7 +63,8 @@ def _refusal(cause: Published | None, verdict: Total, weighted: bool) -> CosiloE
         f"Set against run {cause.run} of {cause.study}, this study's results would give away "
         f"{whom}. Either their rows differ too little, or a few of that run's patients stand out "
         "in this study's terms. Use the same filters and required columns as that run, wait for "
-        f"more rows, leave out a term with outliers, or {WAIVE}."
+        "more rows, leave out a term with outliers, let silos join several at a time, or "
+        f"{WAIVE}."
     )
 
 
