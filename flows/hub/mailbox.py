@@ -98,7 +98,10 @@ class Mailbox:
             while not letter.answer.done():
                 if time.monotonic() > give_up or not (patient or self.online):
                     return m.Absent()
+                before = time.monotonic()
                 await asyncio.wait([letter.answer], timeout=0.25)
+                if (frozen := time.monotonic() - before) > _GRACE_SECONDS:  # no fault of the silo's
+                    give_up, self._seen = give_up + frozen, time.monotonic()
             return letter.answer.result()
         finally:
             self.letters.pop(id, None)
