@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...core.allocator import release_freed_memory
 from ..state.home import Home
 from .api import password_of
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_TRIES = 100
+_TRIES, _TICKS_A_MINUTE = 100, 600
 _SERVICES = "PREFECT_SERVER_SERVICES_"
 # These serve automations, work pools, pausing and concurrency leases, which no study uses.
 _UNUSED = ("TRIGGERS", "FOREMAN", "PAUSE_EXPIRATIONS", "REPOSSESSOR", "CLEANUP_RECONCILER")
@@ -101,6 +102,11 @@ def serve(home: Home, listener: socket.socket, purpose: str) -> None:
             with migrating:
                 await super().startup(sockets)
             os.nice(5)  # its bookkeeping can wait for the gaps in a round
+
+        async def on_tick(self, counter: int) -> bool:
+            if counter % _TICKS_A_MINUTE == 0:  # what its many threads free is seldom used again
+                release_freed_memory()
+            return await super().on_tick(counter)
 
     config = uvicorn.Config(
         patient(create_app(final=True)),
