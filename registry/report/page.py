@@ -147,7 +147,7 @@ def files_of(summary: RunSummary, started: int) -> dict[str, str]:
 
 
 def _by_round(history: list[dict[str, float]], detail: bool) -> Iterator[Illustration]:
-    """The first few metrics that changed. MLflow charts them all."""
+    """The first few metrics that changed, or as a `detail` just one. MLflow charts them all."""
     groups: dict[str, list[Line]] = {}
     for name in dict.fromkeys(name for metrics in history for name in metrics if name != "round"):
         points = [(metrics["round"], metrics[name]) for metrics in history if name in metrics]
@@ -156,8 +156,8 @@ def _by_round(history: list[dict[str, float]], detail: bool) -> Iterator[Illustr
             line = Line(words(rows or name), [x for x, _ in points], [y for _, y in points])
             groups.setdefault(metric, []).append(line)
     costs = ("silos", "round_seconds", "upload_bytes")
-    chosen = sorted(groups, key=lambda metric: (metric in costs, metric != "loss"))[:_MOST_CURVES]
-    for i, metric in enumerate(chosen):
+    ranked = sorted(groups, key=lambda metric: (metric in costs, metric != "loss"))
+    for i, metric in enumerate(ranked[: 1 if detail else _MOST_CURVES]):
         title, lines = f"{words(metric)} by round", groups[metric]
         chart = Chart(Curves(title, "Round", _y_label(metric, lines), lines))
         yield Illustration(
