@@ -20,7 +20,7 @@ from ...privacy.session import SignedKey
 from ...silos import messages as m
 from ..hub.control import HubAway, Payload
 from ..state.checkpoint import Progress
-from .members import Interrupted, raise_if_refused
+from .members import Interrupted, named, raise_if_refused
 from .sessions import Dealing, Sessions, TooFew
 
 T = TypeVar("T")
@@ -210,7 +210,7 @@ class MaskedSum:
             except HubAway:
                 who, missing = "the hub", []
             except TooFew as too_few:
-                who, missing = f"silo {', '.join(too_few.missing)}", too_few.missing
+                who, missing = named(too_few.missing), too_few.missing
             if time.monotonic() - self._began > deadline:
                 raise Interrupted(
                     f"There was no answer from {who} within the deadline of {deadline:g} s. The "

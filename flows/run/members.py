@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from ...core.errors import CosiloError
@@ -74,11 +74,16 @@ def refused(answers: Mapping[str, m.Answer]) -> dict[str, m.Refused]:
     return {name: answer for name, answer in answers.items() if isinstance(answer, m.Refused)}
 
 
+def named(silos: Collection[str], word: str = "silo") -> str:
+    """Such as "silo north", or "silos north, south"."""
+    return f"{word}{'s' * (len(silos) > 1)} {', '.join(silos)}"
+
+
 def in_words(refusing: Mapping[str, m.Refused]) -> str:
     by_reason: dict[str, list[str]] = {}
     for name, answer in refusing.items():
         by_reason.setdefault(answer.reason, []).append(name)
-    lines = (f"Silo {', '.join(who)} cannot take part: {why}" for why, who in by_reason.items())
+    lines = (f"{named(who, 'Silo')} cannot take part: {why}" for why, who in by_reason.items())
     return "\n".join(lines)
 
 
@@ -164,13 +169,14 @@ async def assemble(
                 return strictest(study, answers), there
         elif now - last_enough > patience:
             raise CosiloError(
-                f"Silo {', '.join(away)} did not connect within {patience:g} s, and the study "
-                f"needs {needed} of its {len(answers)}. Ask its operator to run `cosilo silo "
-                "serve`, or leave it out of the study's silos."
+                f"{named(away, 'Silo')} did not connect within {patience:g} s, and the study "
+                f"needs {needed} of its {len(answers)}. Ask each operator to run `cosilo silo "
+                "serve`, or list only the others as the study's silos."
             )
-        how = f"Its operator runs `{approval_command(study)}`."
+        has, whose = ("have", "Each") if len(waiting) > 1 else ("has", "Its")
+        how = f"{whose} operator runs `{approval_command(study)}`."
         if waiting and now - began > for_approval:
-            raise CosiloError(f"Silo {', '.join(waiting)} has not approved the study. {how}")
+            raise CosiloError(f"{named(waiting, 'Silo')} {has} not approved the study. {how}")
         news = f"Waiting for {', '.join(away)} to connect. " * bool(away)
         news += f"Waiting for {', '.join(waiting)} to approve. {how}" * bool(waiting)
         if news != told:

@@ -11,7 +11,7 @@ from ...learning.method.study import Study
 from ...silos import messages as m
 from ..hub.control import Control, Payload
 from ..state.runs import Run
-from .members import GOING_ON, compatible, in_words, raise_if_refused, refused
+from .members import GOING_ON, compatible, in_words, named, raise_if_refused, refused
 
 A = TypeVar("A", bound=m.Message)
 
@@ -60,7 +60,7 @@ class Sessions:
             self.deadline,
             patient=self.patient and len(requests) <= fewest,
             payloads=payloads,
-            late=lambda late: self.tell(f"Waiting for silo {', '.join(late)}."),
+            late=lambda late: self.tell(f"Waiting for {named(late)}."),
         )
         if expected is m.Offer:
             assert self.run.proposal is not None

@@ -13,6 +13,7 @@ from swings import SIZES, update
 from cosilo.core.arrays import pack
 from cosilo.core.errors import CosiloError
 from cosilo.flows.run.masked_sum import MaskedSum
+from cosilo.flows.run.members import in_words
 from cosilo.flows.run.rounds import Rounds
 from cosilo.flows.state.checkpoint import Progress
 from cosilo.learning.method.agreement import Agreement
@@ -97,9 +98,15 @@ def test_refusals_beyond_the_quorum_end_the_sum_at_once(enrolment):
         sum_of_flags(enrolment, steps)
 
 
+def test_silos_that_refuse_alike_are_named_together():
+    reasons = {"a": "Full.", "b": "Closed.", "c": "Full."}
+    said = in_words({name: m.Refused(reason=reason) for name, reason in reasons.items()})
+    assert said == "Silos a, c cannot take part: Full.\nSilo b cannot take part: Closed."
+
+
 @pytest.mark.parametrize("steps", [["contribute"] * 3, ["deal", "confirm", "reveal"]])
 def test_with_three_gone_nothing_is_unmasked(enrolment, steps):
-    with pytest.raises(CosiloError, match=r"no answer from silo s.* nothing was unmasked"):
+    with pytest.raises(CosiloError, match=r"no answer from silos? s.* nothing was unmasked"):
         sum_of_flags(enrolment, dict(zip(SEVEN, steps, strict=False)), deadline=3)
 
 
