@@ -5,15 +5,18 @@ reaching Prefect's API is not enough to have anything else run.
 """
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim
 
 from ...core.atomic import write_atomically
 from ...core.errors import CosiloError
 from ...core.record import Record
 from ...core.settings import suggestion
-from ...learning.method.study import Study
+from ...learning.method.study import Schedule, Study
 from ..state.home import Home
 from .api import Prefect
 
@@ -134,15 +137,26 @@ class Schedules:
         }
         return list(self._prefect.call("POST", "/deployments/get_scheduled_flow_runs", query))
 
+    def _next_run(self, scheduled: Scheduled, rule: Schedule) -> datetime | None:
+        """Prefect plans a schedule's runs only a while after it is added, and under `cosilo up`."""
+        if coming := self.flow_runs(scheduled, "SCHEDULED"):
+            return datetime.fromisoformat(coming[0]["expected_start_time"])
+        if self.status(scheduled) != "active":
+            return None
+        now = datetime.now(ZoneInfo(rule.timezone))
+        if rule.interval is None:
+            return next(CronSim(rule.cron or "", now), None)
+        kept, step = self._deployment(scheduled)["schedules"][0], timedelta(seconds=rule.interval)
+        anchor = datetime.fromisoformat(kept["schedule"].get("anchor_date", kept["created"]))
+        return anchor + step * ((now - anchor) // step + 1)
+
     def listed(self) -> list[Listed]:
         listed = []
         for scheduled in self.all():
             rule = Study.model_validate_json(scheduled.study).schedule
             assert rule is not None
             words = f"{rule.cron} ({rule.timezone})" if rule.cron else f"every {rule.interval:g} s"
-            coming = self.flow_runs(scheduled, "SCHEDULED")
-            next_run = datetime.fromisoformat(coming[0]["expected_start_time"]) if coming else None
-            status = self.status(scheduled)
+            status, next_run = self.status(scheduled), self._next_run(scheduled, rule)
             listed.append(Listed(scheduled.name, words, status, next_run, scheduled.silos_folder))
         return listed
 

@@ -1,8 +1,11 @@
 """Scheduled runs, promotion and warm starts."""
 
 import json
+import re
+from datetime import datetime
 
 import polars as pl
+import pytest
 from deployment import wait_for
 from sites import EVERY_YEAR, patients, study_text, write_silo
 
@@ -123,3 +126,26 @@ def test_a_run_that_fails_as_it_starts_and_a_deleted_deployment_show(federation,
     assert (study["latest"], study["scheduled"]) == ("failed", "deleted")
     assert "deleted in Prefect" in federation("schedule", "list")
     federation("schedule", "remove", "gone")
+
+
+@pytest.mark.parametrize(
+    "rule",
+    ['cron = "0 2 1 * *"\ntimezone = "Asia/Tokyo"', "interval = 7200"],
+    ids=["cron", "every"],
+)
+def test_a_schedule_shows_its_next_run_before_prefect_has_planned_it(federation, tmp_path, rule):
+    def next_run():
+        found = re.search(rf"{name} .* (\d+-\d+-\d+ [\d:]+)", federation("schedule", "list"))
+        return found and datetime.fromisoformat(found[1])
+
+    for i in range(3):
+        write_silo(tmp_path, f"w{i}", patients(i, 30))
+    text = study_text(name := f"soon-{rule[:4]}", more=f"[schedule]\n{rule}")
+    federation("schedule", "add", federation.write("soon.toml", text), "--silos", tmp_path)
+    shown = next_run()
+    assert shown
+    wait_for(lambda: federation.flow_runs(name))
+    assert next_run() == shown
+    federation("schedule", "pause", name)
+    assert not next_run()
+    federation("schedule", "remove", name)
