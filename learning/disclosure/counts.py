@@ -68,7 +68,7 @@ class Counting:
             self._named = cells_of_columns(self.columns, self.features, self.numbers)
         opening = partial(Sum, name="count", exact=exact, opening=True)
         flags = "how many silos hold rows, groups and values, and whether those are only a few"
-        sizes = "the rows used, left out and imputed, and the patients in each level and class"
+        sizes = "the rows used, left out and imputed, and the size of each level and class"
         self.sums = [opening(self._flags, flags), opening(self._sizes, sizes)]
 
     def _of(self, kind: type[R]) -> list[R]:

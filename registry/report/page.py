@@ -141,6 +141,9 @@ def files_of(summary: RunSummary, started: int) -> dict[str, str]:
         cautions=methods.cautions({section.title: section.got.outcome for section in sections}),
         gains=gains,
         risks=list(risks(study)),
+        subject="molecule"
+        if all(a.model.kind == "multitask" for a in asked.values())
+        else "patient",
         started=datetime.fromtimestamp(started / 1000).astimezone(),
     )
     return files

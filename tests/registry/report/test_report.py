@@ -1,6 +1,7 @@
 import csv
 import io
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -11,6 +12,7 @@ from mlflow.utils.validation import _validate_metric
 
 from cosilo.core.errors import CosiloError
 from cosilo.learning.method.outcome import Curves, ForestPlot, Line, Outcome
+from cosilo.learning.method.study import Study
 from cosilo.registry.report import plots
 from cosilo.registry.report.export import report_files, save_report
 from cosilo.registry.report.figures import illustrations
@@ -140,3 +142,10 @@ def test_a_heading_may_hold_a_dot(trial, finished):
     outcome = Outcome(tables={"table_1": [{"feature": "age", "dose=2.5 mg": 61.5}]})
     page = files_of(trial.summary(finished[0], "dots", outcome), 0)["report.html"]
     assert '<th align="right">Dose=2.5 mg</th>'.lower() in page.lower()
+
+
+def test_molecules_are_not_called_patients(trial, finished):
+    summary = trial.summary(finished[0], "assays", Outcome())
+    study = Study(name="assays", table="t", holdout=0.2, model={"kind": "multitask"})
+    page = files_of(replace(summary, study=study.model_dump_json()), 0)["report.html"]
+    assert "fewer than 5 molecules" in page and "patient" not in page
