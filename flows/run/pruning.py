@@ -37,7 +37,8 @@ def old_runs(home: Home, store: Store, keep: int) -> list[Run]:
     recent = time.time() - KEPT_DAYS * 86400
 
     def may_go_on(run: Run) -> bool:
-        return run.status == "paused" or (run.resumable and run.started > recent)
+        stopped = run.status != "finished" and run.resumable
+        return run.status == "paused" or (stopped and run.started > recent)
 
     return [run for run in old if run.id not in used and not may_go_on(run)]
 

@@ -22,6 +22,8 @@ from sites import patients, study_text, write_silo
 from cosilo.flows.hub import control
 from cosilo.flows.run import pruning
 from cosilo.flows.state.home import Home
+from cosilo.flows.state.runs import Run
+from cosilo.registry.store import Store
 from cosilo.services.status import who_is_online
 
 TEXT = study_text("kept", top='holdout = 0.3\nwaive = "A test."\npurpose = "SECRET purpose"')
@@ -96,6 +98,16 @@ def test_a_silo_that_renewed_after_the_backup_needs_no_invitation(tmp_path):
         there = f"127.0.0.1:{enrolment.address().port}"
         assert "dials it from now on" in after("silo", "move", renewed.config.file, there)
         assert "revoked" in after("silo", "move", revoked.config.file, there, fails=True)
+
+
+def test_a_finished_run_of_the_first_release_is_not_kept_to_be_resumed(tmp_path):
+    home, stored = (
+        Home(tmp_path),
+        {"name": "s", "study": "{}", "silos_folder": None, "closed": True},
+    )
+    for id, status in enumerate(["finished", "failed", "finished"]):  # it stored no `resumable`
+        Run(id=str(id), status=status, **stored).save(home)
+    assert [run.id for run in pruning.old_runs(home, Store(tmp_path), 1)] == ["0"]
 
 
 def test_pruning_deletes_old_runs_everywhere_but_those_in_use(federation, three_runs, monkeypatch):
