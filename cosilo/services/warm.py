@@ -16,7 +16,16 @@ from ..core.record import Record
 from ..flows.state.home import Home
 from .processes import environment
 
-_READ_AS_IT_LOADS = ("PYTHON", "MLFLOW_", "PREFECT_", "LD_", "OMP_", "OPENBLAS_", "POLARS_")
+_READ_AS_IT_LOADS = (
+    "PYTHON",
+    "MLFLOW_",
+    "PREFECT_",
+    "LD_",
+    "OMP_",
+    "GOMP_",
+    "OPENBLAS_",
+    "POLARS_",
+)
 _SECONDS = 2.0  # in which a worker answers
 
 

@@ -23,6 +23,12 @@ def test_a_relative_pythonpath_names_other_code_in_another_folder(
     assert (warm.setting() == loaded) == same
 
 
+def test_a_worker_has_read_how_long_the_threads_of_pytorch_spin(monkeypatch):
+    loaded = warm.setting()
+    monkeypatch.setenv("GOMP_SPINCOUNT", "1")
+    assert warm.setting() != loaded
+
+
 def test_a_package_that_is_installed_later_ends_the_worker(tmp_path, monkeypatch):
     monkeypatch.setattr("site.getsitepackages", lambda: [str(tmp_path)])
     os.utime(tmp_path, (0, 0))
