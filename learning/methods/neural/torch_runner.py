@@ -1,6 +1,7 @@
 """Running a `Recipe`. Importing this imports PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -14,6 +15,20 @@ from .runner import Blueprint, Corrections, Runner, shuffled
 from .torch_batches import DeviceBatches, Prepared
 from .torch_network import Network, as_array, seeded
 from .torch_round import TorchRound, as_scored
+
+_WORTH_THREADS = 1 << 22  # multiplications in a batch's forward pass
+
+
+@contextmanager
+def _threads_for(network: Network, rows: int) -> Iterator[None]:
+    """A small network's step is over sooner than a second thread can be woken for it."""
+    work = rows * sum(parameter.numel() for parameter in network.module.parameters())
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if network.is_plain and work < _WORTH_THREADS else threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class TorchRunner(Runner):
@@ -44,7 +59,8 @@ class TorchRunner(Runner):
         self, state: Arrays, round: LocalRound, steps: LocalSteps, more: Corrections
     ) -> Update:
         recipe, network, size = self.recipe, self.network, len(round.examples)
-        with seeded(int(round.rng.integers(2**63)), network.device):
+        rows = size if steps.batch_size == "all" else min(steps.batch_size, size)
+        with seeded(int(round.rng.integers(2**63)), network.device), _threads_for(network, rows):
             network.load(state)
             network.norms.anchor()
             dataset: Any = Prepared(cast(SiloExamples, round.examples), recipe, True)

@@ -52,6 +52,15 @@ def normed(inputs, outputs, depth=1, track=True):
     return nn.Sequential(*layers, nn.Linear(32, outputs))
 
 
+THREADS = set()
+
+
+def watched(inputs, outputs, width):
+    network = nn.Sequential(nn.Linear(inputs, width), nn.Linear(width, outputs))
+    network[0].weight.register_hook(lambda _: THREADS.add(torch.get_num_threads()))
+    return network
+
+
 def too_wide(inputs, outputs):
     return nn.Linear(inputs, outputs + 1)
 """
@@ -164,6 +173,18 @@ def test_dropout_is_reproducible_in_threads_and_spares_the_global_generator():
     with ThreadPoolExecutor(4) as threads:
         np.testing.assert_equal(list(threads.map(change, silos)), list(map(change, silos)))
     assert torch.get_rng_state().equal(before)
+
+
+@pytest.mark.parametrize(("width", "threads"), [(8, 1), (40_000, 3)])
+def test_only_a_large_network_trains_on_several_threads(width, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        fit(study("networks:watched", f"settings.width = {width}", "rounds = 1"), [FRAME[:64]] * 3)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
+    assert {threads} == sys.modules["networks"].THREADS
 
 
 def test_nothing_is_imported_before_the_policy_can_be_asked():
