@@ -17,6 +17,7 @@ from ...core.errors import CosiloError
 from ...core.results import MISSING_LEVEL
 from ...core.settings import suggestion
 from ..cells.columns import EVERY_ROW, UNIT, Column, Limits, check_roles, exactly
+from ..disclosure.patients import has_repeats
 from ..evaluation.scores import sigmoid
 from ..features.design import Design
 from ..method import AnalysisSettings, Array, Arrays, Method, Sum, Sums
@@ -56,9 +57,9 @@ class TreatmentModel(Method):
 
 def by_patient(values: Array, frame: pl.DataFrame) -> Array:
     """For each row, the sum over its patient's rows. Values are a column, or several."""
-    patients, places = np.unique(frame[UNIT].to_numpy(), return_inverse=True)
-    if len(patients) == len(values):
+    if not has_repeats(frame):
         return values
+    patients, places = np.unique(frame[UNIT].to_numpy(), return_inverse=True)
     sums = np.zeros((len(patients), *values.shape[1:]))
     np.add.at(sums, places, values)
     return np.asarray(sums[places])
@@ -105,7 +106,8 @@ class Weighting:
     def scores(self, shown: Arrays, frame: pl.DataFrame) -> Array:
         """Each row's part in the score of the propensity model."""
         x, treated, p, _ = self._chances(shown, frame)
-        return np.asarray(x * (treated - p)[:, None])
+        x *= (treated - p)[:, None]
+        return x
 
     def levers(self, shown: Arrays, frame: pl.DataFrame) -> Array:
         """For `Weighed.correction`, two blocks of columns: the gradient of the log of each row's
@@ -114,7 +116,7 @@ class Weighting:
             return np.zeros((frame.height, 0))
         x, treated, p, q = self._chances(shown, frame)
         slope = _TILTS[self.propensity.estimand](p, q)[1] - (treated - p)
-        return np.hstack([x * slope[:, None], by_patient(self.scores(shown, frame), frame)])
+        return np.hstack([x * slope[:, None], by_patient(x * (treated - p)[:, None], frame)])
 
 
 def _check(propensity: Propensity, roles: Collection[str | None]) -> None:

@@ -12,12 +12,14 @@ import polars as pl
 
 from ....core.errors import CosiloError
 from ...cells.columns import UNIT
+from ...disclosure.patients import has_repeats
 from ...features.products import symmetric, upper
 from ...method import Array, Arrays, Rows, Sum, Sums
 from ...weighting.weighing import Weighed
 from ...weighting.weighting import Weighting
 
 Scores = Callable[[Arrays, Rows], tuple[Array, Array]]
+_ROWS_AT_ONCE = 1 << 14
 
 
 def by_unit(scores: Array, units: Array) -> Array:
@@ -40,7 +42,10 @@ def summed_products(
     apart = frame.with_columns(pl.int_range(pl.len()).alias(UNIT))
     parts, places = scores(model, replace(rows, train=apart, memo={}))
     own = by_unit(parts, frame[UNIT].to_numpy()[places])
-    levered = parts.T @ weighting.levers(model, frame)[places]
+    by_row = np.array([np.bincount(places, column, frame.height) for column in parts.T])
+    step = frame.height if has_repeats(frame) else _ROWS_AT_ONCE  # a patient's stay together
+    blocks = (slice(start, start + step) for start in range(0, max(frame.height, 1), step))
+    levered = np.sum([by_row[:, rows] @ weighting.levers(model, frame[rows]) for rows in blocks], 0)
     return {"products": upper(own.T @ own), "levered": levered}
 
 

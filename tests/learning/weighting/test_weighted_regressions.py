@@ -6,6 +6,7 @@ from pooled import column, sites
 from r_weights import CASES, COLUMN, LEVELS, answer, gap, observed, propensity, study
 
 from cosilo.core.errors import CosiloError
+from cosilo.learning.methods.regression import sandwich
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
 
@@ -22,6 +23,12 @@ def test_as_in_r(name):
     text, read, _ = CASES[name]
     outcome = outcome_of(text, unit="patient" if "clustered" in name else None)
     assert gap(read(outcome), answer(name)) < 1e-4
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("linear")])
+def test_errors_are_as_in_r_when_rows_are_taken_in_blocks(name, monkeypatch):
+    monkeypatch.setattr(sandwich, "_ROWS_AT_ONCE", 37)
+    test_as_in_r(name)
 
 
 def test_balance_and_effective_sizes_as_in_r():
