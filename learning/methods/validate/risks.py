@@ -19,6 +19,7 @@ from ...evaluation.performance import ONE_STEP, patients_of
 from ...evaluation.scores import auroc, curves_of, sigmoid
 from ...evaluation.steps import starts_of, steps_of
 from ...evaluation.thresholds import at_thresholds, average_precision, spread
+from ...features.frame_cache import FrameCache
 from ...leverage.published import Role
 from ...method import Array, Arrays, Method, Outcome, Rows, Sum, Sums
 from .scoring import NAME, TOO_STEEP, OfRows, Scoring, Weights
@@ -60,16 +61,14 @@ class RiskScores(Scoring):
     """Scores predicted risks. Its cells are those of the grid that hold a row, in any silo."""
 
     def __init__(self, method: Method, risks: OfRows, labels: OfRows) -> None:
-        self._method, self._risks, self._labels = method, risks, labels
+        self._method, self._labels = method, labels
+        self._on_grid = FrameCache(lambda frame: sigmoid(_GRID).searchsorted(risks(frame)))
         self._min_cell = method.agreed.min_cell
         reveals = "the events' summed log odds and ranks, and the events in bands of risk"
         self._summed = Sum(self._events, reveals, name=NAME)
         reveals = "if patients have several rows, their summed squared influence on AUROC"
         self._clustered = Sum(self._clusters, reveals, name=NAME)
         self.sums = [self._summed, self._clustered]
-
-    def _on_grid(self, frame: pl.DataFrame) -> Array:
-        return sigmoid(_GRID).searchsorted(self._risks(frame))
 
     def census(self, frame: pl.DataFrame) -> Array:
         return np.bincount(self._on_grid(frame), minlength=len(_LOGITS)).astype(np.int32)
@@ -82,7 +81,8 @@ class RiskScores(Scoring):
         return {"cells": cells, "sizes": sizes, "bands": bands}
 
     def _cells(self, found: Arrays, frame: pl.DataFrame) -> Array:
-        return np.asarray(found["cells"].searchsorted(self._on_grid(frame)))
+        places = found["cells"].searchsorted(np.arange(len(_LOGITS)))
+        return np.asarray(places[self._on_grid(frame)])
 
     def _by_cell(self, found: Arrays) -> Arrays:
         logits, sizes = _LOGITS[found["cells"]], found["sizes"]
