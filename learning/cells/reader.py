@@ -331,6 +331,8 @@ def _by_distinct(
     if not meanings:
         return pl.repeat(None, len(cells), dtype=kind, eager=True)
     new = pl.Series(meanings, dtype=kind)
+    if cells.dtype == pl.String:  # which takes half the time
+        return new.gather(cells.cast(pl.Enum(distinct)).to_physical()).alias(cells.name)
     return cells.replace_strict(distinct, new, default=None, return_dtype=kind)
 
 

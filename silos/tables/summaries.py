@@ -76,7 +76,8 @@ def _last_is_note(cells: pl.DataFrame, lines: pl.Series) -> bool:
 
 def _last_is_sum(cells: pl.DataFrame) -> bool:
     evidence = 0
-    for column in (as_numbers(column) for column in cells if has_number(column, -1)):
+    columns = sorted(cells, key=lambda column: column.dtype == pl.String)  # text is slow to read
+    for column in (as_numbers(column) for column in columns if has_number(column, -1)):
         if column[-1] is None:
             continue
         above = column.head(-1)
