@@ -62,6 +62,7 @@ class Driver:
         if loop and self.step + 1 < sum.times and not loop.finished(state):
             self._state, self.step = state, self.step + 1
             return None
+        self._state = None  # so that the last model but one is not held while the method goes on
         self._answer(told := Total(loop.end(state), total.silos) if loop else total)
         return told
 

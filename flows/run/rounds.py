@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.arrays import Array, Arrays
+from ...core.arrays import Arrays
 from ...core.errors import CosiloError
 from ...learning.driver import Driver
 from ...learning.method import Sum, Total
@@ -174,7 +174,7 @@ class Rounds:
         expected = masked.absent.union(uploads.attempt.invited) if sum.sample else progress.silos
         if sum.opening:
             progress.silos = round.silos
-        before = driver.state.get("weights"), UNITS in driver.state
+        before = id(driver.state.get("weights")), UNITS in driver.state
         try:
             told = driver.advance(Total(total, len(round.silos)))
         except CosiloError as error:
@@ -186,7 +186,6 @@ class Rounds:
         self._increment = None
         if told is None:
             self._carry_on(*before, round.silos)
-        del before
         if not self._procedure.restarts:
             progress.kept |= dict.fromkeys(round.silos, uploads.attempt.position)
         for silo in set(expected).difference(round.silos) if round.silos else ():
@@ -199,12 +198,12 @@ class Rounds:
         self._save()
         return ends
 
-    def _carry_on(self, weights: Array | None, was_narrow: bool, silos: list[str]) -> None:
+    def _carry_on(self, old_weights: int, was_narrow: bool, silos: list[str]) -> None:
         """Prepares a loop's next sum: whether the scales still hold, and the increment to send."""
         state = self.driver.state
         if was_narrow != (UNITS in state):  # it has other float32 arrays
             self.progress.exponents = None
-        if has_increment(state) and state["weights"] is not weights:
+        if has_increment(state) and id(state["weights"]) != old_weights:
             rest = {name: array for name, array in state.items() if name != "weights"}
             payload = b"".join(payload_of(rest, self.driver.tested))
             self._increment = Increment(self._sessions.id, silos, payload)

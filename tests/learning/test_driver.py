@@ -1,5 +1,7 @@
 """Methods that are made of other methods, and the engine's refusals of a faulty one."""
 
+import weakref
+
 import numpy as np
 import polars as pl
 import pytest
@@ -11,7 +13,7 @@ from cosilo.core.errors import CosiloError
 from cosilo.learning.driver import Driver, fit_here
 from cosilo.learning.method.agreement import Agreement
 from cosilo.learning.method.study import AnalysisSettings, Options
-from cosilo.learning.method.sums import Total
+from cosilo.learning.method.sums import Loop, Total
 from cosilo.learning.model import Model
 from cosilo.learning.predict import predict
 from cosilo.learning.procedure import Procedure
@@ -64,6 +66,30 @@ def test_fits_abreast_share_their_sums_and_keep_their_own_answers(monkeypatch):
     coefficients = run(Both).coefficients
     assert {name: coefficients[name] for name in alone} == alone
     assert len(made) == max(trips)
+
+
+def test_a_loops_earlier_state_is_freed_before_the_method_goes_on():
+    seen = []
+
+    class Steps(Loop):
+        sum = Sum(lambda shown, rows: {"x": 1}, "", name="steps", times=2)
+
+        def advance(self, state, total, step):
+            seen.append(weakref.ref(weights := np.zeros(3)))
+            return {"weights": weights}
+
+        def end(self, state):
+            return state
+
+    class Stepping(Method):
+        def sums(self):
+            return [Steps.sum]
+
+        def run(self):
+            yield from Steps()({})
+            return Outcome(metrics={"held": sum(each() is not None for each in seen)})
+
+    assert (run(Stepping).metrics["held"], len(seen)) == (1, 2)
 
 
 def faulty(measure=lambda shown, rows: {"x": 1}, order=(0, 1)):
