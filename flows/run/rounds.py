@@ -174,6 +174,7 @@ class Rounds:
         expected = masked.absent.union(uploads.attempt.invited) if sum.sample else progress.silos
         if sum.opening:
             progress.silos = round.silos
+        # The driver holds the old weights while it makes new ones, so their ids differ.
         before = id(driver.state.get("weights")), UNITS in driver.state
         try:
             told = driver.advance(Total(total, len(round.silos)))
@@ -198,12 +199,12 @@ class Rounds:
         self._save()
         return ends
 
-    def _carry_on(self, old_weights: int, was_narrow: bool, silos: list[str]) -> None:
+    def _carry_on(self, old_id: int, was_narrow: bool, silos: list[str]) -> None:
         """Prepares a loop's next sum: whether the scales still hold, and the increment to send."""
         state = self.driver.state
         if was_narrow != (UNITS in state):  # it has other float32 arrays
             self.progress.exponents = None
-        if has_increment(state) and id(state["weights"]) != old_weights:
+        if has_increment(state) and id(state["weights"]) != old_id:
             rest = {name: array for name, array in state.items() if name != "weights"}
             payload = b"".join(payload_of(rest, self.driver.tested))
             self._increment = Increment(self._sessions.id, silos, payload)

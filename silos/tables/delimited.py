@@ -212,8 +212,8 @@ class _Reader:
                 fault = DataError(
                     "The table has a row with more or fewer cells than its header. Correct the "
                     "row, or set `separator`, `header_row` or `footer_rows` in the silo's file.",
-                    f"{self.file}, line {line}: {len(cells)} cells, but the header on line "
-                    f"{shape.above} has {len(shape.header)}.",
+                    f"{self.file}, line {line}: {len(cells)} cell{'s' * (len(cells) != 1)}, but "
+                    f"the header on line {shape.above} has {len(shape.header)}.",
                 )
                 self.request.on_fault(fault, LEFT_OUT)
 

@@ -43,7 +43,8 @@ def summed_products(
     parts, places = scores(model, replace(rows, train=apart, memo={}))
     own = by_unit(parts, frame[UNIT].to_numpy()[places])
     by_row = np.array([np.bincount(places, column, frame.height) for column in parts.T])
-    step = frame.height if has_repeats(frame) else _ROWS_AT_ONCE  # a patient's stay together
+    # A patient's rows must be in one block.
+    step = frame.height if has_repeats(frame) else _ROWS_AT_ONCE
     blocks = (slice(start, start + step) for start in range(0, max(frame.height, 1), step))
     levered = np.sum([by_row[:, rows] @ weighting.levers(model, frame[rows]) for rows in blocks], 0)
     return {"products": upper(own.T @ own), "levered": levered}
