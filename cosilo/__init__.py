@@ -84,7 +84,7 @@ def resume(run: str, *, quiet: bool = False) -> Result:
     silos = None if found.silos_folder is None else Path(found.silos_folder)
     study = Study.model_validate_json(found.study)
     with progress(quiet) as show:
-        return launch(home, lambda: study, silos, show, resume=found.id)
+        return launch(home, lambda: study, silos, show, resume=found)
 
 
 def cancel(run: str) -> str:

@@ -100,6 +100,8 @@ class Job:
             run = find_run(home, order.resume)
             if run.status == "finished":
                 return run, None
+            if run.status == "cancelled" and not order.was_cancelled:
+                raise CosiloError(run.reason)
             if not run.resumable or run.has_expired(home):
                 raise CosiloError(
                     f"Run {run.id} cannot be resumed: it was refused or skipped, its analysis "

@@ -121,10 +121,12 @@ def _describe(store: Store, run_id: str, news: dict[str, str], finished: bool = 
 
 
 def close_run(store: Store, run_id: str, reason: str, status: str = "FAILED") -> None:
-    """Ends a run that is still open, such as one whose process died."""
+    """Ends a run that is still open, or one that was cancelled after its process died."""
     client = store.client()
     info = client.get_run(run_id).info
-    if info.status in ("RUNNING", "SCHEDULED") and info.lifecycle_stage == "active":
+    is_cancelled = (info.status, status) == ("FAILED", "KILLED")
+    is_open = info.status in ("RUNNING", "SCHEDULED")
+    if (is_open or is_cancelled) and info.lifecycle_stage == "active":
         _describe(store, run_id, {_RESULT: reason[:2000]})
         client.set_terminated(run_id, status)
 

@@ -25,6 +25,7 @@ from .processes import Child
 from .warm import Forked
 
 if TYPE_CHECKING:
+    from ..flows.state.runs import Run
     from ..learning.method.study import Study
 
 _CLEAN_STOP_SECONDS = 15
@@ -36,7 +37,7 @@ def launch(
     silos: Path | None,
     on_event: Callable[[Event], None],
     *,
-    resume: str | None = None,
+    resume: "Run | None" = None,
     flow_run: str | None = None,
     prefect: PrefectServer | None = None,
     workers: int | None = None,
@@ -59,7 +60,7 @@ def launch(
         stack.enter_context(job)
         study_file = study_file if warm and silos is None else None
         study = None if study_file else load()
-        on_event = stack.enter_context(_announced(home, lambda: study or load(), on_event))
+        on_event = stack.enter_context(_announced(home, lambda: study or load(), resume, on_event))
         if silos is None:
             servers.require_hub(home)
         server = prefect or stack.enter_context(servers.prefect_server(home))
@@ -80,7 +81,8 @@ def launch(
             study_file=study_file and str(study_file),
             silos_folder=str(silos.absolute()) if silos else None,
             silos=sorted(staged.names) if staged else [],
-            resume=resume,
+            resume=resume.id if resume else None,
+            was_cancelled=resume is not None and resume.status == "cancelled",
             flow_run=flow_run,
             registers=registers,
             analyst=analyst,
@@ -93,7 +95,7 @@ def launch(
 
 @contextmanager
 def _announced(
-    home: Home, load: "Callable[[], Study]", on_event: Callable[[Event], None]
+    home: Home, load: "Callable[[], Study]", resume: "Run | None", on_event: Callable[[Event], None]
 ) -> Iterator[Callable[[Event], None]]:
     """Sends a notice of how the run ended, even if its process died or never began."""
     ids: list[str] = []
@@ -106,6 +108,8 @@ def _announced(
     try:
         yield hear
     finally:
+        if resume and not ids and sys.exception():
+            ids.append(resume.id)
         if wanted and (ids or sys.exception()) and (ending := _ending(home, load, ids)):
             body = f"See `cosilo status`{''.join(f' for run {id}' for id in ids)}."
             if fault := notices.notify("a run of {} has ended: {}".format(*ending), body):

@@ -49,11 +49,14 @@ class Scheduler:
         for scheduled in self._schedules.all():
             self._serve(scheduled, [run for run in runs if run.name == scheduled.name])
 
-    def _resume(self, run: Run, flow_run: str | None = None) -> None:
-        if not self._busy(run.name):
-            run.resumes += 1
-            run.save(self._home)
-            self._start(run, flow_run, run.id)
+    def _resume(self, seen: Run, flow_run: str | None = None) -> None:
+        if self._busy(seen.name):
+            return
+        with suppress(Timeout), self._home.lock(seen.lock_name).acquire(timeout=0):
+            if (run := find_run(self._home, seen.id)).status == seen.status:  # not cancelled since
+                run.resumes += 1
+                run.save(self._home)
+                self._start(run, flow_run, run)
 
     def _follow_paused(self, run: Run) -> None:
         """Resume or cancel a paused run, once that button has been pressed in Prefect."""
@@ -84,18 +87,21 @@ class Scheduler:
                 return  # it began since `runs` were read, and the next tick closes it
             reason = self._failures.pop(id, "Its process died as it started.")
             close_unborn(self._home, self._prefect, self._store, scheduled, id, reason)
+        earlier = begun.get(due[0]["id"]) if due else None  # if Retry was pressed
+        if earlier and not earlier.closed:
+            return  # it was Resume, and a cancel has followed, which the next tick tells Prefect
         if due and self._prefect.set_state(id := due[0]["id"], "PENDING", force=False):
-            earlier = begun.get(id)  # if Retry was pressed
             if earlier and earlier.resumable:
-                self._start(earlier, id, earlier.id)
+                self._start(earlier, id, earlier)
             else:
                 self._start(scheduled, id, None)
 
-    def _start(self, what: Run | Scheduled, flow_run: str | None, resume: str | None) -> None:
+    def _start(self, what: Run | Scheduled, flow_run: str | None, resume: Run | None) -> None:
         name = what.name
 
         def run() -> None:
-            self._tell(f"{name}: resuming run {resume}." if resume else f"{name}: starting a run.")
+            step = f"resuming run {resume.id}" if resume else "starting a run"
+            self._tell(f"{name}: {step}.")
             try:
                 result = launch(
                     self._home,

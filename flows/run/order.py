@@ -17,4 +17,5 @@ class Order(BaseModel):
     registers: bool = True  # its models
     analyst: str | None = None  # who asked for it, if not the coordinator
     resume: str | None = None  # a run's id
+    was_cancelled: bool = False  # when the resume was asked for. A later cancel holds.
     flow_run: str | None = None  # one that Prefect has scheduled

@@ -7,6 +7,7 @@ from datetime import datetime
 import polars as pl
 import pytest
 from deployment import wait_for
+from filelock import FileLock
 from sites import EVERY_YEAR, patients, study_text, write_silo
 
 ENDLESS = study_text(
@@ -107,6 +108,34 @@ def test_a_run_is_paused_resumed_and_cancelled_in_prefect(federation):
     assert len(failed) == 1 and failed[0].endswith(" · south")
     assert len(federation.runs("long")) == 1
     federation("schedule", "remove", "long")
+
+
+def test_a_cancel_holds_against_a_resume_that_was_already_on_its_way(federation):
+    text = study_text("overtaken", 'strategy = "fedavg"\nrounds = 10000', top='waive = "A test."')
+    log, run = federation.folder / "up.log", federation.start("run", federation.propose(text))
+    wait_for(lambda: federation.rounds_of("overtaken"))
+    with FileLock(federation.home / "mlflow.lock"):  # which keeps a resume from beginning
+        run.kill()
+        wait_for(lambda: "overtaken: resuming" in log.read_text())
+        federation("cancel", "overtaken")
+        made = federation.rounds_of("overtaken")
+    wait_for(
+        lambda: (
+            "overtaken: The run was cancelled" in log.read_text()
+            or federation.rounds_of("overtaken") > made
+        )
+    )
+    assert federation.rounds_of("overtaken") == made
+    assert federation.verdicts("overtaken") == ("cancelled", "CANCELLED", "KILLED")
+
+    run = federation.start("resume", "overtaken")  # one that is asked for afterwards goes on
+    wait_for(lambda: federation.rounds_of("overtaken") > made)
+    second = federation.start("resume", "overtaken")
+    assert "Waiting for another run" in second.stderr.readline()
+    federation("cancel", "overtaken")
+    for process in (run, second):
+        assert "The run was cancelled" in federation.finish(process, fails=True)
+    assert federation.verdicts("overtaken") == ("cancelled", "CANCELLED", "KILLED")
 
 
 def test_a_run_that_fails_as_it_starts_and_a_deleted_deployment_show(federation, tmp_path):

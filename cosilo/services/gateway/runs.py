@@ -49,13 +49,14 @@ class AnalystRuns:
         will_resume = run.status == "interrupted" and run.resumable and run.resumes < MAX_RESUMES
         return run.status == "running" or will_resume or self._home.is_locked(run.lock_name)
 
-    def _admit(self, study: Study, analyst: str, resume: str | None) -> None:
+    def _admit(self, study: Study, analyst: str, resume: Run | None) -> None:
         with self._admitting:
             starting = self._starting.copy().items()
             others = [name for name, who in starting if who != analyst]
             check_owner(self._home, study.name, analyst, others)
             own = [run for run in all_runs(self._home) if run.analyst == analyst]
-            busy = {run.name for run in own if is_under_way(run) and run.id != resume}
+            resumed = resume.id if resume else None
+            busy = {run.name for run in own if is_under_way(run) and run.id != resumed}
             busy |= {name for name, who in starting if who == analyst}
             if study.name in busy or self._home.is_locked(f"study-{study.name}"):
                 raise CosiloError(
@@ -70,11 +71,11 @@ class AnalystRuns:
             self._starting[study.name] = analyst
 
     def start(
-        self, asked: Submission, analyst: str, begun: Future[Bookmark], resume: str | None = None
+        self, asked: Submission, analyst: str, begun: Future[Bookmark], resume: Run | None = None
     ) -> None:
         """`begun` is told when the run has a record. If it has been cancelled, so is the run."""
         self._admit(study := self.vet(asked.study, analyst), analyst, resume)
-        mark, is_starting = self._end_of(resume) if resume else None, True
+        mark, is_starting = self._end_of(resume.id) if resume else None, True
 
         def has_started() -> None:
             nonlocal is_starting
@@ -123,7 +124,7 @@ class AnalystRuns:
         elif self._goes_on(run):
             begun.set_result(self._end_of(run.id))
         else:
-            self.start(Submission(study=self._own(run, analyst).study), analyst, begun, run.id)
+            self.start(Submission(study=self._own(run, analyst).study), analyst, begun, run)
 
     def cancel(self, reference: str, analyst: str) -> Bookmark:
         run = self._own(find_run(self._home, reference), analyst)
