@@ -5,6 +5,7 @@ These names are the whole public API. Each loads what it needs when it is called
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,7 +70,9 @@ def run(
 
 def resume(run: str, *, quiet: bool = False) -> Result:
     """Carry on a run from its last checkpoint, given its id or its study's name."""
+    asked = time.time()  # before the imports, which a cancel may overtake
     from .analyst import remote_hub
+    from .flows.run.order import Resume
     from .flows.state.home import Home
     from .flows.state.runs import find_run
     from .learning.method.study import Study
@@ -84,7 +87,7 @@ def resume(run: str, *, quiet: bool = False) -> Result:
     silos = None if found.silos_folder is None else Path(found.silos_folder)
     study = Study.model_validate_json(found.study)
     with progress(quiet) as show:
-        return launch(home, lambda: study, silos, show, resume=found)
+        return launch(home, lambda: study, silos, show, resume=Resume(run=found.id, asked=asked))
 
 
 def cancel(run: str) -> str:

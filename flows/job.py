@@ -96,11 +96,11 @@ class Job:
     def _open(self, locks: ExitStack) -> tuple[Run, Tracker | None]:
         order, home, study = self._order, self._home, self._study
         if order.resume:
-            locks.enter_context(home.lock(find_run(home, order.resume).lock_name))
-            run = find_run(home, order.resume)
+            locks.enter_context(home.lock(find_run(home, order.resume.run).lock_name))
+            run = find_run(home, order.resume.run)
             if run.status == "finished":
                 return run, None
-            if run.status == "cancelled" and not order.was_cancelled:
+            if run.cancelled_since(order.resume.asked):
                 raise CosiloError(run.reason)
             if not run.resumable or run.has_expired(home):
                 raise CosiloError(

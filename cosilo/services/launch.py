@@ -16,7 +16,7 @@ from ..core.atomic import write_atomically
 from ..core.disk import cannot_write
 from ..core.errors import CosiloError
 from ..flows.prefect.api import PrefectServer
-from ..flows.run.order import Order
+from ..flows.run.order import Order, Resume
 from ..flows.state.events import EVENT, Event, Finished, Note, Started, Stopped
 from ..flows.state.home import Home
 from ..result import Result
@@ -25,7 +25,6 @@ from .processes import Child
 from .warm import Forked
 
 if TYPE_CHECKING:
-    from ..flows.state.runs import Run
     from ..learning.method.study import Study
 
 _CLEAN_STOP_SECONDS = 15
@@ -37,7 +36,7 @@ def launch(
     silos: Path | None,
     on_event: Callable[[Event], None],
     *,
-    resume: "Run | None" = None,
+    resume: Resume | None = None,
     flow_run: str | None = None,
     prefect: PrefectServer | None = None,
     workers: int | None = None,
@@ -81,8 +80,7 @@ def launch(
             study_file=study_file and str(study_file),
             silos_folder=str(silos.absolute()) if silos else None,
             silos=sorted(staged.names) if staged else [],
-            resume=resume.id if resume else None,
-            was_cancelled=resume is not None and resume.status == "cancelled",
+            resume=resume,
             flow_run=flow_run,
             registers=registers,
             analyst=analyst,
@@ -95,7 +93,10 @@ def launch(
 
 @contextmanager
 def _announced(
-    home: Home, load: "Callable[[], Study]", resume: "Run | None", on_event: Callable[[Event], None]
+    home: Home,
+    load: "Callable[[], Study]",
+    resume: Resume | None,
+    on_event: Callable[[Event], None],
 ) -> Iterator[Callable[[Event], None]]:
     """Sends a notice of how the run ended, even if its process died or never began."""
     ids: list[str] = []
@@ -108,12 +109,20 @@ def _announced(
     try:
         yield hear
     finally:
-        if resume and not ids and sys.exception():
-            ids.append(resume.id)
+        if wanted and resume and not ids and _was_overtaken(home, resume):
+            ids.append(resume.run)
         if wanted and (ids or sys.exception()) and (ending := _ending(home, load, ids)):
             body = f"See `cosilo status`{''.join(f' for run {id}' for id in ids)}."
             if fault := notices.notify("a run of {} has ended: {}".format(*ending), body):
                 on_event(Note(text=fault))
+
+
+def _was_overtaken(home: Home, resume: Resume) -> bool:
+    from ..flows.state.runs import find_run
+
+    with suppress(CosiloError):
+        return find_run(home, resume.run).cancelled_since(resume.asked)
+    return False
 
 
 def _ending(home: Home, load: "Callable[[], Study]", ids: list[str]) -> tuple[str, str] | None:

@@ -1,6 +1,7 @@
 """Inside `cosilo up`: starting the runs that are due, and carrying on those that stopped."""
 
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from ..core import logs
 from ..core.errors import CosiloError
 from ..flows.prefect.api import Prefect
 from ..flows.prefect.schedules import Scheduled, Schedules
+from ..flows.run.order import Resume
 from ..flows.run.reconcile import close, close_dead_runs, close_unborn, undo_late_buttons
 from ..flows.state.events import Note
 from ..flows.state.home import Home
@@ -29,6 +31,7 @@ class Scheduler:
         self._schedules, self._store = Schedules(home, prefect), Store(home.path)
         self._running: dict[str, threading.Thread] = {}  # by study
         self._failures: dict[str, str] = {}  # by flow run: why it ended without a record
+        self._looked = 0.0  # when the runs' records were last read
 
     def _busy(self, name: str) -> bool:
         ours = name in self._running and self._running[name].is_alive()
@@ -37,7 +40,7 @@ class Scheduler:
     def tick(self) -> None:
         close_dead_runs(self._home, self._prefect, self._store)
         busy = {name for name in self._running if self._busy(name)}
-        runs = all_runs(self._home)
+        self._looked, runs = time.time(), all_runs(self._home)
         undo_late_buttons(self._prefect, [run for run in runs if run.name not in busy])
         for run in {run.name: run for run in runs}.values():  # each study's latest
             ours = run.scheduled or run.silos_folder is None
@@ -56,7 +59,7 @@ class Scheduler:
             if (run := find_run(self._home, seen.id)).status == seen.status:  # not cancelled since
                 run.resumes += 1
                 run.save(self._home)
-                self._start(run, flow_run, run)
+                self._start(run, flow_run)
 
     def _follow_paused(self, run: Run) -> None:
         """Resume or cancel a paused run, once that button has been pressed in Prefect."""
@@ -91,16 +94,14 @@ class Scheduler:
         if earlier and not earlier.closed:
             return  # it was Resume, and a cancel has followed, which the next tick tells Prefect
         if due and self._prefect.set_state(id := due[0]["id"], "PENDING", force=False):
-            if earlier and earlier.resumable:
-                self._start(earlier, id, earlier)
-            else:
-                self._start(scheduled, id, None)
+            self._start(earlier if earlier and earlier.resumable else scheduled, id)
 
-    def _start(self, what: Run | Scheduled, flow_run: str | None, resume: Run | None) -> None:
+    def _start(self, what: Run | Scheduled, flow_run: str | None) -> None:
         name = what.name
+        resume = Resume(run=what.id, asked=self._looked) if isinstance(what, Run) else None
 
         def run() -> None:
-            step = f"resuming run {resume.id}" if resume else "starting a run"
+            step = f"resuming run {resume.run}" if resume else "starting a run"
             self._tell(f"{name}: {step}.")
             try:
                 result = launch(

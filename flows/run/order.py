@@ -5,6 +5,11 @@ from pydantic import BaseModel
 from ..prefect.api import PrefectServer
 
 
+class Resume(BaseModel):
+    run: str  # its id
+    asked: float  # when. A later cancel holds against it.
+
+
 class Order(BaseModel):
     home: str
     hub: str  # its folder: the home's own, or a rehearsal's
@@ -16,6 +21,5 @@ class Order(BaseModel):
     silos: list[str] = []  # of a rehearsal, which are still starting
     registers: bool = True  # its models
     analyst: str | None = None  # who asked for it, if not the coordinator
-    resume: str | None = None  # a run's id
-    was_cancelled: bool = False  # when the resume was asked for. A later cancel holds.
+    resume: Resume | None = None
     flow_run: str | None = None  # one that Prefect has scheduled

@@ -30,6 +30,7 @@ class Run(Record):
     analyst: str | None = None  # who asked for it, if not the coordinator
     registers: bool = True  # its models
     started: float = Field(default_factory=time.time)
+    stopped: float = 0  # when it last did, short of finishing
     status: Status = "running"
     reason: str = ""
     resumable: bool = True  # if it has not finished: whether its checkpoints are kept
@@ -58,8 +59,12 @@ class Run(Record):
         self.write(self.folder(home) / "run.json")
 
     def stop(self, status: Status, reason: str = "") -> None:
-        self.status, self.closed = status, False
+        self.status, self.closed, self.stopped = status, False, time.time()
         self.reason = reason or _STOPPED[status].format(self.id)
+
+    def cancelled_since(self, moment: float) -> bool:
+        """A time that is still to come was written before the clock was set back."""
+        return self.status == "cancelled" and moment < self.stopped <= time.time()
 
     def discard(self, home: Home) -> None:
         """Delete its checkpoints and totals, which are finer than its results."""

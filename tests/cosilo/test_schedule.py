@@ -137,6 +137,17 @@ def test_a_cancel_holds_against_a_resume_that_was_already_on_its_way(federation)
         assert "The run was cancelled" in federation.finish(process, fails=True)
     assert federation.verdicts("overtaken") == ("cancelled", "CANCELLED", "KILLED")
 
+    made, home = federation.rounds_of("overtaken"), federation.home
+    earlier = set(home.glob("orders/*"))
+    with FileLock(home / "mlflow.lock"):  # so that both are asked for while it is cancelled
+        both = [federation.start("resume", "overtaken") for _ in range(2)]
+        wait_for(lambda: len(set(home.glob("orders/*")) - earlier) == 2)
+    wait_for(lambda: federation.rounds_of("overtaken") > made)
+    federation("cancel", "overtaken")
+    for process in both:
+        assert "The run was cancelled" in federation.finish(process, fails=True)
+    assert federation.verdicts("overtaken") == ("cancelled", "CANCELLED", "KILLED")
+
 
 def test_a_run_that_fails_as_it_starts_and_a_deleted_deployment_show(federation, tmp_path):
     for name in "abc":

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Collection
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -9,6 +10,7 @@ from contextlib import suppress
 from ...analyst.messages import Bookmark, News, Submission
 from ...core.errors import CosiloError
 from ...flows.hub.enrolment import Enrolment
+from ...flows.run.order import Resume
 from ...flows.state.events import Event, Started
 from ...flows.state.home import Home
 from ...flows.state.runs import Run, all_runs, find_run
@@ -49,13 +51,13 @@ class AnalystRuns:
         will_resume = run.status == "interrupted" and run.resumable and run.resumes < MAX_RESUMES
         return run.status == "running" or will_resume or self._home.is_locked(run.lock_name)
 
-    def _admit(self, study: Study, analyst: str, resume: Run | None) -> None:
+    def _admit(self, study: Study, analyst: str, resume: Resume | None) -> None:
         with self._admitting:
             starting = self._starting.copy().items()
             others = [name for name, who in starting if who != analyst]
             check_owner(self._home, study.name, analyst, others)
             own = [run for run in all_runs(self._home) if run.analyst == analyst]
-            resumed = resume.id if resume else None
+            resumed = resume.run if resume else None
             busy = {run.name for run in own if is_under_way(run) and run.id != resumed}
             busy |= {name for name, who in starting if who == analyst}
             if study.name in busy or self._home.is_locked(f"study-{study.name}"):
@@ -71,11 +73,11 @@ class AnalystRuns:
             self._starting[study.name] = analyst
 
     def start(
-        self, asked: Submission, analyst: str, begun: Future[Bookmark], resume: Run | None = None
+        self, asked: Submission, analyst: str, begun: Future[Bookmark], resume: Resume | None = None
     ) -> None:
         """`begun` is told when the run has a record. If it has been cancelled, so is the run."""
         self._admit(study := self.vet(asked.study, analyst), analyst, resume)
-        mark, is_starting = self._end_of(resume.id) if resume else None, True
+        mark, is_starting = self._end_of(resume.run) if resume else None, True
 
         def has_started() -> None:
             nonlocal is_starting
@@ -118,13 +120,14 @@ class AnalystRuns:
 
     def resume(self, reference: str, analyst: str, begun: Future[Bookmark]) -> None:
         """Anyone may follow a run or read its result. Only its own analyst carries it on."""
-        run = find_run(self._home, reference)
+        asked, run = time.time(), find_run(self._home, reference)
         if run.status == "finished":
             begun.set_result(Bookmark(run=run.id))
         elif self._goes_on(run):
             begun.set_result(self._end_of(run.id))
         else:
-            self.start(Submission(study=self._own(run, analyst).study), analyst, begun, run)
+            submission = Submission(study=self._own(run, analyst).study)
+            self.start(submission, analyst, begun, Resume(run=run.id, asked=asked))
 
     def cancel(self, reference: str, analyst: str) -> Bookmark:
         run = self._own(find_run(self._home, reference), analyst)
