@@ -81,7 +81,7 @@ def resume(run: str, *, quiet: bool = False) -> Result:
 
     if hub := remote_hub(run):
         with progress(quiet) as show:
-            return hub.resume(run, show)
+            return hub.resume(run, asked, show)
     home = Home.default()
     found = find_run(home, run)
     silos = None if found.silos_folder is None else Path(found.silos_folder)

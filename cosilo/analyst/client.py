@@ -20,7 +20,7 @@ from ..result import Result
 from ..silos import messages as m
 from ..silos.network.link import NETWORK_ERRORS, TIMEOUT
 from ..silos.network.membership import Credentials
-from .messages import Bookmark, Lookup, News, Preface, ReportFiles, Submission
+from .messages import Bookmark, Lookup, News, Preface, ReportFiles, Resumption, Submission
 
 _SLOW_SECONDS = 900  # for silos to read their tables, or a run to begin
 _GREETING_SECONDS = 3600
@@ -107,9 +107,11 @@ class RemoteHub(Credentials):
         submission = Submission(study=study.model_dump_json(), registers=registers)
         return self._follow(Bookmark.model_validate_json(self._ask("run", submission)), show)
 
-    def resume(self, run: str, show: Callable[[Event], None]) -> Result:
+    def resume(self, run: str, asked: float, show: Callable[[Event], None]) -> Result:
         """One that is still under way is followed, and one that has finished gives its result."""
-        return self._follow(Bookmark.model_validate_json(self._ask("resume", _lookup(run))), show)
+        self.keep_fresh()  # first, since the time that it takes is part of the age
+        resumption = Resumption(name=_lookup(run).name, age=max(time.time() - asked, 0))
+        return self._follow(Bookmark.model_validate_json(self._ask("resume", resumption)), show)
 
     def _news(self, mark: Bookmark, show: Callable[[Event], None]) -> News:
         """A run goes on without its analyst, so a link that is cut is dialled again."""

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
 
 from ..core.settings import Name
 from ..silos.messages import Id, Message
@@ -17,6 +17,10 @@ class Submission(Message):
 
 class Lookup(Message):
     name: Reference  # of a run or a model, as it is typed
+
+
+class Resumption(Lookup):
+    age: NonNegativeFloat = 0  # seconds since it was asked for, as the two clocks may differ
 
 
 class Bookmark(Message):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import time
 from urllib.parse import quote
 
 import httpx
@@ -12,6 +13,7 @@ from browser import QUIET
 from deployment import Shell, child_of, wait_for
 from sites import patients, study_text, write_silo
 
+from cosilo.analyst.client import RemoteHub
 from cosilo.core.errors import CosiloError
 from cosilo.flows.state.home import Home
 from cosilo.flows.state.runs import Run
@@ -172,8 +174,11 @@ def test_runs_are_stopped_by_their_own_analyst_or_the_coordinator(federation, an
         assert "to approve" in run.stderr.readline()
         assert "is under way" in ben("run", waiting, fails=True)
         assert "is ben's, not yours" in ana("cancel", id, fails=True)
+        before = time.time()
         assert ben("cancel", "bens") == f"Cancelled run {id}.\n"
         assert "was cancelled" in ben.finish(run, fails=True)
+        with pytest.raises(CosiloError, match="was cancelled"):  # a resume that it overtook
+            RemoteHub(Home(ben.home)).resume("bens", before, lambda _: pytest.fail("It went on."))
         assert federation.verdicts("bens") == ("cancelled", "CANCELLED", "KILLED")
         assert "already ended" in ben("cancel", "bens", fails=True)
         assert "is ben's, not yours" in ana("resume", id, fails=True)

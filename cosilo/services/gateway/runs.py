@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Collection
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -118,9 +117,9 @@ class AnalystRuns:
 
         threading.Thread(target=run, daemon=True).start()
 
-    def resume(self, reference: str, analyst: str, begun: Future[Bookmark]) -> None:
+    def resume(self, reference: str, asked: float, analyst: str, begun: Future[Bookmark]) -> None:
         """Anyone may follow a run or read its result. Only its own analyst carries it on."""
-        asked, run = time.time(), find_run(self._home, reference)
+        run = find_run(self._home, reference)
         if run.status == "finished":
             begun.set_result(Bookmark(run=run.id))
         elif self._goes_on(run):

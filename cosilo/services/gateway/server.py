@@ -23,7 +23,15 @@ from aiohttp import web
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from ...analyst.messages import Bookmark, Lookup, Preface, ReportFiles, Submission, Visit
+from ...analyst.messages import (
+    Bookmark,
+    Lookup,
+    Preface,
+    ReportFiles,
+    Resumption,
+    Submission,
+    Visit,
+)
 from ...core.errors import CosiloError
 from ...flows.hub.control import Contact
 from ...flows.hub.relay import ANALYST_HEADER, GATEWAY_FILE, SECRET_HEADER
@@ -143,8 +151,9 @@ class Gateway:
         return await self._begun(analyst, lambda begun: self._runs.start(asked, analyst, begun))
 
     async def resume(self, analyst: str, body: bytes) -> object:
-        run = Lookup.model_validate_json(body).name
-        return await self._begun(analyst, lambda begun: self._runs.resume(run, analyst, begun))
+        message, resume = Resumption.model_validate_json(body), self._runs.resume
+        asked = time.time() - message.age
+        return await self._begun(analyst, lambda begun: resume(message.name, asked, analyst, begun))
 
     async def follow(self, _: str, body: bytes) -> object:
         mark, until = Bookmark.model_validate_json(body), time.monotonic() + POLL_SECONDS
