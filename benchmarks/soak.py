@@ -227,20 +227,30 @@ class Soak:
             found["MLflow"] = store.execute(query, {"id": id}).fetchall()
         return found | {"scores": result["outcome"]["metrics"], "rounds": result["rounds"]}
 
+    def check_logs(self, faults: list[Fault]) -> None:
+        """Each is intact, or reports a cut that was never mended and is then put aside."""
+        cut = {each.party for each in faults if "audit.jsonl" in each.detail and not each.stopped}
+        for silo in SILOS:
+            log = self.stage.start("silo", "log", file := self.stage.file(silo)).output()
+            if silo in cut and "was changed or cut" in log:
+                self.stage.type(
+                    "silo", "archive", file, file.with_name(f"{len(self.struck)}.jsonl")
+                )
+            elif "intact" not in log:
+                self._find(log[-400:])
+
 
 def main(folder: Path, total: int, seed: int) -> int:
     count = min(total, MOST_A_RUN)
     soak = Soak(Stage(folder), count)
     undisturbed, runs = soak.outcome(soak.run({})), 0
     while (left := total - len(soak.struck)) > 0:
-        id = soak.run(plan(random.Random(f"{seed} {(runs := runs + 1)}"), count if left > 1 else 2))
-        found = soak.outcome(id) if id else {}
+        faults = plan(random.Random(f"{seed} {(runs := runs + 1)}"), count if left > 1 else 2)
+        found = soak.outcome(id) if (id := soak.run(faults)) else {}
+        soak.check_logs([*faults.values()])
         if differing := [part for part in undisturbed if found.get(part) != undisturbed[part]]:
             soak._find(f"Run {runs} differs in {differing}." if id else f"Run {runs} did not end.")
         print(f"run {runs}: {len(soak.struck)} faults, {len(soak.findings)} findings", flush=True)
-    for silo in SILOS:
-        if "intact" not in (log := soak.stage.start("silo", "log", soak.stage.file(silo)).output()):
-            soak._find(log[-400:])
     struck = Counter(fault.kind for fault in soak.struck)
     stopped = Counter(fault.kind for fault in soak.struck if fault.stopped)
     print("\n| Fault | Struck | The run went on | It stopped, named the cause, and was resumed |")

@@ -137,10 +137,14 @@ class AuditLog:
     def has_a_cut(self) -> bool:
         return any(self.find(_CUT))
 
-    def was_cut_since(self, time: float) -> bool:
-        with self._at_end() as (log, end, last):  # which notes a cut that nobody has met yet
+    def end(self) -> int:
+        """The offset of the next entry."""
+        with self._at_end() as (log, end, last):
             log.flush()
-            self._write_head(end, last)
+            return self._write_head(end, last)
+
+    def was_cut_since(self, time: float) -> bool:
+        self.end()  # which notes a cut that nobody has met yet
         return any(datetime.fromisoformat(e["time"]).timestamp() >= time for e in self.find(_CUT))
 
     def verified(self, archives: Sequence[Path] = ()) -> Iterator[Entry]:

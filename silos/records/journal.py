@@ -3,6 +3,7 @@
 The releases themselves are read back from the audit log, which is written before anything leaves.
 """
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -128,6 +129,13 @@ class Journal:
 
     def save(self) -> None:
         self.record.write(self._file)
+
+    def mark_charged(self) -> None:
+        """From now on a cut in the log ends the run. An earlier one has moved its offsets back."""
+        record = self.record
+        record.audit_offset = min(record.audit_offset, self._audit.end())
+        record.charged, record.started = True, time.time()
+        self.save()
 
     def _note(self, entry: Entry) -> None:
         if tuple(entry["position"]) != self._last:

@@ -1,6 +1,5 @@
 """A silo's part in one run: it checks each request for a sum, contributes, and masks."""
 
-import time
 from dataclasses import dataclass
 from functools import reduce
 from itertools import takewhile
@@ -110,8 +109,7 @@ class SiloRun:
         record, study = self.journal.record, self.plan.study.name
         if not record.charged:
             self._ledger.charge(record.run, study, self.plan.releases())
-            record.charged, record.started = True, time.time()
-            self.journal.save()
+            self.journal.mark_charged()
         elif sum.release and self.journal.admit(step.position, step.digest) and self.journal.draws:
             self._ledger.charge(record.run, study, sum.costs(1))
 

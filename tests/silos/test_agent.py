@@ -214,6 +214,20 @@ def test_showing_one_silo_two_models_is_refused_even_after_a_restart(coordinator
     assert refused(coordinator.open().contribute("s0", coordinator.sum(), other), "two different")
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_log_that_is_cut_before_a_runs_first_sum_hides_none_of_its_sums(coordinator, restarts):
+    log = AuditLog(coordinator.agents["s0"].config.home)
+    log.append("long ago", text="x" * 10_000)
+    coordinator.open()
+    os.truncate(log.file, 100)
+    if restarts:
+        coordinator.restart()
+    coordinator.open().total(coordinator.sum())
+    coordinator.restart()
+    other = {"weights": np.ones(1)}
+    assert refused(coordinator.open().contribute("s0", coordinator.sum(), other), "two different")
+
+
 def test_a_replayed_round_is_refused_even_after_a_restart(coordinator):
     coordinator.open().clear()
     coordinator.total(first := coordinator.sum(analysis=1))
