@@ -89,9 +89,10 @@ class AuditLog:
             (end, last), base, lost = self._read_head(), self._archived_bytes(), self._is_lost()
             with open(self.file, "r+b", opener=private_opener) as log:
                 position, size = max(0, end - base), log.seek(0, os.SEEK_END)
-                if lost or position > size:
-                    log.seek(max(0, size - 1))
-                    log.write(b"\n" * (log.read(1) not in (b"", b"\n")))
+                log.seek(max(0, size - 1))
+                is_torn = log.read(1) not in (b"", b"\n")
+                if lost or position > size or (is_torn and not end and self._head.exists()):
+                    log.write(b"\n" * is_torn)
                     log.write(line := _line(_CUT, {}, last if end else _LOST))
                     position, last = log.tell(), _hash(line)
                 log.seek(position)

@@ -127,15 +127,15 @@ class Journal:
             if entry.get("run") == record.run and "position" in entry:
                 self._note(entry)
 
-    def save(self) -> None:
-        self.record.write(self._file)
+    def save(self, **changes: object) -> None:
+        """Changes count only once they are on disk."""
+        (changed := self.record.model_copy(update=changes)).write(self._file)
+        self.record = changed
 
     def mark_charged(self) -> None:
         """From now on a cut in the log ends the run. An earlier one has moved its offsets back."""
-        record = self.record
-        record.audit_offset = min(record.audit_offset, self._audit.end())
-        record.charged, record.started = True, time.time()
-        self.save()
+        offset = min(self.record.audit_offset, self._audit.end())
+        self.save(audit_offset=offset, charged=True, started=time.time())
 
     def _note(self, entry: Entry) -> None:
         if tuple(entry["position"]) != self._last:

@@ -125,8 +125,7 @@ class SiloRun:
             given, cleared = sum.contribute(step.shown, rows), True
             self._locals.save(position, rows.local, kept)
         if cleared != record.cleared:
-            record.cleared = cleared
-            self.journal.save()
+            self.journal.save(cleared=cleared)
         return given
 
     def contribute(self, request: m.Contribute, payload: memoryview) -> tuple[m.Uploaded, Words]:

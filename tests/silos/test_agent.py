@@ -1,5 +1,6 @@
 """A coordinator that cheats meets a refusal or a useless total."""
 
+import errno
 import io
 import itertools
 import json
@@ -27,6 +28,7 @@ from cosilo.silos.approval.approvals import Approvals, study_of
 from cosilo.silos.config import SiloConfig
 from cosilo.silos.records import keys
 from cosilo.silos.records.audit import AuditLog
+from cosilo.silos.records.journal import RunRecord
 from cosilo.silos.records.ledger import Ledger
 
 FEDAVG = 'strategy = "fedavg"\nrounds = 3\n'
@@ -226,6 +228,26 @@ def test_a_log_that_is_cut_before_a_runs_first_sum_hides_none_of_its_sums(coordi
     coordinator.restart()
     other = {"weights": np.ones(1)}
     assert refused(coordinator.open().contribute("s0", coordinator.sum(), other), "two different")
+
+
+def test_no_sum_leaves_before_the_record_says_that_one_may_have(coordinator, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    file = coordinator.open().agents["s0"].config.home / "runs/run1/run.json"
+    with monkeypatch.context() as patch:
+        patch.setattr(RunRecord, "write", full)
+        assert refused(coordinator.contribute("s0", coordinator.sum()), "full")
+    coordinator.open().total(coordinator.sum())
+    assert json.loads(file.read_text())["charged"]
+
+
+def test_a_cut_of_both_the_log_and_its_head_ends_the_run(coordinator):
+    coordinator.open().total(coordinator.sum())
+    for file in coordinator.agents["s0"].config.home.glob("audit.[jh]*"):
+        os.truncate(file, file.stat().st_size - 20)
+    coordinator.restart()
+    assert refused(coordinator.offer("s0"), "was cut during this run")
 
 
 def test_a_replayed_round_is_refused_even_after_a_restart(coordinator):

@@ -47,9 +47,7 @@ class Operator:
         offer, _ = self.agent.answer(request, pack_models({}))
         if isinstance(offer, m.Refused):
             return offer.reason
-        journal = self.agent._runs[run].journal
-        journal.record.charged, journal.record.cleared = True, clear
-        journal.save()
+        self.agent._runs[run].journal.save(charged=True, cleared=clear)
         if end:
             self.agent.answer(m.Close(run=run, finished=clear), b"")
         return None
