@@ -183,7 +183,9 @@ def test_runs_are_stopped_by_their_own_analyst_or_the_coordinator(federation, an
         assert "already ended" in ben("cancel", "bens", fails=True)
         assert "is ben's, not yours" in ana("resume", id, fails=True)
 
-        run = ben.start("resume", "bens")
+        with Home(federation.home).lock(f"run-{id}"):  # as while `up` closes it in Prefect
+            run = ben.start("resume", "bens")
+            time.sleep(2)
         assert id in run.stderr.readline()
         assert f"Cancelled run {id}" in federation("revoke", "ben")
         assert "has been revoked" in ben.finish(run, fails=True)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Collection
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -20,6 +21,7 @@ from ..scheduler import MAX_RESUMES
 from .vetting import check_owner, vet
 
 MAX_RUNS = 3  # under way, of one analyst
+_CLOSING_SECONDS = 30  # in which a run that has stopped is closed in Prefect and MLflow
 _MOST_NEWS = 1 << 20  # bytes of events in one answer
 
 
@@ -48,7 +50,17 @@ class AnalystRuns:
     def _goes_on(self, run: Run) -> bool:
         """Whether a run will go on unasked. `cosilo up` resumes one whose process has died."""
         will_resume = run.status == "interrupted" and run.resumable and run.resumes < MAX_RESUMES
-        return run.status == "running" or will_resume or self._home.is_locked(run.lock_name)
+        return run.status == "running" or will_resume
+
+    def _settled(self, run: Run) -> Run:
+        """One that has stopped and is still locked is being closed, or else taken up again."""
+        give_up = time.monotonic() + _CLOSING_SECONDS
+        while run.status != "running" and self._home.is_locked(run.lock_name):
+            if time.monotonic() > give_up:
+                break
+            time.sleep(0.05)
+            run = find_run(self._home, run.id)
+        return run
 
     def _admit(self, study: Study, analyst: str, resume: Resume | None) -> None:
         with self._admitting:
@@ -119,7 +131,7 @@ class AnalystRuns:
 
     def resume(self, reference: str, asked: float, analyst: str, begun: Future[Bookmark]) -> None:
         """Anyone may follow a run or read its result. Only its own analyst carries it on."""
-        run = find_run(self._home, reference)
+        run = self._settled(find_run(self._home, reference))
         if run.status == "finished":
             begun.set_result(Bookmark(run=run.id))
         elif self._goes_on(run):
@@ -135,7 +147,7 @@ class AnalystRuns:
     def news(self, mark: Bookmark) -> News:
         """Its record is read before its events, so that none is missed at its end."""
         run = find_run(self._home, mark.run)
-        has_ended = not self._goes_on(run)
+        has_ended = not (self._goes_on(run) or self._home.is_locked(run.lock_name))
         news = News(study=run.name, offset=min(mark.offset, self._end_of(run.id).offset))
         file, content = run.folder(self._home) / "events.jsonl", b""
         with suppress(FileNotFoundError), file.open("rb") as events:
