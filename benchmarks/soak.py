@@ -10,6 +10,7 @@ It needs Linux: it runs in namespaces of its own, where it can mount small disks
 """
 
 import argparse
+import hashlib
 import json
 import os
 import random
@@ -227,15 +228,22 @@ class Soak:
             found["MLflow"] = store.execute(query, {"id": id}).fetchall()
         return found | {"scores": result["outcome"]["metrics"], "rounds": result["rounds"]}
 
+    def _breaks_only_at_cuts(self, silo: str) -> bool:
+        lines = (self.stage.state(silo) / "audit.jsonl").read_bytes().splitlines(keepends=True)
+        return all(
+            hashlib.sha256(lines[i - 1]).hexdigest().encode() in lines[i]
+            or b"found the log cut" in b"".join(lines[i : i + 2])  # after a torn line
+            for i in range(1, len(lines))
+        )
+
     def check_logs(self, faults: list[Fault]) -> None:
         """Each is intact, or reports a cut that was never mended and is then put aside."""
         cut = {each.party for each in faults if "audit.jsonl" in each.detail and not each.stopped}
         for silo in SILOS:
             log = self.stage.start("silo", "log", file := self.stage.file(silo)).output()
-            if silo in cut and "was changed or cut" in log:
-                self.stage.type(
-                    "silo", "archive", file, file.with_name(f"{len(self.struck)}.jsonl")
-                )
+            if silo in cut and "was changed or cut" in log and self._breaks_only_at_cuts(silo):
+                aside = file.with_name(f"audit-{len(self.struck)}.jsonl")
+                self.stage.type("silo", "archive", file, aside)
             elif "intact" not in log:
                 self._find(log[-400:])
 
